@@ -1,0 +1,126 @@
+"""Checks of a caller's arguments. Each error names the argument, what it was and what is allowed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import BLOCK, FLOATS, FP8, INTEGERS, GateUp, Quantized, blocks, split_gate_up
+
+Shape = Sequence[int | str]  # a string names an axis of any size
+
+
+def _spell(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def check_size(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if value < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+
+
+def check_choice(name: str, value: Any, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def check_tensor(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], *shapes: Shape, device: torch.device | None = None
+) -> Tensor:
+    """`value`, if it is a tensor with one of the types and one of the shapes."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {device}")
+    actual = value.shape
+    for shape in shapes:
+        if len(shape) == len(actual) and all(isinstance(a, str) or a == b for a, b in zip(shape, actual, strict=True)):
+            return value
+    raise ValueError(f"{name} has shape {_spell(actual)}; it must be {' or '.join(map(_spell, shapes))}")
+
+
+def check_quantized(
+    name: str, value: Any, *shapes: Shape, block_rows: int = 1, device: torch.device | None = None
+) -> Quantized:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a (values, scales) pair")
+    values = check_tensor(f"{name}[0]", value[0], (FP8,), *shapes, device=device)
+    *lead, rows, columns = values.shape
+    shape = (*lead, -(-rows // block_rows), blocks(columns))
+    label = f"{name}[1] (one scale per {block_rows}x{BLOCK} block)"
+    return values, check_tensor(label, value[1], (torch.float32,), shape, device=values.device)
+
+
+def check_operand(
+    name: str, value: Any, *shapes: Shape, block_rows: int = 1, device: torch.device | None = None
+) -> Tensor | Quantized:
+    """A float tensor or a (values, scales) pair."""
+    if not isinstance(value, Tensor):
+        return check_quantized(name, value, *shapes, block_rows=block_rows, device=device)
+    if value.dtype == FP8:
+        raise TypeError(f"{name} is an FP8 tensor without scales; it must be a (values, scales) pair")
+    return check_tensor(name, value, FLOATS, *shapes, device=device)
+
+
+def values_of(operand: Tensor | Quantized) -> Tensor:
+    return operand if isinstance(operand, Tensor) else operand[0]
+
+
+def is_separate(gate_up: Any) -> bool:
+    """Whether this is (gate, up) and not one fused operand."""
+    if not isinstance(gate_up, tuple | list) or len(gate_up) != 2:
+        return False
+    return not (isinstance(gate_up[0], Tensor) and gate_up[0].itemsize == 1)
+
+
+def check_even_rows(gate_up: Tensor) -> None:
+    if gate_up.shape[-2] % 2:
+        raise ValueError(f"gate_up has {gate_up.shape[-2]} rows an expert; it must have I gate rows, then I up rows")
+
+
+def check_gate_up(gate_up: Any, hidden: int, device: torch.device) -> GateUp:
+    """The halves of a fused pair, or of a pair of pairs."""
+    if is_separate(gate_up):
+        gate = check_quantized("gate", gate_up[0], ("E", "I", hidden), block_rows=BLOCK, device=device)
+        return GateUp(gate, check_quantized("up", gate_up[1], gate[0].shape, block_rows=BLOCK, device=device))
+    fused = check_quantized("gate_up", gate_up, ("E", "2I", hidden), block_rows=BLOCK, device=device)
+    check_even_rows(fused[0])
+    return split_gate_up(fused)
+
+
+def check_counts(counts: Any, rows: Tensor, experts: int) -> Tensor:
+    """`counts` as the kernels read it. Values are checked only on the CPU, where looking costs no wait."""
+    counts = check_tensor("counts", counts, INTEGERS, (experts,), device=rows.device)
+    masked, capacity = rows.dim() == 3, rows.shape[-2]
+    if masked and len(rows) != experts:
+        raise ValueError(f"the rows have shape {_spell(rows.shape)}; masked rows must be [{experts}, capacity, width]")
+    if counts.device.type == "cpu":
+        sizes = counts.tolist()
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"counts holds {min(sizes)}; no count may be negative")
+        if masked and max(sizes, default=0) > capacity:
+            raise ValueError(f"counts holds {max(sizes)}; no count may exceed the capacity, {capacity}")
+        if not masked and sum(sizes) > capacity:
+            raise ValueError(f"counts sums to {sum(sizes)}; the sum may not exceed the number of rows, {capacity}")
+    return counts.contiguous() if counts.dtype == torch.int32 else counts.clamp(0, capacity).int()
+
+
+def check_row_weights(row_weights: Any, rows: Tensor) -> Tensor | None:
+    if row_weights is None:
+        return None
+    return check_tensor("row_weights", row_weights, FLOATS, rows.shape[:-1], device=rows.device).detach().float()
+
+
+def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The caller's BF16 output, or a new one."""
+    if out is None:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device)
+    checked = check_tensor("out", out, (torch.bfloat16,), shape, device=device)
+    if checked.numel() and any(size > 1 and not step for size, step in zip(shape, checked.stride(), strict=True)):
+        raise ValueError(f"out has strides {_spell(checked.stride())}; its elements may not share memory")
+    return checked

@@ -1,0 +1,93 @@
+// Turns the group sizes, read on the device, into this CTA's tiles. One warp runs it.
+//
+// Work is dealt out in units of two tiles, one for each CTA of a pair, so that both always take the same
+// number of steps. Empty experts have no units.
+#pragma once
+#include "gemm_layout.cuh"
+
+// One expert's units. Row tiles go in twos that share their weights. An odd row tile, or a short last one
+// that would leave its CTA waiting for the other, is paired with its neighbour along the columns instead.
+template <int TILE_ROWS> struct ExpertUnits {
+  static constexpr int kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
+  int rows, column_tiles, row_pairs, singles;
+
+  DEVICE ExpertUnits(int rows, int column_tiles) : rows(rows), column_tiles(column_tiles) {
+    row_pairs = (rows + TILE_ROWS / 2 - 1) / (2 * TILE_ROWS);
+    singles = ceil_div(rows, TILE_ROWS) - 2 * row_pairs;
+  }
+
+  DEVICE int size() const { return row_pairs * column_tiles + singles * ceil_div(column_tiles, 2); }
+
+  // Fills in all of a tile but its expert and group; the row counts from the expert's first.
+  DEVICE Tile tile(int unit, int side) const {
+    Tile t;
+    int row_tile;
+    bool idle = false;
+    if (unit < row_pairs * column_tiles) {
+      const int first = unit / (kBand * column_tiles) * kBand, rest = unit - first * column_tiles;
+      const int height = min(kBand, row_pairs - first);
+      row_tile = 2 * (first + rest % height) + side;
+      t.column = rest / height;
+      t.shares_weights = true;
+    } else {
+      const int rest = unit - row_pairs * column_tiles, left = rest / singles * 2;
+      row_tile = 2 * row_pairs + rest % singles;
+      t.shares_weights = left + 1 == column_tiles;
+      idle = t.shares_weights && side;
+      t.column = idle ? left : left + side;
+    }
+    t.row = row_tile * TILE_ROWS;
+    t.rows = idle ? 0 : min(TILE_ROWS, rows - t.row);
+    t.weights_read_once = rows <= TILE_ROWS;
+    return t;
+  }
+};
+
+// Running sums over the lanes that stop growing at `limit`.
+DEVICE u32 scan_lanes(u32 value, u32 limit) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = min(value + before, limit);
+  }
+  return value;
+}
+
+template <int TILE_ROWS> DEVICE void schedule_tiles(const Params& p, int column_tiles) {
+  constexpr int kAhead = 4;  // loads of 32 counts in flight: one latency covers most models
+  auto load_count = [&](int first) { return first + lane_index() < p.experts ? p.counts[first + lane_index()] : 0; };
+  int ahead[kAhead];
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) ahead[i] = load_count(32 * i);
+
+  TileQueue queue;
+  int unit = blockIdx.x / 2;  // the next one, counted from the first unit of these 32 experts
+  u32 rows_before = 0;
+  for (int first = 0; first < p.experts; first += 32) {
+    // Counts are cut to the tensors, so that wrong ones never reach other memory.
+    int rows = min(max(ahead[0], 0), p.capacity), start = 0;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) ahead[i] = i + 1 < kAhead ? ahead[i + 1] : load_count(first + 32 * kAhead);
+    if (!p.masked) {
+      const u32 end = min(rows_before + scan_lanes(rows, p.capacity), u32(p.capacity));
+      const u32 previous_end = __shfl_up_sync(kAllLanes, end, 1);
+      start = lane_index() ? previous_end : rows_before;
+      rows = end - start;
+      rows_before = __shfl_sync(kAllLanes, end, 31);
+    }
+    const int units = ExpertUnits<TILE_ROWS>(rows, column_tiles).size(), units_end = scan_lanes(units, ~0u);
+    const int total = __shfl_sync(kAllLanes, units_end, 31);
+    for (; unit < total; unit += gridDim.x / 2) {
+      const int owner = __popc(__ballot_sync(kAllLanes, units_end <= unit));
+      const ExpertUnits<TILE_ROWS> expert(__shfl_sync(kAllLanes, rows, owner), column_tiles);
+      Tile tile = expert.tile(unit - __shfl_sync(kAllLanes, units_end - units, owner), blockIdx.x % 2);
+      tile.expert = first + owner;
+      tile.group = p.masked ? tile.expert : 0;
+      tile.row += __shfl_sync(kAllLanes, start, owner);
+      tile.shares_weights &= p.paired;
+      if (tile.rows || p.paired) queue.push(tile);
+    }
+    unit -= total;
+  }
+  queue.push(Tile{0, 0, -1});
+}

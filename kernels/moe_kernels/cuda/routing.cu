@@ -1,0 +1,90 @@
+// Kernels on ids. An id outside [-1, limit) counts as -1 and is written to `fault`, a word that the host can read.
+#include "common.cuh"
+
+struct Ids {
+  const void* data;
+  i64* fault;  // optional
+  int size, limit, are_64_bit, unused;
+
+  DEVICE i64 raw(int index) const {
+    if (index >= size) return -1;
+    return are_64_bit ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+  }
+  DEVICE int checked(i64 id) const { return u64(id) < u64(limit) ? int(id) : -1; }
+  DEVICE void report(i64 id) const { if (fault && (id < -1 || id >= limit)) *fault = id; }
+};
+
+struct RouteParams {
+  Ids ids;
+  int* positions;
+  int* counts;
+  u64* load;     // optional running total of the counts
+  int capacity;  // 0 packs the groups; otherwise group g starts at g * capacity
+};
+
+// A stable counting sort in one launch, with no state to clear: CTA g reads all the ids twice, first to count
+// those below and equal to g, then to number its own. Each warp takes one stretch of the ids.
+extern "C" __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteParams p) {
+  constexpr int kBatch = 8, kStep = 32 * kBatch;
+  __shared__ int warp_below[32], warp_equal[32];
+  const int group = blockIdx.x, warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = lane_index();
+  const int stretch = ceil_div(p.ids.size, warps * kStep) * kStep;
+  const int begin = warp * stretch, end = min(begin + stretch, p.ids.size);
+  auto for_each_id = [&](auto visit) {
+    for (int first = begin; first < end; first += kStep) {
+      i64 raw[kBatch];
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) raw[j] = p.ids.raw(first + 32 * j + lane);
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) visit(first + 32 * j + lane, raw[j]);
+    }
+  };
+  await_previous_kernel();
+
+  int below = 0, equal = 0;
+  for_each_id([&](int, i64 id) { below += u64(id) < u64(group), equal += id == group; });
+  below = __reduce_add_sync(kAllLanes, below), equal = __reduce_add_sync(kAllLanes, equal);
+  if (lane == 0) warp_below[warp] = below, warp_equal[warp] = equal;
+  __syncthreads();
+  below = lane < warps ? warp_below[lane] : 0, equal = lane < warps ? warp_equal[lane] : 0;
+  const int count = __reduce_add_sync(kAllLanes, equal);
+  int next = p.capacity ? group * p.capacity : __reduce_add_sync(kAllLanes, below);
+  next += __reduce_add_sync(kAllLanes, lane < warp ? equal : 0);
+  if (threadIdx.x == 0) {
+    p.counts[group] = count;
+    if (p.load) atomicAdd(p.load + group, u64(count));
+  }
+
+  for_each_id([&](int index, i64 id) {
+    const u32 ours = __ballot_sync(kAllLanes, id == group);
+    if (id == group) p.positions[index] = next + __popc(ours & ((1u << lane) - 1));
+    next += __popc(ours);
+    if (group == 0 && index < end && p.ids.checked(id) < 0) p.positions[index] = -1, p.ids.report(id);
+  });
+}
+
+struct LookUpParams {
+  Ids ids;
+  const int* table;
+  int* out;
+};
+
+extern "C" __global__ void __launch_bounds__(256) look_up(const __grid_constant__ LookUpParams p) {
+  const int index = blockIdx.x * 256 + threadIdx.x;
+  await_previous_kernel();
+  if (index >= p.ids.size) return;
+  const i64 id = p.ids.raw(index);
+  p.ids.report(id);
+  p.out[index] = p.ids.checked(id) < 0 ? -1 : p.table[id];
+}
+
+struct TickParams {
+  u64* count;
+  volatile u64* host_copy;
+};
+
+// Lets the host follow a stream's progress, under graph replay too, without waiting for it.
+extern "C" __global__ void tick(const __grid_constant__ TickParams p) {
+  await_previous_kernel();
+  *p.host_copy = atomicAdd(p.count, 1ull) + 1;
+}

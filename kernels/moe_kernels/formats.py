@@ -1,0 +1,63 @@
+"""How quantised tensors lie in memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int32, torch.int64)
+BLOCK = 128
+ROW_ALIGNMENT = 16  # bytes; the copy engine and vector accesses need it
+
+Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
+
+
+class GateUp(NamedTuple):
+    """The two halves of a gated projection, each [E, I, H]."""
+
+    gate: Quantized
+    up: Quantized
+    up_offset: int = 0  # the first up row's place in its block of scales; only a fused tensor has one
+
+
+def blocks(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def split_gate_up(fused: Quantized) -> GateUp:
+    """Views of the halves of [E, 2I, H]."""
+    values, scales = fused
+    half = values.shape[1] // 2
+    gate = values[:, :half], scales[:, : blocks(half)]
+    return GateUp(gate, (values[:, half:], scales[:, half // BLOCK :]), half % BLOCK)
+
+
+def empty_rows(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new tensor with aligned rows."""
+    pitch = round_up(shape[-1], ROW_ALIGNMENT // dtype.itemsize)
+    padded = torch.empty((*shape[:-1], pitch), dtype=dtype, device=device)
+    return padded if pitch == shape[-1] else padded[..., : shape[-1]]
+
+
+def empty_quantized(shape: tuple[int, ...], device: torch.device, block_rows: int = 1) -> Quantized:
+    *lead, rows, columns = shape
+    scales = torch.empty((*lead, -(-rows // block_rows), blocks(columns)), dtype=torch.float32, device=device)
+    return empty_rows(shape, FP8, device), scales
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    step = ROW_ALIGNMENT // tensor.itemsize
+    aligned = inner == 1 and tensor.data_ptr() % ROW_ALIGNMENT == 0 and outer[-1] >= tensor.shape[-1]
+    return aligned and all(stride > 0 and stride % step == 0 for stride in outer)
+
+
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself, or else a copy."""
+    return tensor if has_aligned_rows(tensor) else empty_rows(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)

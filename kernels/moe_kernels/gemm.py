@@ -1,0 +1,51 @@
+"""Grouped GEMMs: each expert's rows times that expert's weights.
+
+The rows' shape gives the layout. [R, K] is contiguous: sorted by expert, with no gaps. [E, capacity, K] is
+masked: expert e has the first counts[e] rows of its slice. Other rows may hold anything, and the output's are
+not written. On a GPU `counts` is read on the device, and cut to what the tensors hold.
+"""
+
+from torch import Tensor
+
+from moe_kernels import checks
+from moe_kernels.backend import kernels_for
+from moe_kernels.formats import BLOCK, Quantized, empty_quantized
+
+_LAYOUTS = ("R", "K"), ("E", "capacity", "K")
+
+
+def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor | None = None) -> Tensor:
+    """`x @ weights[e].T` for each expert's rows, in BF16.
+
+    x: [R, K] or [E, capacity, K] in 1x128 blocks. weights: [E, N, K] in 128x128 blocks. counts: [E].
+    Returns [R, N] or [E, capacity, N].
+    """
+    x = checks.check_quantized("x", x, *_LAYOUTS)
+    *lead, depth = x[0].shape
+    device = x[0].device
+    weights = checks.check_quantized("weights", weights, ("E", "N", depth), block_rows=BLOCK, device=device)
+    checks.check_size("K", depth)
+    counts = checks.check_counts(counts, x[0], len(weights[0]))
+    out = checks.check_out(out, (*lead, weights[0].shape[1]), device)
+    kernels_for(device).grouped_gemm(x, weights, counts, out)
+    return out
+
+
+def grouped_swiglu(
+    x: Quantized, gate_up: Quantized | tuple[Quantized, Quantized], counts: Tensor, row_weights: Tensor | None = None
+) -> Quantized:
+    """`silu(x @ gate[e].T) * (x @ up[e].T) * row_weights` for each expert's rows, quantised in 1x128 blocks.
+
+    x and counts: as for `grouped_gemm`. gate_up: [E, 2I, K] with gate rows first, or (gate, up), each [E, I, K].
+    row_weights: [R] or [E, capacity]; they multiply the new scales. Returns [R, I] or [E, capacity, I].
+    """
+    x = checks.check_quantized("x", x, *_LAYOUTS)
+    *lead, depth = x[0].shape
+    device = x[0].device
+    halves = checks.check_gate_up(gate_up, depth, device)
+    checks.check_size("K", depth)
+    experts, width, _ = halves.gate[0].shape
+    counts = checks.check_counts(counts, x[0], experts)
+    out = empty_quantized((*lead, width), device)
+    kernels_for(device).grouped_swiglu(x, halves, counts, checks.check_row_weights(row_weights, x[0]), out)
+    return out

@@ -1,0 +1,96 @@
+"""CUDA sources to binaries, through NVRTC. Needs no GPU."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from moe_kernels.jit import cache
+
+
+@dataclass(frozen=True)
+class Program:
+    """One source file, compiled with some macros."""
+
+    source: str
+    macros: tuple[str, ...] = ()
+
+    @property
+    def options(self) -> list[str]:
+        return ["-arch=sm_90a", "-std=c++17", "-default-device", "-Xptxas=-v", *(f"-D{macro}" for macro in self.macros)]
+
+
+# All that is ever compiled: sizes, strides and element types are run-time values.
+PROGRAMS = {
+    "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false")),
+    "swiglu": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false")),
+    "swiglu_straddling": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=true")),
+    "rows": Program("rows.cu"),
+    "routing": Program("routing.cu"),
+}
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a `cuda-bindings` call, which returns a status first."""
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"a CUDA call failed with {status.name}")
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def nvrtc_version() -> tuple[int, int]:
+    major, minor = checked(nvrtc.nvrtcVersion())
+    return major, minor
+
+
+def _mma_wrapper(n: int) -> str:
+    """The instruction names each accumulator register, which a C++ template cannot spell."""
+    count = n // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"DEVICE void mma(float (&d)[{count}], u64 a, u64 b, int add) {{\n"
+        f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "\n'
+        f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, "\n'
+        f'    "%{count}, %{count + 1}, p, 1, 1;}}" : {operands} : "l"(a), "l"(b), "r"(add));\n}}\n'
+    )
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    folder = resources.files("moe_kernels") / "cuda"
+    sources = {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
+    sources["wgmma.cuh"] = "".join(_mma_wrapper(n) for n in (16, 32, 64, 128)).encode()
+    return dict(sorted(sources.items()))
+
+
+def compile_program(program: Program) -> tuple[bytes, str]:
+    """The binary, and the assembler's report on registers and spills."""
+    sources = _sources()
+    names = [name.encode() for name in sources]
+    handle = checked(
+        nvrtc.nvrtcCreateProgram(sources[program.source], b"main.cu", len(names), list(sources.values()), names)
+    )
+    try:
+        options = [option.encode() for option in program.options]
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(handle)))
+        checked(nvrtc.nvrtcGetProgramLog(handle, log))
+        report = log.rstrip(b"\0").decode()
+        if int(status):
+            raise RuntimeError(f"NVRTC could not compile {program}:\n{report}")
+        binary = bytes(checked(nvrtc.nvrtcGetCUBINSize(handle)))
+        checked(nvrtc.nvrtcGetCUBIN(handle, binary))
+        return binary, report
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def cached_binary(name: str) -> bytes:
+    """The binary of `PROGRAMS[name]`, compiled unless the disk cache has it."""
+    program = PROGRAMS[name]
+    digest = hashlib.sha256(repr((program.source, program.options, nvrtc_version(), _sources())).encode())
+    return cache.get_or_build(f"{name}-{digest.hexdigest()[:32]}", lambda: compile_program(program)[0])

@@ -1,0 +1,118 @@
+"""Loads the kernels into a device and launches them on torch's current stream.
+
+Each kernel takes one struct, which its caller packs with `struct` from the pieces made here.
+"""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+from torch import Tensor
+
+from moe_kernels.jit.compiler import PROGRAMS, cached_binary, checked
+
+VIEW = "Q3q"  # the struct format of View in common.cuh
+TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
+
+
+def pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def view(tensor: Tensor | None, in_bytes: bool = False) -> tuple[int, ...]:
+    """The fields of a View of a 2-D or 3-D tensor."""
+    if tensor is None:
+        return 0, 0, 0, 0
+    unit = tensor.itemsize if in_bytes else 1
+    group, row, column = (0, *tensor.stride())[-3:]
+    return tensor.data_ptr(), group * unit, row * unit, column * unit
+
+
+class Device:
+    """The kernels, loaded into one GPU. All are compiled at once, so that no later call waits for a compiler."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.sm_count = torch.cuda.get_device_properties(index).multi_processor_count
+        self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
+        with ThreadPoolExecutor(len(PROGRAMS)) as pool:
+            binaries = dict(zip(PROGRAMS, pool.map(cached_binary, PROGRAMS), strict=True))
+        self._modules = {name: self._call(cu.cuModuleLoadData, binary) for name, binary in binaries.items()}
+        self._function = functools.cache(self._find_function)
+        self._config = functools.lru_cache(1024)(self._make_config)
+        self._encoded_map = functools.lru_cache(4096)(self._encode_map)
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        """A driver call in this device's context, whichever the calling thread has."""
+        if int(cu.cuCtxGetCurrent()[1]) == int(self._context):
+            return checked(function(*args))
+        checked(cu.cuCtxPushCurrent(self._context))
+        try:
+            return checked(function(*args))
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
+        function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
+        if shared_bytes:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
+        return function
+
+    def _make_config(self, ctas: int, threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        clustering = cu.CUlaunchAttribute()
+        clustering.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        clustering.value.clusterDim.x, clustering.value.clusterDim.y, clustering.value.clusterDim.z = cluster, 1, 1
+        attributes = [overlap, clustering] if cluster > 1 else [overlap]
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def launch(
+        self, program: str, kernel: str, params: bytes, ctas: int, threads: int, shared_bytes: int = 0, cluster: int = 1
+    ) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        config = self._config(ctas, threads, shared_bytes, cluster, stream)
+        arguments = ctypes.c_char_p(params)  # read as an array of one pointer
+        self._call(
+            cu.cuLaunchKernelEx, config, self._function(program, kernel, shared_bytes), ctypes.addressof(arguments), 0
+        )
+
+    def tensor_map(self, tensor: Tensor, box_rows: int) -> bytes:
+        """Describes an aligned 2-D or 3-D tensor as bytes, to be copied in swizzled boxes of `box_rows` x 128."""
+        return self._encoded_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box_rows)
+
+    def _encode_map(
+        self, address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, box_rows: int
+    ) -> bytes:
+        groups, rows, columns = (1, *shape)[-3:]
+        group_stride = strides[0] if groups > 1 else strides[-2] * rows
+        encoded = self._call(
+            cu.cuTensorMapEncodeTiled,
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            3,
+            address,
+            [cu.cuuint64_t(size) for size in (columns * itemsize, rows, groups)],
+            [cu.cuuint64_t(stride * itemsize) for stride in (strides[-2], group_stride)],
+            [cu.cuuint32_t(size) for size in (128, box_rows, 1)],
+            [cu.cuuint32_t(1)] * 3,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), 128)
+
+
+@functools.cache
+def loaded(index: int) -> Device:
+    return Device(index)

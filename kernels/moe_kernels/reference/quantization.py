@@ -1,0 +1,47 @@
+"""The FP8 recipe. BlockScale in cuda/common.cuh does the same operations, so both give the same bits."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
+
+_SMALLEST_PEAK = 1e-30  # keeps the scale of an all-zero block, and its inverse, finite
+
+
+def encode(x: Tensor, block_rows: int = 1) -> Quantized:
+    """Quantises [rows, columns] in blocks of block_rows x 128."""
+    rows, columns = x.shape
+    tiled = pad(x.float(), (0, -columns % BLOCK, 0, -rows % block_rows))
+    tiled = tiled.reshape(len(tiled) // block_rows, block_rows, blocks(columns), BLOCK)
+    scales = tiled.abs().amax((1, 3), keepdim=True).clamp_(min=_SMALLEST_PEAK).mul_(1 / 448)
+    values = (tiled * scales.reciprocal()).to(FP8).flatten(2).flatten(0, 1)
+    return values[:rows, :columns], scales[:, 0, :, 0]
+
+
+def decode(x: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The numbers behind values with 1x128 scales."""
+    values, scales = x
+    return values.to(dtype) * scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
+
+
+class WeightDecoder:
+    """Decodes one expert's weights at a time into buffers that it reuses, which is most of a CPU's decode step."""
+
+    def __init__(self, weights: Quantized, dtype: torch.dtype, row_offset: int = 0) -> None:
+        values, self._scales = weights
+        self._codes = values.view(torch.int8)
+        _, rows, columns = values.shape
+        shape = blocks(row_offset + rows) * BLOCK, blocks(columns) * BLOCK
+        self._bits = torch.empty(shape, dtype=torch.int16, device=values.device)
+        self._numbers = torch.empty(shape, dtype=dtype, device=values.device)
+        self._window = slice(row_offset, row_offset + rows), slice(columns)
+
+    def __call__(self, expert: int) -> Tensor:
+        # A CPU converts FP8 slowly. Shifted into a float16, the same bits are the value over 256.
+        # The NaN code reads as 480; `encode` gives a block with a NaN a NaN scale as well.
+        self._bits[self._window] = self._codes[expert]
+        self._numbers.copy_(self._bits.mul_(128).bitwise_and_(~(1 << 14)).view(torch.float16))
+        scales = self._scales[expert]
+        self._numbers.view(len(scales), BLOCK, -1, BLOCK).mul_(scales[:, None, :, None] * 256)
+        return self._numbers[self._window]

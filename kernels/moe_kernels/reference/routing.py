@@ -1,0 +1,49 @@
+"""Operations on ids, which are int32 or int64.
+
+An id outside [-1, limit) counts as -1. It is also written to `fault`, if that is given: one int64 in host
+memory, pinned for a GPU.
+"""
+
+import torch
+from torch import Tensor
+
+
+def _checked(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
+    wrong = (ids < -1) | (ids >= limit)
+    if fault is not None and wrong.any():
+        fault.fill_(int(ids[wrong][0]))
+    return ids.long().masked_fill(wrong, -1)
+
+
+def route(
+    ids: Tensor,
+    positions: Tensor,
+    counts: Tensor,
+    capacity: int = 0,
+    fault: Tensor | None = None,
+    load: Tensor | None = None,
+) -> None:
+    """Sorts slots by id, keeping their order: fills `positions` (shaped as ids) and `counts` [groups], both int32.
+
+    Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
+    The counts are also added to the int64 `load`.
+    """
+    ordered, order = _checked(ids, len(counts), fault).flatten().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(len(counts) + 1, device=ids.device))
+    counts.copy_(starts.diff())
+    place = torch.arange(len(ordered), device=ids.device)
+    rows = place - starts[ordered] + ordered * capacity if capacity else place - starts[0]
+    positions.view(-1)[order] = rows.masked_fill(ordered < 0, -1).int()
+    if load is not None:
+        load += counts
+
+
+def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
+    """`table[ids]` for an int32 table, with -1 for -1."""
+    ids = _checked(ids, len(table), fault)
+    return table[ids].masked_fill(ids < 0, -1).contiguous()
+
+
+def tick(count: Tensor, host_copy: Tensor) -> None:
+    """Adds one to the int64 `count` in stream order, and copies it to pinned memory."""
+    host_copy.copy_(count.add_(1), non_blocking=True)

@@ -1,0 +1,55 @@
+"""Quantisation, permutation and combine.
+
+`positions` is int32 [tokens, slots] and dense: the row that each slot of each token has, or -1 for none.
+Every FP8, byte or BF16 matrix of rows has aligned rows (`formats.empty_rows`), whose padding may be overwritten.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import BLOCK, Quantized
+from moe_kernels.reference.quantization import encode
+
+Rows = tuple[Tensor, Tensor | None]  # FP8 values and their scales, or plain bytes
+
+
+@torch.no_grad()
+def spread_rows(
+    x: Tensor | Rows,
+    out: Rows,
+    positions: Tensor | None = None,
+    weights: tuple[Tensor, Tensor] | None = None,
+    counts: Tensor | None = None,
+) -> None:
+    """Writes each row of x [tokens, H] to its positions in `out`, quantised first if x is a float tensor.
+
+    Without positions a row keeps its place; `counts` then says that x is a flattened masked layout whose
+    padding may be skipped. weights: a source [tokens, slots] and a dense FP32 target [rows], permuted alike.
+    """
+    values, scales = encode(x) if isinstance(x, Tensor) else x
+    source: Tensor | slice = slice(None)
+    target: Tensor | slice = slice(None)
+    if positions is not None:
+        source, slots = (positions >= 0).nonzero(as_tuple=True)
+        target = positions[source, slots].long()
+        if weights is not None:
+            weights[1][target] = weights[0][source, slots].float()
+    out[0].view(torch.uint8)[target] = values.view(torch.uint8)[source]
+    if scales is not None and out[1] is not None:
+        out[1][target] = scales[source]
+
+
+@torch.no_grad()
+def quantize_blocks(x: Tensor, out: Quantized) -> None:
+    """Quantises [N, K] or [E, N, K] in 128x128 blocks."""
+    for index in range(len(x)) if x.dim() == 3 else [slice(None)]:
+        out[0][index], out[1][index] = encode(x[index], BLOCK)
+
+
+@torch.no_grad()
+def combine_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+    """Sums each token's rows of the BF16 `y` into `out` [tokens, H], in FP32 and in the order of its slots."""
+    total = torch.zeros(out.shape, dtype=torch.float32, device=out.device)
+    for rows in positions.T if len(y) else ():
+        total += y[rows.clamp(min=0)].masked_fill_(rows[:, None] < 0, 0)
+    out.copy_(total)

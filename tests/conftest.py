@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from moe_kernels.backend import obstacle
+
+
+def pytest_collection_modifyitems(items):
+    reason = obstacle(torch.device("cuda", 0)) if torch.cuda.is_available() else "no GPU"
+    for item in items:
+        if reason and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

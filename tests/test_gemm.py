@@ -1,0 +1,163 @@
+import random
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from helpers import CUDA, FP8, error, numbers, random_fp8, same_bits, strided
+from moe_kernels import grouped_gemm, grouped_swiglu
+
+# (counts, N, K). The counts reach every accumulator, both kinds of pair and the edges between them.
+CASES = [
+    ([1], 1, 1),
+    ([0, 0], 128, 128),
+    ([5, 0, 16, 17, 32, 33, 64, 65], 256, 256),
+    ([128, 129, 192, 193, 256, 257, 700], 384, 640),
+    ([8, 3, 0, 8], 512, 576),
+    ([30, 300, 1], 100, 200),
+    ([70, 2, 400], 200, 96),
+    ([2500, 90], 520, 128),
+    ([0, 1, 2, 20] * 50, 136, 136),
+]
+
+
+def laid_out(counts, k, masked, device):
+    """Random rows with NaN in all padding, and the index of each expert's rows."""
+    if masked:
+        shape, index = (len(counts), max(*counts, 1), k), [(e, slice(n)) for e, n in enumerate(counts)]
+    else:
+        ends = torch.tensor(counts).cumsum(0).tolist()
+        shape, index = (ends[-1] + 3, k), [slice(end - n, end) for end, n in zip(ends, counts, strict=True)]
+    live = torch.zeros(shape[:-1], dtype=torch.bool, device=device)
+    for rows in index:
+        live[rows] = True
+    values, scales = random_fp8(*shape, device=device)
+    padded = torch.full((*shape[:-1], k + 32 - k % 16), 255, dtype=torch.uint8, device=device)
+    padded[..., :k] = values.view(torch.uint8).masked_fill(~live[..., None], 255)
+    return (padded.view(FP8)[..., :k], scales.masked_fill(~live[..., None], torch.nan)), index, live
+
+
+def products(x, index, weights):
+    rows = numbers(x)
+    return torch.cat([rows[at] @ matrix.T for at, matrix in zip(index, numbers(weights, 128), strict=True)])
+
+
+def check_gemm(counts, n, k, masked, device):
+    x, index, live = laid_out(counts, k, masked, device)
+    weights = random_fp8(len(counts), n, k, block_rows=128, device=device)
+    store = torch.full((*live.shape, n + 8), 7.0, dtype=torch.bfloat16, device=device)
+    out = grouped_gemm(x, weights, torch.tensor(counts, dtype=torch.int32, device=device), store[..., :n])
+    assert error(out[live], products(x, index, weights)) < 4e-3
+    assert (out[~live] == 7).all() and (store[..., n:] == 7).all()
+
+
+def check_swiglu(counts, n, k, masked, device):
+    x, index, live = laid_out(counts, k, masked, device)
+    gate_up = random_fp8(len(counts), 2 * n, k, block_rows=128, device=device)
+    row_weights = torch.randn(live.shape, device=device).masked_fill(~live, torch.nan)
+    values, scales = grouped_swiglu(x, gate_up, torch.tensor(counts, device=device), row_weights)
+    gate, up = products(x, index, gate_up).chunk(2, 1)
+    got = numbers((values.view(torch.uint8)[live].view(FP8), scales[live]))
+    assert error(got, silu(gate) * up * row_weights[live][:, None]) < 0.035
+
+
+@pytest.mark.parametrize("check", [check_gemm, check_swiglu])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("counts, n, k", CASES)
+def test_case_table(device, check, masked, counts, n, k):
+    check(counts, n, k, masked, device)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes(device, seed):
+    draw = random.Random(seed)
+    counts = [draw.randrange(draw.choice([2, 40, 400])) for _ in range(draw.randint(1, 40))]
+    for check in (check_gemm, check_swiglu):
+        check(counts, draw.randint(1, 600), draw.randint(1, 700), seed % 2, device)
+
+
+@pytest.mark.parametrize("capacity", [8, 16, 32, 7])
+def test_small_masked_capacities(device, capacity):
+    for check in (check_gemm, check_swiglu):
+        check([capacity, 1, capacity], 256, 384, True, device)
+
+
+def test_depth_that_is_no_multiple_of_128(device):
+    check_gemm([4096], 7168, 576, False, device)
+
+
+def test_128_groups(device):
+    check_gemm([16] * 128, *((768, 4096) if device.type == "cuda" else (96, 512)), False, device)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("rearrange", [strided, lambda t: t.mT.contiguous().mT], ids=["strided", "transposed"])
+def test_any_strides_give_the_same_bits(device, masked, rearrange):
+    x, _, live = laid_out([140, 9], 256, masked, device)
+    weights, counts = random_fp8(2, 272, 256, block_rows=128, device=device), torch.tensor([140, 9], device=device)
+    want = grouped_gemm(x, weights, counts)
+    out = rearrange(torch.zeros_like(want))
+    grouped_gemm(tuple(map(rearrange, x)), tuple(map(rearrange, weights)), strided(counts.int()), out)
+    assert same_bits(out[live], want[live]) and not out[~live].any()
+
+
+def test_output_rows_without_alignment(device):
+    x, weights = random_fp8(200, 128, device=device), random_fp8(1, 257, 128, block_rows=128, device=device)
+    out = grouped_gemm(x, weights, torch.tensor([200], device=device))
+    assert out.is_contiguous() and error(out, numbers(x) @ numbers(weights, 128)[0].T) < 4e-3
+
+
+@pytest.mark.parametrize("n", [256, 200])
+def test_separate_gate_and_up(device, n):
+    x, counts = random_fp8(150, 256, device=device), torch.tensor([150], device=device)
+    gate, up = (random_fp8(1, n, 256, block_rows=128, device=device) for _ in range(2))
+    want = silu(products(x, [slice(None)], gate)) * products(x, [slice(None)], up)
+    assert error(numbers(grouped_swiglu(x, (gate, up), counts)), want) < 0.035
+
+
+def test_every_fp8_code_and_scale_is_used_exactly(device):
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    codes[127::128] = 0  # the two NaNs
+    weights = codes.view(FP8).view(1, 256, 1), torch.tensor([[[0.3], [1.7]]], device=device)
+    x = torch.ones(1, 1, device=device).to(FP8), torch.ones(1, 1, device=device)
+    out = grouped_gemm(x, weights, torch.tensor([1], device=device))
+    assert torch.equal(out[0], numbers(weights, 128).flatten().bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [256, 200])
+def test_a_row_has_the_same_bits_in_every_kind_of_tile(n):
+    x, weights = random_fp8(512, 1024, device=CUDA), random_fp8(1, 2 * n, 1024, block_rows=128, device=CUDA)
+
+    def run(rows):
+        part, counts = (x[0][:rows], x[1][:rows]), torch.tensor([rows], device=CUDA)
+        return grouped_gemm(part, weights, counts), *grouped_swiglu(part, weights, counts)
+
+    whole = run(512)
+    for rows in (1, 16, 30, 64, 100, 140):
+        assert all(same_bits(got, want[:rows]) for got, want in zip(run(rows), whole, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(120, 128), (3, 40, 128)])
+def test_wrong_counts_on_the_device_stay_inside_the_tensors(shape):
+    x, weights = random_fp8(*shape, device=CUDA), random_fp8(3, 128, 128, block_rows=128, device=CUDA)
+    store = torch.zeros(3, *shape, dtype=torch.bfloat16, device=CUDA)
+    grouped_gemm(x, weights, torch.tensor([-5, 2**31 - 1, 2**31 - 1], dtype=torch.int32, device=CUDA), store[1])
+    assert store[1].any() and not store[0].any() and not store[2].any()
+
+
+@pytest.mark.parametrize(
+    "counts, shape, message",
+    [
+        ([-1, 2], (4, 128), "counts holds -1"),
+        ([3, 2], (4, 128), "counts sums to 5"),
+        ([5, 0], (2, 4, 128), "counts holds 5; no count may exceed the capacity, 4"),
+        ([1, 1], (3, 4, 128), r"masked rows must be \[2, capacity"),
+        ([1], (4, 128), r"counts has shape \[1\]; it must be \[2\]"),
+        ([1, 1], (4, 64), r"weights\[0\] has shape \[2, 8, 128\]; it must be \[E, N, 64\]"),
+    ],
+)
+def test_errors_name_the_argument(counts, shape, message):
+    with pytest.raises(ValueError, match=message):
+        grouped_gemm(random_fp8(*shape), random_fp8(2, 8, 128, block_rows=128), torch.tensor(counts))
