@@ -1,0 +1,154 @@
+"""Dispatch and combine over all-to-all, on NCCL or gloo.
+
+A token travels once to each rank that holds any of its experts. That rank replies with the sum of its
+experts' outputs or, for `batch_invariant`, with one row for each slot.
+
+The contiguous layout sends exact sizes, which the host has to wait for. The masked layout sends
+`max_decode_tokens` messages to every rank and marks the unused ones with ids of -1, so it captures in a CUDA graph.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.interface import Batch, Dispatched, Dispatcher, Fault, layout_bytes
+from moe_dispatch.link import Link, PeerError
+from moe_dispatch.message import Messages, message_bytes, pack_routing
+from moe_kernels.formats import ROW_ALIGNMENT, round_up
+from moe_scheduling.arena import Arena, dense_bytes, mlp_bytes, rows_bytes
+from moe_scheduling.config import LayerConfig
+from moe_scheduling.placement import Placement
+
+
+@dataclass
+class _Sizes:
+    """Rows to and from each rank."""
+
+    sent: list[int]
+    received: list[int]
+
+
+@dataclass
+class _Handle:
+    masked: bool
+    replies: _Sizes  # as seen by the rank that asked: `sent` are the rows that come back to it
+    positions: Tensor  # [T, any]: the replies that make up each token
+
+
+def _refusal(rank: int) -> PeerError:
+    return PeerError(f"rank {rank} refused its input to this layer; the error raised there says why")
+
+
+def _reply_width(config: LayerConfig) -> int:
+    """Whole aligned rows travel, so that both ends' buffers are contiguous."""
+    return round_up(config.hidden, ROW_ALIGNMENT // 2)
+
+
+class CollectiveDispatcher(Dispatcher):
+    def __init__(self, config: LayerConfig, placement: Placement, link: Link, device: torch.device) -> None:
+        link.check_device(device)
+        super().__init__(config, len(placement.experts_by_rank[link.rank]), device)
+        self._link = link
+        self._owners = torch.tensor(placement.owners(), dtype=torch.int32, device=device)
+        self._local_indices = torch.tensor(placement.local_indices(link.rank), dtype=torch.int32, device=device)
+        self._ranks = torch.arange(link.size, dtype=torch.int32, device=device)
+        self._refusing_peer = Fault(device)  # a rank that refuses sends -2 - rank as an id
+
+    @staticmethod
+    def workspace_bytes(config: LayerConfig, ranks: int) -> int:
+        """The masked layout's worst case, and the contiguous layout's needs when every rank gets an even share."""
+
+        def total(tokens: int, messages: int, rows: int) -> int:
+            replies = rows if config.batch_invariant else messages
+            tables = dense_bytes(tokens * ranks) + dense_bytes(tokens * config.top_k) + 2 * dense_bytes(ranks)
+            wire = rows_bytes(messages, message_bytes(config), torch.uint8)
+            wire += rows_bytes(replies, config.hidden, torch.bfloat16)
+            experts = layout_bytes(messages, rows, config) + mlp_bytes(rows, config.hidden, config.intermediate)
+            return tables + 2 * wire + experts
+
+        prefill, decode, top_k = config.max_tokens, config.max_decode_tokens, config.top_k
+        return max(
+            total(prefill, prefill * min(ranks, top_k), prefill * top_k),
+            total(decode, decode * ranks, decode * ranks * top_k),
+        )
+
+    def token_limit(self, masked: bool) -> int:
+        return self.config.max_decode_tokens if masked else self.config.max_tokens
+
+    def take_error(self) -> Exception | None:
+        bad_id, marker = super().take_error(), self._refusing_peer.take()
+        return self._link.failure or bad_id or (_refusal(-2 - marker) if marker else None)
+
+    def dispatch(self, batch: Batch, arena: Arena) -> Dispatched:
+        config, ranks = self.config, self._link.size
+        capacity = config.max_decode_tokens if batch.masked else 0
+        owners = self.kernels.look_up(batch.ids, self._owners, self._bad_id.word)
+        destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, -1)
+        message_positions, message_counts = self._route_to_ranks(destinations, capacity, arena)
+
+        if batch.masked:
+            messages = _Sizes([capacity] * ranks, [capacity] * ranks)
+            slots, more = _Sizes([capacity * config.top_k] * ranks, [capacity * config.top_k] * ranks), False
+            slot_positions = self._padded_slot_positions(owners, message_positions) if config.batch_invariant else None
+        else:
+            slot_positions, slot_counts = self._route_to_ranks(owners, 0, arena)
+            messages, slots, more = self._exchange_sizes(message_counts, slot_counts, batch)
+
+        outbox, inbox = (
+            Messages(arena.rows((sum(sizes), message_bytes(config)), torch.uint8), config)
+            for sizes in (messages.sent, messages.received)
+        )
+        if batch.masked:
+            outbox.ids.fill_(-1)
+            if batch.refused:
+                outbox.ids[::capacity, 0] = torch.where(self._ranks == self._link.rank, -1, -2 - self._link.rank)
+        routing = pack_routing(batch.ids.masked_fill(owners < 0, -1), batch.weights, config)
+        self.kernels.spread_rows((routing, None), (outbox.routing, None), message_positions)
+        self.kernels.spread_rows(batch.x, outbox.rows, message_positions)
+        self._link.all_to_all(inbox.buffer, outbox.buffer, messages.received, messages.sent)
+
+        local_ids = self.kernels.look_up(inbox.ids, self._local_indices, self._refusing_peer.word)
+        dispatched = self._lay_out(inbox.rows, local_ids, inbox.weights, sum(slots.received), arena)
+        dispatched.more = more
+        if config.batch_invariant and slot_positions is not None:
+            dispatched.handle = _Handle(batch.masked, slots, slot_positions)
+        else:
+            dispatched.handle = _Handle(batch.masked, messages, message_positions)
+        return dispatched
+
+    def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
+        handle: _Handle = dispatched.handle
+        positions, hidden = dispatched.positions, self.config.hidden
+        if self.config.batch_invariant:
+            positions = (positions if handle.masked else positions[positions >= 0]).view(-1, 1)
+        outbox, inbox = (
+            arena.rows((sum(sizes), _reply_width(self.config)), torch.bfloat16)
+            for sizes in (handle.replies.received, handle.replies.sent)
+        )
+        self.kernels.combine_rows(y, positions, outbox[:, :hidden])
+        self._link.all_to_all(inbox, outbox, handle.replies.sent, handle.replies.received)
+        self.kernels.combine_rows(inbox[:, :hidden], handle.positions, out)
+
+    def _route_to_ranks(self, ranks: Tensor, capacity: int, arena: Arena) -> tuple[Tensor, Tensor]:
+        positions, counts = arena.dense(ranks.shape), arena.dense(self._ranks.shape)
+        self.kernels.route(ranks, positions, counts, capacity)
+        return positions, counts
+
+    def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:
+        """Where each slot's reply lies when every message gets `top_k` rows back."""
+        messages = message_positions.gather(1, owners.clamp(min=0).long())
+        slots = torch.arange(owners.shape[1], dtype=torch.int32, device=self.device)
+        return torch.where(owners < 0, -1, messages * self.config.top_k + slots)
+
+    def _exchange_sizes(self, messages: Tensor, slots: Tensor, batch: Batch) -> tuple[_Sizes, _Sizes, bool]:
+        """Tells each rank what is coming. The contiguous layout's one wait for the device."""
+        flags = torch.full_like(messages, batch.more), torch.full_like(messages, batch.refused)
+        sent = torch.stack([messages, slots, *flags], 1)
+        mine, theirs = self._link.exchange_lists(sent)
+        (messages_out, slots_out, _, _), (messages_in, slots_in, more, refused) = (
+            [list(column) for column in zip(*rows, strict=True)] for rows in (mine, theirs)
+        )
+        if any(refused):
+            raise _refusal(refused.index(1))
+        return _Sizes(messages_out, messages_in), _Sizes(slots_out, slots_in), any(more)

@@ -1,0 +1,125 @@
+"""Runs a transformers model's experts on this runtime, through transformers' experts interface."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from moe_kernels.formats import FLOATS
+from moe_runtime.experts import Experts
+from moe_scheduling.config import is_masked
+from moe_scheduling.workspace import Workspace
+
+_IMPLEMENTATION = "moe_runtime"
+_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    return module.parallel(hidden_states, top_k_index, top_k_weights)
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("a parallelized model holds only FP8 shards of its experts; save it before parallelize")
+
+
+def _unsupported(module: Any) -> str | None:
+    """What this experts module has that the runtime does not compute."""
+    from transformers.activations import ACT2FN
+    from transformers.integrations.moe import _default_apply_gate
+
+    activation = getattr(module, "act_fn", None)
+    weights = getattr(module, "gate_up_proj", None), getattr(module, "down_proj", None)
+    others = [name for name in module.state_dict() if name not in ("gate_up_proj", "down_proj")]
+    features = {
+        "no gate": not module.has_gate,
+        "biases": module.has_bias,
+        "transposed weights": module.is_transposed,
+        "interleaved gate and up rows": not module.is_concatenated,
+        "a norm after each expert": getattr(module, "has_post_expert_norm", False),
+        "a gate function of its own": getattr(module._apply_gate, "__func__", None) is not _default_apply_gate,
+        f"the activation {getattr(activation, '__name__', type(activation).__name__)}": (
+            activation is not None
+            and activation is not nn.functional.silu
+            and type(activation) not in (nn.SiLU, type(ACT2FN["silu"]))
+        ),
+        "quantised weights": any(w is not None and w.dtype not in FLOATS for w in weights),
+        "weights that are sharded already": (
+            getattr(module, "_is_expert_parallel", False) or any(hasattr(w, "placements") for w in weights)
+        ),
+        f"further tensors ({', '.join(others)})": bool(others),
+    }
+    return ", ".join(feature for feature, present in features.items() if present) or None
+
+
+def experts_modules(model: nn.Module) -> list[Any]:
+    """The model's experts modules. Raises unless it has some and the runtime computes them all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+    if layers_of(model):
+        raise ValueError(f"{type(model).__name__} is parallelized already")
+    modules = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]
+    if not modules:
+        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
+    for module in modules:
+        if features := _unsupported(module):
+            raise ValueError(
+                f"{type(model).__name__} is not supported: its {type(module).__name__} has {features}; "
+                "moe-runtime computes silu(gate) * up without biases, from float weights [E, 2I, H] and [E, H, I]"
+            )
+    return modules
+
+
+def _top_k(module: Any) -> int:
+    for name in _TOP_K_NAMES:
+        if value := getattr(module.config, name, None):
+            return max(value) if isinstance(value, list) else value
+    raise ValueError(f"{type(module.config).__name__} names no number of experts a token; pass top_k")
+
+
+def parallelize(model: Model, group: ProcessGroup | None = None, **options: Any) -> Model:
+    """Replaces the model's expert weights by this rank's share in FP8, and returns the model.
+
+    `options` go to each layer's `Experts`. All layers share one workspace, and `top_k` comes from the model's
+    configuration. A model that is refused is left as it was.
+    """
+    from transformers.integrations.moe import ExpertsInterface
+
+    modules = experts_modules(model)
+    if options.get("workspace") is None:
+        options["workspace"] = Workspace()
+    if "top_k" not in options:
+        options["top_k"] = max(map(_top_k, modules))
+    layers = [Experts.from_weights(module.gate_up_proj, module.down_proj, group, **options) for module in modules]
+
+    ExpertsInterface.register(_IMPLEMENTATION, _forward)
+    for module, layer in zip(modules, layers, strict=True):
+        del module.gate_up_proj, module.down_proj
+        module.parallel = layer
+        module.config = copy.copy(module.config)  # other models may share the original
+        module.config._experts_implementation_internal = _IMPLEMENTATION
+    if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
+        model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
+    return model
+
+
+def layers_of(model: nn.Module) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]
+
+
+@contextmanager
+def use_layout(model: nn.Module, layout: str) -> Iterator[None]:
+    """Inside this block all of the model's `Experts` use `layout`: "masked" for decode steps, on every rank."""
+    is_masked(layout)
+    before = [(layer, layer.layout) for layer in layers_of(model)]
+    for layer, _ in before:
+        layer.layout = layout
+    try:
+        yield
+    finally:
+        for layer, old in before:
+            layer.layout = old

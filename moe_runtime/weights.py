@@ -1,0 +1,113 @@
+"""One rank's FP8 expert weights: their storage, and loading into it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from moe_kernels import checks, quantize_weights
+from moe_kernels.formats import BLOCK, GateUp, Quantized, empty_quantized, split_gate_up, with_aligned_rows
+from moe_runtime.mlp import Operand
+from moe_scheduling.config import LayerConfig
+
+_AS_INTEGERS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
+
+
+def check_weights(
+    gate_up: Any, down: Any, *leads: checks.Shape, hidden: int | str = "H", intermediate: int | None = None
+) -> tuple[Operand, Operand]:
+    """Both weights, if they fit each other and the given sizes. `leads` are the allowed leading axes."""
+    rows = "2I" if intermediate is None else 2 * intermediate
+    first = checks.check_operand("gate_up", gate_up, *((*lead, rows, hidden) for lead in leads), block_rows=BLOCK)
+    checks.check_even_rows(checks.values_of(first))
+    *lead, height, width = checks.values_of(first).shape
+    return first, checks.check_operand("down", down, (*lead, width, height // 2), block_rows=BLOCK)
+
+
+def select(operand: Operand, index: int) -> Operand:
+    return operand[index] if isinstance(operand, Tensor) else (operand[0][index], operand[1][index])
+
+
+class ExpertWeights(nn.Module):
+    gate_up_values: Tensor
+    gate_up_scales: Tensor
+    down_values: Tensor
+    down_scales: Tensor
+
+    def __init__(self, config: LayerConfig, experts: list[int], device: torch.device) -> None:
+        super().__init__()
+        self.experts = experts
+        self.missing = set(experts)  # those with no weights yet
+        self._shapes = {
+            "gate_up": (len(experts), 2 * config.intermediate, config.hidden),
+            "down": (len(experts), config.hidden, config.intermediate),
+        }
+        with torch.inference_mode(False):
+            for name, shape in self._shapes.items():
+                self._hold(name, empty_quantized(shape, device, BLOCK))
+
+    @property
+    def device(self) -> torch.device:
+        return self.down_values.device
+
+    def operands(self) -> tuple[GateUp, Quantized]:
+        return split_gate_up(self._pair("gate_up")), self._pair("down")
+
+    def _pair(self, name: str) -> Quantized:
+        return getattr(self, f"{name}_values"), getattr(self, f"{name}_scales")
+
+    def _hold(self, name: str, pair: Quantized) -> None:
+        self.register_buffer(f"{name}_values", pair[0].detach())
+        self.register_buffer(f"{name}_scales", pair[1].detach())
+
+    def alias(self, gate_up: Operand, down: Operand) -> None:
+        """Takes this rank's shards. Pairs are used where they lie; float tensors are quantised."""
+        for name, shard in zip(self._shapes, (gate_up, down), strict=True):
+            with torch.inference_mode(False):
+                self._hold(name, quantize_weights(shard) if isinstance(shard, Tensor) else shard)
+        self.missing.clear()
+
+    @torch.no_grad()
+    def load(self, index: int, gate_up: Operand, down: Operand) -> None:
+        """Overwrites the local expert at `index`."""
+        for name, source in zip(self._shapes, (gate_up, down), strict=True):
+            pair = quantize_weights(source.to(self.device)) if isinstance(source, Tensor) else source
+            for target, part in zip(self._pair(name), pair, strict=True):
+                target[index] = part
+        self.missing.discard(self.experts[index])
+
+    @torch.inference_mode(False)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows moves between devices, but not casts such as `model.bfloat16()`, which would spoil the format."""
+        for name, buffer in list(self.named_buffers()):
+            bits = buffer.view(_AS_INTEGERS[buffer.dtype])
+            if (moved := fn(bits)) is not bits:
+                moved = with_aligned_rows(moved) if moved.itemsize == 1 else moved
+                self.register_buffer(name, moved.view(buffer.dtype))
+        if self.device.type == "meta":
+            self.missing = set(self.experts)
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        """The ids of the experts, with -1 for one not loaded, so that a state dict cannot land on the wrong rank."""
+        ids = [-1 if expert in self.missing else expert for expert in self.experts]
+        return torch.tensor(ids, dtype=torch.int64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """`_load_from_state_dict` has used it."""
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        errors = args[-1]
+        stored = state_dict.get(f"{prefix}_extra_state")
+        if stored is not None and stored.tolist() != self.experts:
+            errors.append(f"{prefix[:-1]} holds experts {stored.tolist()}; it must hold this rank's, {self.experts}")
+            return
+        complete = all(
+            getattr(state_dict.get(prefix + name), "dtype", None) == buffer.dtype
+            for name, buffer in self.named_buffers()
+        )
+        errors_before = len(errors)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        if complete and len(errors) == errors_before and self.device.type != "meta":
+            self.missing.clear()

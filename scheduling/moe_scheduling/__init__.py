@@ -1,0 +1,5 @@
+"""Decisions and memory: where experts live, which layout a call takes, and scratch space. Sends nothing."""
+
+from moe_scheduling.workspace import Workspace
+
+__all__ = ["Workspace"]

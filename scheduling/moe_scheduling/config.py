@@ -1,0 +1,31 @@
+"""A layer's sizes and limits, and the choice of layout."""
+
+from dataclasses import dataclass, fields
+
+from moe_kernels.checks import check_choice, check_size
+
+LAYOUTS = ("auto", "contiguous", "masked")
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """What the ranks of a group must agree on, beside the placement."""
+
+    num_experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    max_tokens: int
+    max_decode_tokens: int
+    batch_invariant: bool
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if field.type is int:
+                check_size(field.name, getattr(self, field.name))
+
+
+def is_masked(layout: str) -> bool:
+    """Ranks must make the same kind of exchange, so "auto" cannot depend on one rank's token count."""
+    check_choice("layout", layout, LAYOUTS)
+    return layout == "masked"

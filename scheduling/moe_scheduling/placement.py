@@ -1,0 +1,46 @@
+"""Which rank holds which expert."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Placement:
+    experts_by_rank: list[list[int]]  # a rank stores its experts in this order
+
+    def owners(self) -> list[int]:
+        """The rank of each expert."""
+        pairs = ((expert, rank) for rank, experts in enumerate(self.experts_by_rank) for expert in experts)
+        return [rank for _, rank in sorted(pairs)]
+
+    def local_indices(self, rank: int) -> list[int]:
+        """Each expert's index on `rank`, or -1."""
+        index = {expert: i for i, expert in enumerate(self.experts_by_rank[rank])}
+        return [index.get(expert, -1) for expert in range(sum(map(len, self.experts_by_rank)))]
+
+
+def even_placement(experts: int, ranks: int) -> Placement:
+    """Consecutive experts on each rank; the first `experts % ranks` ranks get one more."""
+    share, extra = divmod(experts, ranks)
+    starts = [rank * share + min(rank, extra) for rank in range(ranks + 1)]
+    return Placement([list(range(starts[rank], starts[rank + 1])) for rank in range(ranks)])
+
+
+def resolve_placement(placement: Any, experts: int, ranks: int) -> Placement:
+    """A checked placement from None, a list of expert ids for each rank, or an object with `experts_by_rank`."""
+    if placement is None:
+        return even_placement(experts, ranks)
+    lists = getattr(placement, "experts_by_rank", placement)
+    if not isinstance(lists, list | tuple) or not all(isinstance(ids, list | tuple | range) for ids in lists):
+        raise TypeError(f"placement is {placement!r}; it must hold a list of expert ids for each rank")
+    if len(lists) != ranks:
+        raise ValueError(f"placement lists {len(lists)} ranks; it must list the group's {ranks}")
+    times = Counter(expert for ids in lists for expert in ids)
+    for expert in times:
+        if not isinstance(expert, int) or not 0 <= expert < experts:
+            raise ValueError(f"placement names expert {expert!r}; ids must be integers from 0 to {experts - 1}")
+    for expert in range(experts):
+        if times[expert] != 1:
+            raise ValueError(f"placement names expert {expert} {times[expert]} times; it must name each expert once")
+    return Placement([list(ids) for ids in lists])

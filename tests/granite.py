@@ -1,0 +1,40 @@
+"""The real model, and one layer's real input.
+
+`python tests/granite.py FILE` records that layer for a machine without the model; tests read the file that
+MOE_RUNTIME_RECORDED_LAYER names.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def load():
+    """The model, and a passage as its tokens."""
+    text = Path(__file__).with_name("passage.txt").read_text()
+    tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16), tokens
+
+
+@torch.no_grad()
+def recorded_layer():
+    """Half of the middle layer's experts, with the passage's activations and routing."""
+    if path := os.environ.get("MOE_RUNTIME_RECORDED_LAYER"):
+        return load_file(path)
+    (model, tokens), calls = load(), []
+    experts = model.model.layers[12].block_sparse_moe.experts
+    with experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
+        model(tokens)
+    x, ids, weights = calls[0]
+    held = {"gate_up": experts.gate_up_proj[:16].clone(), "down": experts.down_proj[:16].clone()}
+    return {"x": x, "ids": ids.masked_fill(ids >= 16, -1), "weights": weights, **held}
+
+
+if __name__ == "__main__":
+    save_file(recorded_layer(), sys.argv[1])

@@ -1,0 +1,47 @@
+"""Runs a function on each rank of a real process group. On a GPU the ranks share it, over NCCL."""
+
+import multiprocessing
+import os
+import queue
+import tempfile
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from moe_runtime.rank import join_local_group
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "moe_runtime", "pytest"])
+
+
+def _main(function, rank, size, on_gpu, rendezvous, args, results, finished):
+    try:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        device = join_local_group(rank, size, rendezvous, gpus=int(on_gpu))
+        torch.manual_seed(0)
+        function(dist.group.WORLD, device, *args)
+        results.put(None)
+    except BaseException:
+        results.put(f"rank {rank}:\n{traceback.format_exc()}")
+    finished.poll(300)  # leaving early would look like a death to the others
+
+
+def run_ranks(function, size, device, *args, survivors=None):
+    """Calls function(group, device, *args) in `size` processes, and fails with the first of them that does."""
+    results, (finished, _held_open) = _context.Queue(), _context.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        shared = size, device.type == "cuda", f"{folder}/rendezvous", args, results, finished
+        processes = [_context.Process(target=_main, args=(function, rank, *shared)) for rank in range(size)]
+        for process in processes:
+            process.start()
+        try:
+            for _ in range(survivors or size):
+                failure = results.get(timeout=90)
+                assert failure is None, failure
+        except queue.Empty:
+            raise AssertionError(f"a rank hangs or died; exit codes: {[p.exitcode for p in processes]}") from None
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()

@@ -1,0 +1,103 @@
+"""NVRTC and the compile cache. Only the last test needs a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moe_kernels.backend import compiler_obstacle
+from moe_kernels.jit import cache
+
+if reason := compiler_obstacle():
+    if os.environ.get("EXPECTED_NVRTC"):
+        raise RuntimeError(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+from moe_kernels.jit import compiler
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_RUNTIME_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", compiler.PROGRAMS)
+def test_every_program_compiles_without_spills_or_serialised_mma(name):
+    major = compiler.nvrtc_version()[0]
+    assert major == int(os.environ.get("EXPECTED_NVRTC", major))
+    binary, report = compiler.compile_program(compiler.PROGRAMS[name])
+    assert binary.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
+    assert not re.search("warning|Performance Loss|setmaxnreg", report), report
+
+
+def test_eight_processes_race_on_a_cold_cache_without_a_toolkit(folder):
+    code = "from moe_kernels.jit.compiler import cached_binary; print(cached_binary('routing').hex())"
+    with ThreadPoolExecutor(8) as pool:
+        binaries = set(pool.map(lambda _: python(code, PATH="", CUDA_HOME="").strip(), range(8)))
+    assert binaries == {compiler.cached_binary("routing").hex()}
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"?" + b[41:]])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    assert cache.get_or_build("key", lambda: b"first binary") == cache.get_or_build("key", pytest.fail)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.get_or_build("key", lambda: b"second") == b"second" == cache.get_or_build("key", pytest.fail)
+
+
+def test_an_unwritable_home_only_warns(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # not even root can make a folder inside a file
+    monkeypatch.delenv("MOE_RUNTIME_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="set MOE_RUNTIME_CACHE"):
+        assert compiler.cached_binary("routing").startswith(b"\x7fELF")
+
+
+def test_an_edited_header_gets_a_new_entry(folder, monkeypatch):
+    compiler.cached_binary("routing")
+    sources = compiler._sources()
+    monkeypatch.setitem(sources, "common.cuh", sources["common.cuh"] + b"\n")
+    compiler.cached_binary("routing")
+    assert len(list(folder.iterdir())) == 2
+
+
+FIRST_CALL = """
+import time, torch
+from moe_kernels.jit import compiler
+from moe_runtime import Experts
+
+def call(experts, hidden, width, tokens):
+    layer = Experts.from_weights(ones(experts, 2 * width, hidden), ones(experts, hidden, width))
+    return layer(ones(tokens, hidden), ones(tokens, 8).int(), ones(tokens, 8)).sum().item()
+
+ones = lambda *shape: torch.ones(shape, device="cuda")
+ones(1).sum().item()
+start = time.perf_counter()
+call(128, 2048, 768, 16)
+print(time.perf_counter() - start)
+compiler.compile_program = None
+for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
+    call(*shape)
+"""
+
+
+@pytest.mark.gpu
+def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
+    seconds = float(python(FIRST_CALL))
+    print(f"first call on a cold cache: {seconds:.1f} s")
+    assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.PROGRAMS)
