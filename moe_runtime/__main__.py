@@ -1,0 +1,16 @@
+"""The `moe-runtime` command."""
+
+import sys
+
+
+def main() -> None:
+    try:
+        from moe_runtime.cli.app import run
+
+        run()
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: this needs the package {error.name}; install moe-runtime with its cli extra")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""DeepGEMM as a rival, in every setting that can change its speed. Importing this needs `deep_gemm` and Triton."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import deep_gemm
+import torch
+import torch.distributed as dist
+import triton
+from torch import Tensor
+
+from moe_kernels.formats import BLOCK, FP8, Quantized, round_up
+from moe_runtime.bench import triton_steps as steps
+
+Rivals = dict[str, Callable[[], Tensor]]
+
+
+def _with_and_without_pdl(rivals: Rivals) -> Rivals:
+    def call(run: Callable[[], Tensor], pdl: bool) -> Tensor:
+        deep_gemm.set_pdl(pdl)
+        return run()
+
+    return {name + "+pdl" * pdl: partial(call, run, pdl) for name, run in rivals.items() for pdl in (False, True)}
+
+
+def _gemm(function: Any, x: Quantized, weights: Quantized, *args: Any, **options: Any) -> Callable[[], Tensor]:
+    out = torch.full((*x[0].shape[:-1], weights[0].shape[1]), torch.nan, dtype=torch.bfloat16, device="cuda")
+    x = x[0], x[1].mT.contiguous().mT
+
+    def run() -> Tensor:
+        function(x, weights, out, *args, **options)
+        return out
+
+    return run
+
+
+def contiguous(x: Quantized, weights: Quantized, counts: Tensor) -> Rivals:
+    gemm = partial(_gemm, deep_gemm.m_grouped_fp8_gemm_nt_contiguous, x, weights)
+    experts = torch.arange(len(counts), device="cuda").repeat_interleave(counts).int()
+    by_ends = gemm(counts.cumsum(0).int(), use_psum_layout=True, expected_m_for_psum_layout=len(experts) // len(counts))
+    return _with_and_without_pdl({"DeepGEMM/ids": gemm(experts), "DeepGEMM/ends": by_ends})
+
+
+def masked(x: Quantized, weights: Quantized, counts: Tensor, mean: int) -> Rivals:
+    run = _gemm(deep_gemm.fp8_m_grouped_gemm_nt_masked, x, weights, counts, mean)
+    return _with_and_without_pdl({"DeepGEMM/masked": run})
+
+
+def _pipeline(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized, is_masked: bool
+) -> Callable[[], Tensor]:
+    (tokens, hidden), (experts, _, width), pairs = x.shape, down[0].shape, ids.numel()
+    rows = round_up(tokens, BLOCK) if is_masked else round_up(pairs, BLOCK) + experts * BLOCK
+    lead, mean = (experts,) if is_masked else (), max(1, pairs // experts)
+    new = partial(torch.zeros, device="cuda")
+    first, second = ((new((*lead, rows, k), dtype=FP8), new((*lead, k // BLOCK, rows)).mT) for k in (hidden, width))
+    h, y = (new((*lead, rows, n), dtype=x.dtype) for n in (2 * width, hidden))
+    counts, ends, slots, places = (new((n,), dtype=torch.int32) for n in (experts, experts, pairs, pairs))
+    out = torch.empty_like(x)
+
+    def gemm(a: Quantized, b: Quantized, d: Tensor) -> None:
+        if is_masked:
+            deep_gemm.fp8_m_grouped_gemm_nt_masked(a, b, d, counts, mean)
+        else:
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+                a, b, d, ends, use_psum_layout=True, expected_m_for_psum_layout=mean
+            )
+
+    def run() -> Tensor:
+        grid = tokens, hidden // 1024
+        steps.claim_slots[(triton.cdiv(pairs, 256),)](ids, counts.zero_(), slots, pairs)
+        steps.scatter[grid](x, ids, counts, slots, places, ends, *first, rows, hidden, experts, is_masked, num_warps=2)
+        gemm(first, gate_up, h)
+        steps.swiglu[(pairs,)](h, places, *second, rows, width, triton.next_power_of_2(width // BLOCK), is_masked)
+        gemm(second, down, y)
+        steps.combine[grid](y, places, weights, out, hidden)
+        return out
+
+    return run
+
+
+@functools.cache
+def _one_rank_group() -> Any:
+    store = dist.FileStore(f"{tempfile.mkdtemp()}/rendezvous", 1)
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1, device_id=torch.device("cuda", 0))
+    return dist.group.WORLD
+
+
+def _mega(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized) -> Callable[[], Tensor]:
+    """The fused Hopper MoE kernel of SGLang's DeepGEMM build."""
+    experts, hidden, width = down[0].shape
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(_one_rank_group(), experts, len(x), ids.shape[1], hidden, width)
+    shuffled, out = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down), torch.empty_like(x)
+
+    def run() -> Tensor:
+        staged = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+        deep_gemm.mega_moe_pre_dispatch_sm90(x, ids, weights, *staged, len(x))
+        deep_gemm.fp8_mega_moe(out, *shuffled, buffer)
+        return out
+
+    return run
+
+
+def layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized) -> Rivals:
+    inputs = x, ids, weights, gate_up, down
+    rivals = {"DeepGEMM/contiguous": _pipeline(*inputs, is_masked=False)}
+    if len(x) <= 1024:  # a masked buffer has room for every token in every expert
+        rivals["DeepGEMM/masked"] = _pipeline(*inputs, is_masked=True)
+    if hasattr(deep_gemm, "mega_moe_pre_dispatch_sm90"):
+        rivals["Mega MoE/fused"] = _mega(*inputs)
+    return _with_and_without_pdl(rivals)

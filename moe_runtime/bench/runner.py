@@ -1,0 +1,93 @@
+"""Runs the cases: every rival is checked before any is timed."""
+
+import importlib
+import platform
+import statistics
+from collections.abc import Callable
+from importlib import util
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moe_kernels.backend import obstacle
+from moe_kernels.checks import check_choice
+from moe_runtime.bench.cases import OURS, Case, Trial, all_cases
+from moe_runtime.bench.timing import ceilings, microseconds
+from moe_runtime.version import __version__
+
+
+def _device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def select_cases(suites: list[str], only: str) -> list[Case]:
+    cases = all_cases(hopper=obstacle(_device()) is None)
+    for suite in suites:
+        check_choice("SUITE", suite, list(dict.fromkeys(case.suite for case in cases)))
+    cases = [case for case in cases if case.suite in suites or not suites]
+    if chosen := [case for case in cases if only in case.name]:
+        return chosen
+    raise ValueError(f"--only is {only!r}; it must be part of one of: {'; '.join(case.name for case in cases)}")
+
+
+def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
+    """The error of each rival that is right, and what went wrong with the others. Ours has to be right."""
+    errors, failures = {}, {}
+    for name, call in trial.rivals.items():
+        try:
+            error = trial.error(call())
+            if not error < trial.tolerance:
+                raise RuntimeError(f"{name} is off by {error:.3g} (relative L2); it may be by {trial.tolerance}")
+            errors[name] = error
+        except Exception as failure:
+            if name == OURS:
+                raise
+            failures[name] = str(failure).partition("\n")[0]
+    return errors, failures
+
+
+def _measure(trial: Trial, device: torch.device, hopper: bool, peak: dict[str, float]) -> dict[str, Any]:
+    errors, failures = check_rivals(trial)
+    times = microseconds({name: trial.rivals[name] for name in errors}, device, graphs=hopper)
+    peers: dict[str, float] = {}
+    for name, time in times.items():
+        if name != OURS:
+            peer = name.partition("/")[0]
+            peers[peer] = min(time, peers.get(peer, time))
+    return {
+        "floor_us": max(trial.flops / peak["flops"], trial.bytes / peak["bytes"]) * 1e6,
+        "ours_us": times[OURS],
+        "peers_us": peers,
+        "speedup": min(peers.values()) / times[OURS] if peers else None,
+        "settings_us": times,
+        "errors": errors,
+        "failures": failures,
+    }
+
+
+def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str, Any]:
+    device = _device()
+    hopper = obstacle(device) is None
+    has_peer = hopper and util.find_spec("deep_gemm") is not None
+    deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_peer") if has_peer else None
+    peak, results = ceilings(device, hopper), []
+    for done, case in enumerate(cases):
+        report("Checking and timing", done, len(cases))
+        torch.manual_seed(0)
+        measured = _measure(case.build(device, deep_gemm), device, hopper, peak)
+        results.append({"suite": case.suite, "name": case.name, **measured})
+    if deep_gemm and dist.is_initialized():
+        dist.destroy_process_group()
+    speedups = {case.suite: [r["speedup"] for r in results if r["suite"] == case.suite] for case in cases}
+    return {
+        "format": 1,
+        "version": __version__,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+        "kernels": "CUDA" if hopper else "reference",
+        "torch": torch.__version__,
+        "deep_gemm": getattr(deep_gemm.deep_gemm, "__version__", "unknown") if deep_gemm else None,
+        "ceilings": peak,
+        "cases": results,
+        "mean_speedups": {suite: statistics.geometric_mean(all_) for suite, all_ in speedups.items() if all(all_)},
+    }

@@ -1,0 +1,104 @@
+"""The steps around DeepGEMM's two GEMMs in a top-8 layer, one tight Triton kernel each.
+
+Scales are column-major, as DeepGEMM reads them fastest.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def claim_slots(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, pairs: tl.tensor) -> None:
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(slots + i, tl.atomic_add(counts + tl.load(ids + i, i < pairs, 0), 1, i < pairs, sem="relaxed"), i < pairs)
+
+
+@triton.jit
+def store_fp8(
+    v: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    block: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_EXPERT: tl.constexpr,
+) -> None:
+    scale = tl.maximum(tl.max(tl.abs(v), 1), 1e-10) / 448
+    tl.store(
+        out + row.to(tl.int64) * WIDTH + block[:, None] * 128 + tl.arange(0, 128),
+        (v * (1 / scale)[:, None]).to(tl.float8e4nv),
+        block[:, None] < WIDTH // 128,
+    )
+    base = row // rows * rows * (WIDTH // 128) + row % rows if PER_EXPERT else row
+    tl.store(scales + base + block * rows, scale, block < WIDTH // 128)
+
+
+@triton.jit
+def scatter(
+    x: tl.tensor,
+    ids: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    dest: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    H: tl.constexpr,
+    E: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> None:
+    token, block = tl.program_id(0), tl.program_id(1) * 8 + tl.arange(0, 8)
+    v = tl.load(x + token * H + block[:, None] * 128 + tl.arange(0, 128)).to(tl.float32)
+    count = tl.load(counts + tl.arange(0, E))
+    padded = tl.cdiv(count, 128) * 128
+    start = tl.arange(0, E) * rows if MASKED else tl.cumsum(padded, 0) - padded
+    if token + tl.program_id(1) == 0:
+        tl.store(ends + tl.arange(0, E), start + count)
+    for k in tl.static_range(8):
+        row = tl.sum(tl.where(tl.arange(0, E) == tl.load(ids + token * 8 + k), start, 0)) + tl.load(
+            slots + token * 8 + k
+        )
+        tl.store(dest + token * 8 + k, row)
+        store_fp8(v, out, scales, row, block, rows, H, MASKED)
+
+
+@triton.jit
+def swiglu(
+    h: tl.tensor,
+    dest: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> None:
+    row, block = tl.load(dest + tl.program_id(0)), tl.arange(0, BLOCKS)
+    at, live = (
+        h + row.to(tl.int64) * 2 * WIDTH + block[:, None] * 128 + tl.arange(0, 128),
+        block[:, None] < WIDTH // 128,
+    )
+    gate = tl.load(at, live, 0).to(tl.float32)
+    store_fp8(
+        gate * tl.sigmoid(gate) * tl.load(at + WIDTH, live, 0).to(tl.float32),
+        out,
+        scales,
+        row,
+        block,
+        rows,
+        WIDTH,
+        MASKED,
+    )
+
+
+@triton.jit
+def combine(y: tl.tensor, dest: tl.tensor, weights: tl.tensor, out: tl.tensor, H: tl.constexpr) -> None:
+    token, col = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    total = tl.zeros((1024,), tl.float32)
+    for k in tl.static_range(8):
+        total += tl.load(weights + token * 8 + k) * tl.load(
+            y + tl.load(dest + token * 8 + k).to(tl.int64) * H + col
+        ).to(tl.float32)
+    tl.store(out + token * H + col, total.to(tl.bfloat16))

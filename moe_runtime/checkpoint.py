@@ -1,0 +1,74 @@
+"""Finds a model's files, and turns prompts into its tokens and back."""
+
+import os
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from moe_runtime.models import experts_modules
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def _download(name: str, patterns: list[str]) -> str:
+    try:
+        return snapshot_download(name, allow_patterns=patterns)
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"model is {name!r}, which is no folder and could not be downloaded: {cause}") from error
+
+
+class Checkpoint:
+    """A hub name or a folder. A model that cannot run is refused before its weights are downloaded."""
+
+    def __init__(self, model: str) -> None:
+        self._name, local = model, os.path.expanduser(model)
+        self._is_local = os.path.isdir(local)
+        self._folder = Path(local if self._is_local else _download(model, _SMALL_FILES)).absolute()
+        if not (self._folder / "config.json").is_file():
+            raise ValueError(f"model is {model!r}, which has no config.json; it must be a transformers checkpoint")
+        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        with torch.device("meta"):
+            experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+        self._positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self._tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        if (self._folder / "generation_config.json").is_file():
+            end = GenerationConfig.from_pretrained(self._folder).eos_token_id
+        else:
+            end = GenerationConfig.from_model_config(config).eos_token_id
+        end = self._tokenizer.eos_token_id if end is None else end
+        self.end_tokens: list[int] = [end] if isinstance(end, int) else list(end or [])
+
+    def folder_with_weights(self) -> str:
+        return str(self._folder) if self._is_local else _download(self._name, _SMALL_FILES + _WEIGHTS)
+
+    def encode(self, prompt: str, chat: bool, new_tokens: int) -> list[int]:
+        tokenizer, shown = self._tokenizer, repr(prompt if len(prompt) < 40 else prompt[:37] + "...")
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise ValueError(f"the prompt {shown} is not valid UTF-8")
+        if chat:
+            if not tokenizer.chat_template:
+                raise ValueError(f"--chat was given, but {self._name} has no chat template")
+            turn = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        tokens: list[int] = tokenizer(prompt, add_special_tokens=not chat).input_ids
+        if not tokens and (prompt or tokenizer.bos_token_id is None):
+            raise ValueError(f"the prompt {shown} has no tokens in {self._name}'s tokenizer; it must have at least one")
+        tokens = tokens or [tokenizer.bos_token_id]
+        if self._positions and len(tokens) + new_tokens > self._positions:
+            raise ValueError(
+                f"the prompt {shown} has {len(tokens)} tokens and --max-new-tokens is {new_tokens}; "
+                f"together they may not exceed the model's {self._positions} positions"
+            )
+        return tokens
+
+    def decode(self, prompt: list[int], new: list[int]) -> str:
+        """The text that `new` adds. Decoded alone, some tokenizers would drop its leading space."""
+        new = [token for token in new if token not in self.end_tokens]
+        before, whole, alone = self._tokenizer.batch_decode(
+            [prompt, prompt + new, new], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return whole[len(before) :] if whole.startswith(before) else alone

@@ -1,0 +1,38 @@
+"""`moe-runtime generate`."""
+
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from moe_runtime.cli.progress import stages
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def generate(
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to continue.")],
+    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    ranks: Annotated[int, typer.Option(min=1, help="Ray actors that share the experts.")] = 1,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to each prompt.")] = 32,
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")] = False,
+) -> None:
+    """Continue each prompt greedily, with the model's experts spread over Ray actors."""
+    with stages() as report:
+        from moe_runtime import generation
+
+        result = generation.generate(model, prompts, ranks, max_new_tokens, chat, report)
+    if as_json:
+        print(json.dumps(result))
+        return
+    for prompt, text in zip(prompts, result["texts"], strict=True):
+        print(prompt, text, sep="\n" if chat else "", end="\n\n")
+    print(f"{result['new_tokens']} tokens in {result['seconds']:.1f} s: {result['tokens_per_second']:.1f} tokens/s")
+    table = Table("Rank", "Device", "Experts a layer", "Prompts", "Rows computed", "Load", box=None, pad_edge=False)
+    total = sum(rank["rows"] for rank in result["ranks"])
+    for rank in result["ranks"]:
+        table.add_row(*map(str, rank.values()), f"{rank['rows'] / total:.0%}")
+    Console().print(table)

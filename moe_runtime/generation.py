@@ -1,0 +1,76 @@
+"""Greedy generation over Ray actors on this machine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.embedded_ray import embedded_ray
+from moe_runtime.rank import Rank, RankResult
+
+_MAX_CHUNK = 8192  # tokens of one rank's prefill that go through the experts at once
+
+Report = Callable[[str, int, int], None]  # a stage, its parts that are done, and all its parts
+
+
+def _finish(stage: str, calls: list[Any], report: Report) -> list[Any]:
+    """The ranks' results. The first failure is raised at once, since the others may be waiting for that rank."""
+    import ray
+
+    waiting = calls
+    while waiting:
+        report(stage, len(calls) - len(waiting), len(calls))
+        (done,), waiting = ray.wait(waiting)
+        try:
+            ray.get(done)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None) or error
+            raise RuntimeError(f"rank {calls.index(done)} failed ({stage.lower()}): {cause}") from error
+    report(stage, len(calls), len(calls))
+    return ray.get(calls)
+
+
+def _run_ranks(
+    folder: str, shares: list[list[list[int]]], max_new_tokens: int, end_tokens: list[int], report: Report
+) -> list[RankResult]:
+    ranks, gpus = len(shares), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    prefill = min(max(len(share) * max(map(len, share), default=0) for share in shares), _MAX_CHUNK)
+    report("Starting the ranks", 0, ranks)
+    with embedded_ray() as scratch:
+        import ray
+
+        actors = [ray.remote(num_cpus=0)(Rank).remote() for _ in shares]
+        calls = [actor.connect.remote(i, ranks, str(scratch / "rendezvous"), gpus) for i, actor in enumerate(actors)]
+        _finish("Starting the ranks", calls, report)
+        _finish("Reading the weights", [actor.read.remote(folder) for actor in actors], report)
+        _finish("Quantising the experts", [actor.shard.remote(prefill, len(shares[0])) for actor in actors], report)
+        calls = [a.generate.remote(share, max_new_tokens, end_tokens) for a, share in zip(actors, shares, strict=True)]
+        return _finish("Generating", calls, report)
+
+
+def generate(
+    model: str, prompts: list[str], ranks: int, max_new_tokens: int, chat: bool, report: Report
+) -> dict[str, Any]:
+    """Continues each prompt; rank r takes prompts r, r + ranks and so on. Returns what `--json` prints."""
+    report("Finding the model", 0, 1)
+    checkpoint = Checkpoint(model)
+    encoded = [checkpoint.encode(prompt, chat, max_new_tokens) for prompt in prompts]
+    folder = checkpoint.folder_with_weights()
+    report("Finding the model", 1, 1)
+    shares = [encoded[rank::ranks] for rank in range(ranks)]
+    results = _run_ranks(folder, shares, max_new_tokens, checkpoint.end_tokens, report)
+
+    new = [results[i % ranks].tokens[i // ranks] for i in range(len(prompts))]
+    tokens, seconds = sum(map(len, new)), max(result.seconds for result in results)
+    return {
+        "texts": [checkpoint.decode(*pair) for pair in zip(encoded, new, strict=True)],
+        "model": model,
+        "new_tokens": tokens,
+        "seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "ranks": [
+            {"rank": rank, "device": r.device, "experts": r.experts, "prompts": len(r.tokens), "rows": r.rows}
+            for rank, r in enumerate(results)
+        ],
+    }
