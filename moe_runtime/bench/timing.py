@@ -31,7 +31,7 @@ def _graph_times(rivals: Rivals) -> list[float]:
     graphs = [_capture(run) for run in rivals.values()]
     evict = torch.ones(64 << 20, device="cuda")
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         for graph in graphs * _ROUNDS:
             evict.sum()
             torch.cuda._sleep(4_000_000)
@@ -64,12 +64,13 @@ def microseconds(rivals: Rivals, device: torch.device, graphs: bool) -> dict[str
 
 
 def ceilings(device: torch.device, hopper: bool) -> dict[str, float]:
-    """Operations and bytes a second: the library's best large matmul (FP8 on Hopper), and a large copy."""
+    """Operations and bytes a second: the library's best large matmul (FP8 on Hopper), and the faster of a large
+    copy and a large read."""
     m, n, k = (4096, 8192, 16384) if hopper else (1024, 1024, 1024)
     a, b = torch.randn(m, k, device=device), torch.randn(n, k, device=device)
-    source = torch.ones((1 << 30) if hopper else (1 << 27), dtype=torch.uint8, device=device)
+    source = torch.randn((1 << 29) if hopper else (1 << 25), device=device)
     target = torch.zeros_like(source)
-    rivals: Rivals = {"copy": lambda: target.copy_(source)}
+    rivals: Rivals = {"copy": lambda: torch.neg(source, out=target), "read": source.sum}  # a graph's memcpy is slower
     if hopper:
         a, b, one = a.to(FP8), b.to(FP8), torch.ones((), device=device)
         rivals["fp8"] = lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
@@ -77,4 +78,5 @@ def ceilings(device: torch.device, hopper: bool) -> dict[str, float]:
         half = a.bfloat16(), b.bfloat16()
         rivals.update(fp32=lambda: a @ b.T, bf16=lambda: half[0] @ half[1].T)
     times = microseconds(rivals, device, hopper)
-    return {"bytes": 2 * len(source) / times.pop("copy") * 1e6, "flops": 2 * m * n * k / min(times.values()) * 1e6}
+    one_pass = min(times.pop("copy") / 2, times.pop("read"))
+    return {"bytes": source.nbytes / one_pass * 1e6, "flops": 2 * m * n * k / min(times.values()) * 1e6}

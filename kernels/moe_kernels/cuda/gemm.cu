@@ -11,7 +11,7 @@
 
 using Epilogue = EPILOGUE;
 constexpr bool kStraddles = UP_STRADDLES;
-constexpr int kSwappedRows = 64;  // the most that a swapped tile takes
+using Units = ExpertUnits<kStraddles ? kSwappedRows : kTileRows, Epilogue::kBlocks>;
 
 DEVICE void load_operands(const Params& p) {
   Pipeline stage;
@@ -22,14 +22,14 @@ DEVICE void load_operands(const Params& p) {
     const int slabs = wide ? kTileRows / kSlabRows : ceil_div(tile.rows, kSlabRows), side = blockIdx.x % 2;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
     for (int byte = 0; byte < p.k_blocks * kBlock; byte += kBlock, stage.advance()) {
-      auto w_box = [&](int half) { return Box{byte, Epilogue::weight_block(tile.column, half) * kBlock, tile.expert}; };
+      auto w_box = [&](int half) { return Box{byte, Epilogue::weight_block(tile, half) * kBlock, tile.expert}; };
       stage.await_empty();
-      stage.full().arrive_expecting(2 * kHalfBytes + slabs * kSlabBytes);
+      stage.full().arrive_expecting(tile.halves * kHalfBytes + slabs * kSlabBytes);
       if (tile.shares_weights) {
         load_box_for_pair(stage.w(side), p.w_map[side], w_box(side), stage.full());
       } else {
         load_box(stage.w(0), p.w_map[0], w_box(0), stage.full(), w_policy);
-        load_box(stage.w(1), p.w_map[1], w_box(1), stage.full(), w_policy);
+        if (tile.halves == 2) load_box(stage.w(1), p.w_map[1], w_box(1), stage.full(), w_policy);
       }
       if (wide) {
         load_box(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
@@ -53,7 +53,7 @@ DEVICE void load_scales(const Params& p, int thread) {
     const float* x = p.x_scales.at(tile.group, tile.row + thread);
     const View<const float>& w_scales = p.w_scales[thread > 0];
     const int last_block = (p.columns - 1 + (thread > 0 ? p.up_offset : 0)) / kBlock;
-    const float* w = w_scales.at(tile.expert, min(Epilogue::weight_block(tile.column, thread > 0) + (thread == 2), last_block));
+    const float* w = w_scales.at(tile.expert, min(Epilogue::weight_block(tile, thread > 0) + (thread == 2), last_block));
     const i64 w_step = w_scales.column_stride;
 #pragma unroll 1
     for (int block = 0; block < p.k_blocks; ++block, stage.advance(), x += p.x_scales.column_stride, w += w_step) {
@@ -69,7 +69,7 @@ DEVICE void load_scales(const Params& p, int thread) {
 
 template <class Accumulator> DEVICE void multiply_tile(const Params& p, Pipeline& stage, const TileQueue& queue, int warp) {
   Accumulator acc;
-#pragma unroll Accumulator::kUnroll
+#pragma unroll 1
   for (int block = 0; block < p.k_blocks; ++block, stage.advance()) {
     stage.await_full();
     acc.add_block(p, stage, warp);
@@ -90,13 +90,13 @@ DEVICE void multiply(const Params& p, int warp) {
   if (lane_index() == 0) await_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ Params p) {
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ Params p) {
   constexpr int kCopyWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kFirstScaleWarp = kMathWarps + 2;
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     for (int s = 0; s < kStages; ++s) {
       barrier(shared().stage_full, s).init(1 + kScaleWarps * 32);
-      barrier(shared().stage_empty, s).init(kMathWarps * (1 + p.paired));
+      barrier(shared().stage_empty, s).init(2 * kMathWarps);
     }
     for (int s = 0; s < kQueuedTiles; ++s) {
       barrier(shared().tile_full, s).init(1);
@@ -107,18 +107,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) grouped_gemm(const __grid_c
     prefetch(p.w_map[0]), prefetch(p.w_map[1]), prefetch(p.x_map), prefetch(p.x_slab_map);
   }
   __syncwarp();
-  if (p.paired) sync_cluster(); else __syncthreads();
+  sync_cluster();
   await_previous_kernel();
 
   if (warp >= kMathWarps) {
     give_up_registers<40>();
     if (warp == kCopyWarp) load_operands(p);
-    else if (warp == kScheduleWarp) schedule_tiles<kStraddles ? kSwappedRows : kTileRows>(p, ceil_div(p.columns, Epilogue::kColumns));
+    else if (warp == kScheduleWarp) schedule_tiles<Units>(p);
     else load_scales(p, threadIdx.x - kFirstScaleWarp * 32);
   } else {
     take_registers<232>();
     multiply(p, warp);
   }
   __syncwarp();
-  if (p.paired) sync_cluster();  // the other CTA may still signal this one's barriers
+  sync_cluster();  // the other CTA may still signal this one's barriers
 }

@@ -6,10 +6,9 @@
 // Up to 128 rows on the instruction's M side: each warp has 16 rows and all 256 weight rows.
 // sum[half][i] is row lane / 4 + 8 * (i / 2 % 2) of the warp's slab and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 struct Wide {
-  static constexpr int kUnroll = 2;
   float sum[2][64] = {};
 
-  DEVICE void add_block(const Params& p, const Pipeline& stage, int warp) {
+  DEVICE void add_block(const Params&, const Pipeline& stage, int warp) {
     const int row = warp * kSlabRows + lane_index() / 4;
     const float top = load_float(stage.x_scale(row)), bottom = load_float(stage.x_scale(row + 8));
 #pragma unroll
@@ -18,8 +17,8 @@ struct Wide {
       float product[64];
       start_product(product, stage.x() + warp / 4 * 64 * kBlock, stage.w(half));
       const float scale[2] = {__fmul_rn(top, w), __fmul_rn(bottom, w)};
-      finish_product<0>(product);
-      if (half == 1) stage.release(p);
+      finish_product(product);
+      if (half == 1) stage.release();
 #pragma unroll
       for (int i = 0; i < 64; ++i) sum[half][i] = __fmaf_rn(scale[i / 2 % 2], product[i], sum[half][i]);
     }
@@ -29,7 +28,7 @@ struct Wide {
 // Operands swapped: ROWS rows on the instruction's N side, so a few rows cost a few rows' work.
 // Each warp has 16 weight rows of both halves. With STRADDLES the up half crosses a block of scales.
 template <int ROWS, bool STRADDLES> struct Swapped {
-  static constexpr int kUnroll = 1, kValues = ROWS / 2;
+  static constexpr int kValues = ROWS / 2;
   float sum[2][kValues] = {};
 
   static DEVICE int row_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
@@ -48,9 +47,9 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) start_product(product[half], stage.w(half) + warp / 4 * 64 * kBlock, stage.x());
-    finish_product<0>(product[0]);
-    finish_product<0>(product[1]);
-    stage.release(p);
+    finish_product(product[0]);
+    finish_product(product[1]);
+    stage.release();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll

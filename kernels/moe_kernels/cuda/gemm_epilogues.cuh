@@ -34,8 +34,8 @@ template <int PENDING> DEVICE void await_free_slab() {
 
 // 256 adjacent output columns in BF16.
 struct StoreBf16 {
-  static constexpr int kColumns = 2 * kBlock;
-  static DEVICE int weight_block(int column, int half) { return 2 * column + half; }
+  static constexpr int kBlocks = 2;  // of output columns in a tile
+  static DEVICE int weight_block(const Tile& tile, int half) { return tile.block + half; }
 
   static DEVICE void store(const Params& p, const Tile& tile, int warp, const Wide& acc) {
 #pragma unroll
@@ -48,12 +48,13 @@ struct StoreBf16 {
         store_matrices(address_of(slab) + swizzled(lane_index() % 16, 2 * j + lane_index() / 16),
                        pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
       }
-      flush_slab(p, tile, warp, slab, tile.column * kColumns * 2 + box * 128, p.columns * 2);
+      flush_slab(p, tile, warp, slab, tile.block * kBlock * 2 + box * 128, p.columns * 2);
     }
   }
 
   template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, int warp, const Swapped<ROWS, S>& acc) {
-    const int first = tile.column * kColumns + acc.column_of(0, warp);
+    const int first = tile.block * kBlock + acc.column_of(0, warp);
+    const int end = min(p.columns, (tile.block + tile.halves) * kBlock);
     u8* corner = p.out.at(tile.group, tile.row) + 2 * first;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i) {
@@ -61,7 +62,7 @@ struct StoreBf16 {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int column = half * kBlock + i / 2 % 2 * 8;
-        if (acc.row_of(i) < tile.rows && first + column < p.columns) to[column] = pack_bf16(acc.sum[half][i], 0.f);
+        if (acc.row_of(i) < tile.rows && first + column < end) to[column] = pack_bf16(acc.sum[half][i], 0.f);
       }
     }
   }
@@ -70,8 +71,8 @@ struct StoreBf16 {
 // The halves are 128 gate rows and the matching up rows, so a tile yields one whole 1x128 block of
 // silu(gate) * up for each row and can quantise it. The row's weight folds into the new scale.
 struct StoreSwiglu {
-  static constexpr int kColumns = kBlock;
-  static DEVICE int weight_block(int column, int) { return column; }
+  static constexpr int kBlocks = 1;
+  static DEVICE int weight_block(const Tile& tile, int) { return tile.block; }
 
   // silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function call, not two.
   static DEVICE float activate(float gate, float up) {
@@ -86,7 +87,7 @@ struct StoreSwiglu {
   }
 
   static DEVICE void store_scale(const Params& p, const Tile& tile, int row, float scale, float weight) {
-    if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column) = __fmul_rn(scale, weight);
+    if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.block) = __fmul_rn(scale, weight);
   }
 
   static DEVICE void store(const Params& p, const Tile& tile, int warp, const Wide& acc) {
@@ -110,7 +111,7 @@ struct StoreSwiglu {
       }
       if (in_quad == 0) store_scale(p, tile, row + 8 * r, block.scale, weight[r]);
     }
-    flush_slab(p, tile, warp, slab, tile.column * kColumns, p.columns);
+    flush_slab(p, tile, warp, slab, tile.block * kBlock, p.columns);
   }
 
   // A row's block is spread over all math warps. They pool their peaks in the staging half that Wide leaves alone.
@@ -138,7 +139,7 @@ struct StoreSwiglu {
       store_scale(p, tile, own_row, block.scale, weight);
     }
     sync_threads_among<kMathWarps * 32>();
-    const int first = tile.column * kColumns + acc.column_of(0, warp);
+    const int first = tile.block * kBlock + acc.column_of(0, warp);
     u8* corner = p.out.at(tile.group, tile.row) + first;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i) {

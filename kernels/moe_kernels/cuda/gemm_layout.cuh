@@ -19,17 +19,19 @@ struct Params {
   int k_blocks;
   int up_offset;  // where the first up row lies in its block of scales
   int out_aligned;
-  int paired;     // whether the launch has clusters of two CTAs
+  int few_tiles;  // too few to occupy the SMs, so those of small experts are cut in two; not for SwiGLU
 };
 
 constexpr int kTileRows = 128;  // at most
+constexpr int kSwappedRows = 64;  // the most with swapped operands
 constexpr int kSlabRows = 16;   // one warp's share of a tile
 
-// Some rows of one expert times two halves of 128 weight rows each.
+// Some rows of one expert times two halves of 128 weight rows each. A cluster is a pair of CTAs.
 struct alignas(16) Tile {
   int expert, row;
   int rows;    // 0: only keeps step with the pair's other CTA; negative: no more work
-  int column;  // counted in tiles
+  int block;   // the first output column, over 128
+  int halves;  // 1: the second half is neither loaded nor stored
   int group;   // of the row tensors
   int shares_weights;  // the pair's CTAs each load one half, for both
   int weights_read_once;
@@ -72,7 +74,7 @@ struct Pipeline : Ring<kStages> {
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, slot) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
   // Either CTA of a pair may write this stage in both, so both hear that it is free.
-  DEVICE void release(const Params& p) const { if (lane_index() <= p.paired) empty().arrive_in(lane_index()); }
+  DEVICE void release() const { if (lane_index() < 2) empty().arrive_in(lane_index()); }
 };
 
 // Carries tiles from the scheduling warp to all others, which so spend no registers on scheduling.

@@ -7,11 +7,14 @@
 
 // One expert's units. Row tiles go in twos that share their weights. An odd row tile, or a short last one
 // that would leave its CTA waiting for the other, is paired with its neighbour along the columns instead.
-template <int TILE_ROWS> struct ExpertUnits {
+template <int TILE_ROWS, int TILE_BLOCKS> struct ExpertUnits {
   static constexpr int kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
-  int rows, column_tiles, row_pairs, singles;
+  int rows, halves, tile_blocks, column_tiles, row_pairs, singles;
 
-  DEVICE ExpertUnits(int rows, int column_tiles) : rows(rows), column_tiles(column_tiles) {
+  DEVICE ExpertUnits(const Params& p, int rows) : rows(rows) {
+    halves = p.few_tiles && rows <= kSwappedRows ? 1 : 2;
+    tile_blocks = min(TILE_BLOCKS, halves);
+    column_tiles = ceil_div(p.columns, tile_blocks * kBlock);
     row_pairs = (rows + TILE_ROWS / 2 - 1) / (2 * TILE_ROWS);
     singles = ceil_div(rows, TILE_ROWS) - 2 * row_pairs;
   }
@@ -21,21 +24,23 @@ template <int TILE_ROWS> struct ExpertUnits {
   // Fills in all of a tile but its expert and group; the row counts from the expert's first.
   DEVICE Tile tile(int unit, int side) const {
     Tile t;
-    int row_tile;
+    int row_tile, column;
     bool idle = false;
     if (unit < row_pairs * column_tiles) {
       const int first = unit / (kBand * column_tiles) * kBand, rest = unit - first * column_tiles;
       const int height = min(kBand, row_pairs - first);
       row_tile = 2 * (first + rest % height) + side;
-      t.column = rest / height;
+      column = rest / height;
       t.shares_weights = true;
     } else {
       const int rest = unit - row_pairs * column_tiles, left = rest / singles * 2;
       row_tile = 2 * row_pairs + rest % singles;
-      t.shares_weights = left + 1 == column_tiles;
-      idle = t.shares_weights && side;
-      t.column = idle ? left : left + side;
+      column = min(left + side, column_tiles - 1);
+      idle = left + side > column;
+      t.shares_weights = left + 1 == column_tiles && halves == 2;
     }
+    t.block = column * tile_blocks;
+    t.halves = halves;
     t.row = row_tile * TILE_ROWS;
     t.rows = idle ? 0 : min(TILE_ROWS, rows - t.row);
     t.weights_read_once = rows <= TILE_ROWS;
@@ -53,7 +58,7 @@ DEVICE u32 scan_lanes(u32 value, u32 limit) {
   return value;
 }
 
-template <int TILE_ROWS> DEVICE void schedule_tiles(const Params& p, int column_tiles) {
+template <class Units> DEVICE void schedule_tiles(const Params& p) {
   constexpr int kAhead = 4;  // loads of 32 counts in flight: one latency covers most models
   auto load_count = [&](int first) { return first + lane_index() < p.experts ? p.counts[first + lane_index()] : 0; };
   int ahead[kAhead];
@@ -75,17 +80,16 @@ template <int TILE_ROWS> DEVICE void schedule_tiles(const Params& p, int column_
       rows = end - start;
       rows_before = __shfl_sync(kAllLanes, end, 31);
     }
-    const int units = ExpertUnits<TILE_ROWS>(rows, column_tiles).size(), units_end = scan_lanes(units, ~0u);
+    const int units = Units(p, rows).size(), units_end = scan_lanes(units, ~0u);
     const int total = __shfl_sync(kAllLanes, units_end, 31);
     for (; unit < total; unit += gridDim.x / 2) {
       const int owner = __popc(__ballot_sync(kAllLanes, units_end <= unit));
-      const ExpertUnits<TILE_ROWS> expert(__shfl_sync(kAllLanes, rows, owner), column_tiles);
+      const Units expert(p, __shfl_sync(kAllLanes, rows, owner));
       Tile tile = expert.tile(unit - __shfl_sync(kAllLanes, units_end - units, owner), blockIdx.x % 2);
       tile.expert = first + owner;
       tile.group = p.masked ? tile.expert : 0;
       tile.row += __shfl_sync(kAllLanes, start, owner);
-      tile.shares_weights &= p.paired;
-      if (tile.rows || p.paired) queue.push(tile);
+      queue.push(tile);
     }
     unit -= total;
   }

@@ -96,9 +96,9 @@ template <int R> DEVICE void start_product(float (&product)[R], u32 a, u32 b) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for `product`, with PENDING later ones still running.
-template <int PENDING, int R> DEVICE void finish_product(float (&product)[R]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+// Waits for all started products, and keeps the compiler from reading this one earlier.
+template <int R> DEVICE void finish_product(float (&product)[R]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < R; ++i) asm volatile("" : "+f"(product[i])::"memory");
 }

@@ -6,11 +6,8 @@ struct Ids {
   i64* fault;  // optional
   int size, limit, are_64_bit, unused;
 
-  DEVICE i64 raw(int index) const {
-    if (index >= size) return -1;
-    return are_64_bit ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
-  }
-  DEVICE int checked(i64 id) const { return u64(id) < u64(limit) ? int(id) : -1; }
+  template <class Id> DEVICE Id at(int index) const { return index < size ? static_cast<const Id*>(data)[index] : -1; }
+  template <class Id> DEVICE int checked(Id id) const { return id >= 0 && id < limit ? int(id) : -1; }
   DEVICE void report(i64 id) const { if (fault && (id < -1 || id >= limit)) *fault = id; }
 };
 
@@ -24,25 +21,24 @@ struct RouteParams {
 
 // A stable counting sort in one launch, with no state to clear: CTA g reads all the ids twice, first to count
 // those below and equal to g, then to number its own. Each warp takes one stretch of the ids.
-extern "C" __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteParams p) {
+template <class Id> DEVICE void route_group(const RouteParams& p) {
   constexpr int kBatch = 8, kStep = 32 * kBatch;
   __shared__ int warp_below[32], warp_equal[32];
-  const int group = blockIdx.x, warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = lane_index();
+  const int group = blockIdx.x, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, lane = lane_index();
   const int stretch = ceil_div(p.ids.size, warps * kStep) * kStep;
   const int begin = warp * stretch, end = min(begin + stretch, p.ids.size);
   auto for_each_id = [&](auto visit) {
     for (int first = begin; first < end; first += kStep) {
-      i64 raw[kBatch];
+      Id ids[kBatch];
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) raw[j] = p.ids.raw(first + 32 * j + lane);
+      for (int j = 0; j < kBatch; ++j) ids[j] = p.ids.at<Id>(first + 32 * j + lane);
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) visit(first + 32 * j + lane, raw[j]);
+      for (int j = 0; j < kBatch; ++j) visit(first + 32 * j + lane, ids[j]);
     }
   };
-  await_previous_kernel();
 
   int below = 0, equal = 0;
-  for_each_id([&](int, i64 id) { below += u64(id) < u64(group), equal += id == group; });
+  for_each_id([&](int, Id id) { below += id >= 0 && id < group, equal += id == group; });
   below = __reduce_add_sync(kAllLanes, below), equal = __reduce_add_sync(kAllLanes, equal);
   if (lane == 0) warp_below[warp] = below, warp_equal[warp] = equal;
   __syncthreads();
@@ -55,12 +51,21 @@ extern "C" __global__ void __launch_bounds__(1024) route(const __grid_constant__
     if (p.load) atomicAdd(p.load + group, u64(count));
   }
 
-  for_each_id([&](int index, i64 id) {
+  for_each_id([&](int index, Id id) {
     const u32 ours = __ballot_sync(kAllLanes, id == group);
     if (id == group) p.positions[index] = next + __popc(ours & ((1u << lane) - 1));
     next += __popc(ours);
-    if (group == 0 && index < end && p.ids.checked(id) < 0) p.positions[index] = -1, p.ids.report(id);
   });
+  // The slots that belong to no group are shared out among all CTAs.
+  for (int index = group * blockDim.x + threadIdx.x; index < p.ids.size; index += gridDim.x * blockDim.x) {
+    const Id id = p.ids.at<Id>(index);
+    if (p.ids.checked(id) < 0) p.positions[index] = -1, p.ids.report(id);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteParams p) {
+  await_previous_kernel();
+  if (p.ids.are_64_bit) route_group<i64>(p); else route_group<int>(p);
 }
 
 struct LookUpParams {
@@ -73,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256) look_up(const __grid_constant_
   const int index = blockIdx.x * 256 + threadIdx.x;
   await_previous_kernel();
   if (index >= p.ids.size) return;
-  const i64 id = p.ids.raw(index);
+  const i64 id = p.ids.are_64_bit ? p.ids.at<i64>(index) : p.ids.at<int>(index);
   p.ids.report(id);
   p.out[index] = p.ids.checked(id) < 0 ? -1 : p.table[id];
 }

@@ -62,26 +62,20 @@ class Device:
             self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         return function
 
-    def _make_config(self, ctas: int, threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
+    def _make_config(self, ctas: int, threads: int, shared_bytes: int, stream: int) -> Any:
         overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        clustering = cu.CUlaunchAttribute()
-        clustering.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        clustering.value.clusterDim.x, clustering.value.clusterDim.y, clustering.value.clusterDim.z = cluster, 1, 1
-        attributes = [overlap, clustering] if cluster > 1 else [overlap]
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
-        config.attrs, config.numAttrs = attributes, len(attributes)
+        config.attrs, config.numAttrs = [overlap], 1
         return config
 
-    def launch(
-        self, program: str, kernel: str, params: bytes, ctas: int, threads: int, shared_bytes: int = 0, cluster: int = 1
-    ) -> None:
+    def launch(self, program: str, kernel: str, params: bytes, ctas: int, threads: int, shared_bytes: int = 0) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        config = self._config(ctas, threads, shared_bytes, cluster, stream)
+        config = self._config(ctas, threads, shared_bytes, stream)
         arguments = ctypes.c_char_p(params)  # read as an array of one pointer
         self._call(
             cu.cuLaunchKernelEx, config, self._function(program, kernel, shared_bytes), ctypes.addressof(arguments), 0

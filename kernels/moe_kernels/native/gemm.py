@@ -13,12 +13,6 @@ _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
 
-def _wants_pairs(rows: Tensor, experts: int) -> bool:
-    """Pairs of CTAs share weights, which pays once experts can have several row tiles. Both ways give the same bits."""
-    room = rows.shape[1] if rows.dim() == 3 else len(rows) // experts
-    return room > _TILE_ROWS
-
-
 def _launch(
     program: str,
     x: Quantized,
@@ -34,7 +28,9 @@ def _launch(
     rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
     second = first if halves.up is halves.gate else with_aligned_rows(halves.up[0])
     out_aligned = has_aligned_rows(out) and out.shape[-1] * out.itemsize % ROW_ALIGNMENT == 0
-    paired = _wants_pairs(rows, len(counts))
+    ctas = device.sm_count // 2 * 2
+    busy_experts = min(len(counts), rows.shape[:-1].numel())  # at most
+    few_tiles = out_scales is None and busy_experts * blocks(out.shape[-1]) <= ctas
     params = _PARAMS.pack(
         device.tensor_map(rows, _TILE_ROWS),
         device.tensor_map(rows, _SLAB_ROWS),
@@ -55,9 +51,9 @@ def _launch(
         blocks(rows.shape[-1]),
         halves.up_offset,
         out_aligned,
-        paired,
+        few_tiles,
     )
-    device.launch(program, "grouped_gemm", params, device.sm_count // 2 * 2, _THREADS, _SHARED_BYTES, 1 + paired)
+    device.launch(program, "grouped_gemm", params, ctas, _THREADS, _SHARED_BYTES)
 
 
 def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor, batch_invariant: bool = False) -> None:
