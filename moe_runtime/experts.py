@@ -12,8 +12,8 @@ from moe_dispatch.interface import Batch, Dispatcher, bad_id_error
 from moe_dispatch.link import PeerError
 from moe_kernels.checks import check_size, check_tensor, values_of
 from moe_kernels.formats import FLOATS, INTEGERS
-from moe_runtime.autograd import forward_only
 from moe_runtime.mlp import Operand, run_experts
+from moe_runtime.torch_guards import forward_only, not_compiled
 from moe_runtime.transport import Transport, rank_and_size
 from moe_runtime.weights import ExpertWeights, check_weights, select
 from moe_scheduling.config import LayerConfig, is_masked
@@ -166,6 +166,7 @@ class Experts(nn.Module):
             if error := dispatcher.take_error():
                 raise error
 
+    @not_compiled
     def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor, layout: str | None = None) -> Tensor:
         """Each token's weighted sum over its experts.
 

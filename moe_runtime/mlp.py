@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_kernels import checks, quantize_weights
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, GateUp, Quantized, split_gate_up
-from moe_runtime.autograd import forward_only
+from moe_runtime.torch_guards import forward_only, not_compiled
 from moe_scheduling.arena import Arena
 from moe_scheduling.workspace import Workspace, check_workspace
 
@@ -35,6 +35,7 @@ def _quantized(weights: Operand) -> Quantized:
     return quantize_weights(weights) if isinstance(weights, Tensor) else weights
 
 
+@not_compiled
 def expert_mlp(
     rows: Operand,
     gate_up: Operand | tuple[Operand, Operand],

@@ -35,7 +35,7 @@ def make_layer(device, **options):
 def test_matches_fp32(device, layout, count, dtype):
     weights, batch = float_weights(E, H, WIDTH, device), tokens(count, H, E, K, device, dtype)
     got = Experts.from_weights(*weights, top_k=K, max_tokens=512, layout=layout)(*batch)
-    assert got.dtype == dtype and error(got, layer_oracle(*batch, *weights)) < FP8_ERROR * (1.2 if count == 1 else 1)
+    assert got.dtype == dtype and error(got, layer_oracle(*batch, *weights)) < FP8_ERROR
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -113,6 +113,7 @@ def test_torch_modes_change_nothing(device):
     assert same_bits(layer(*batch), want)
     with torch.autocast(device.type, torch.bfloat16):
         assert same_bits(layer(*batch), want)
+    assert same_bits(torch.compile(lambda x, *routing: layer(x * 1, *routing) * 1, backend="eager")(*batch), want)
     torch.use_deterministic_algorithms(True)
     try:
         assert same_bits(make_layer(device)(*batch), want)

@@ -77,7 +77,9 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_group_lives_on(device):
 
 
 def _lost_peer(group, device, number, mode):
-    layer, batch = make_layer(group, device, timeout=8 if device.type == "cuda" else 3), tokens(8, H, E, K, device)
+    announced = number == signal.SIGKILL and mode != "graph"  # such a death does not have to wait for the limit
+    layer = make_layer(group, device, timeout=60 if announced else 8 if device.type == "cuda" else 3)
+    batch = tokens(8, H, E, K, device)
     layout = "contiguous" if mode == "contiguous" else "masked"
     layer(*batch, layout=layout)
     step = capture(lambda: layer(*batch, layout=layout))[0].replay if mode == "graph" else lambda: layer(*batch, layout)
@@ -110,7 +112,7 @@ def test_a_lost_peer_is_an_exception_under_graph_replay(number):
 
 def test_the_watchdog_barks_only_at_an_exchange_that_lasts():
     stuck = threading.Event()
-    watchdog = Watchdog(torch.device("cpu"), 0.5, weakref.WeakMethod(stuck.set))
+    watchdog = Watchdog(torch.device("cpu"), 0.5, weakref.WeakMethod(stuck.set), lambda: False)
     for _ in range(20):
         with watchdog.watching():
             time.sleep(0.04)

@@ -32,10 +32,18 @@ class Link:
         if device.type not in self._backends:
             raise ValueError(f"the experts are on {device}; the group carries only {' and '.join(self._backends)}")
         if self._backends[device.type] == "nccl" and self._watchdog is None:
-            self._watchdog = Watchdog(device, self._timeout, weakref.WeakMethod(self._abort))
+            nccl: Any = self._group._get_backend(device)
+            self._watchdog = Watchdog(
+                device, self._timeout, weakref.WeakMethod(self._abort), lambda: nccl.get_error().name != "SUCCESS"
+            )
+
+    def _fail(self, detail: str = "") -> PeerError:
+        message = f"a peer of rank {self.rank} is gone, or did not answer within {self._timeout:g} s{detail}"
+        self.failure = self.failure or PeerError(message)
+        return self.failure
 
     def _abort(self) -> None:
-        self.failure = PeerError(f"a peer of rank {self.rank} did not answer within {self._timeout:g} s")
+        self._fail()
         self._group.abort()  # ends NCCL's kernels, and so any wait for the device
 
     def all_to_all(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
@@ -51,10 +59,7 @@ class Link:
                 options.timeout = timedelta(seconds=self._timeout)
                 self._group.alltoall_base(inbox, outbox, received, sent, options).wait(options.timeout)
         except RuntimeError as error:
-            self.failure = self.failure or PeerError(
-                f"a peer of rank {self.rank} is gone, or did not answer within {self._timeout:g} s: {error}"
-            )
-            raise self.failure from error
+            raise self._fail(f": {error}") from error
 
     def exchange_lists(self, rows: Tensor) -> list[list[list[int]]]:
         """Sends row r to rank r, and waits. Returns the rows sent and the rows received."""

@@ -16,16 +16,27 @@ from moe_kernels.backend import kernels_for
 
 
 class Watchdog:
-    """Calls `on_stuck` once, if one exchange lasts over `timeout` seconds. Ends with the owner of `on_stuck`."""
+    """Calls `on_stuck` once, if an exchange lasts over `timeout` seconds or `has_failed()` says that it will.
 
-    def __init__(self, device: torch.device, timeout: float, on_stuck: weakref.WeakMethod[Callable[[], None]]) -> None:
+    The thread ends with the owner of `on_stuck`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        timeout: float,
+        on_stuck: weakref.WeakMethod[Callable[[], None]],
+        has_failed: Callable[[], bool],
+    ) -> None:
         self._kernels = kernels_for(device)
         with torch.inference_mode(False):
             counts = torch.zeros(2, dtype=torch.int64, device=device)
             host_counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
             self._entered, self._left = zip(counts.split(1), host_counts.split(1), strict=True)
         self._seen = host_counts.numpy()
-        threading.Thread(target=self._watch, args=(timeout, on_stuck), name="moe-watchdog", daemon=True).start()
+        threading.Thread(
+            target=self._watch, args=(timeout, on_stuck, has_failed), name="moe-watchdog", daemon=True
+        ).start()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -35,12 +46,14 @@ class Watchdog:
         finally:
             self._kernels.tick(*self._left)
 
-    def _watch(self, timeout: float, on_stuck: weakref.WeakMethod[Callable[[], None]]) -> None:
+    def _watch(
+        self, timeout: float, on_stuck: weakref.WeakMethod[Callable[[], None]], has_failed: Callable[[], bool]
+    ) -> None:
         last_left, since = 0, time.monotonic()
         while on_stuck() is not None:
             time.sleep(min(timeout / 10, 1))
             entered, left = self._seen.tolist()
             if entered <= left or left != last_left:
                 last_left, since = left, time.monotonic()
-            elif time.monotonic() - since > timeout and (callback := on_stuck()):
+            elif (time.monotonic() - since > timeout or has_failed()) and (callback := on_stuck()):
                 return callback()

@@ -1,9 +1,23 @@
-"""Keeps a forward-only result from passing for a differentiable one."""
+"""Keeps autograd and torch.compile from misreading calls whose kernels they cannot see."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+
+P = ParamSpec("P")
+
+
+def not_compiled(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """As `torch.compiler.disable`, without importing the compiler for those who never use it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 class _ForwardOnly(torch.autograd.Function):
