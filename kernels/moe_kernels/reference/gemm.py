@@ -1,7 +1,5 @@
 """Grouped GEMMs, expert by expert. These read the counts on the host."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -9,37 +7,41 @@ from torch.nn.functional import silu
 from moe_kernels.formats import GateUp, Quantized
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
 
-Rows = tuple[int, slice] | tuple[slice]
 
+class _LiveRows:
+    """The rows that the counts cover, decoded and packed."""
 
-def _groups(x: Quantized, counts: Tensor, batch_invariant: bool) -> Iterator[tuple[int, Rows, Tensor]]:
-    """Each expert that has rows, with their index and their numbers."""
-    values, scales = x
-    masked, start = values.dim() == 3, 0
-    for expert, count in enumerate(counts.tolist()):
-        if count > 0:
-            rows: Rows = (expert, slice(count)) if masked else (slice(start, start + count),)
-            yield expert, rows, decode((values[rows], scales[rows]), _precision(batch_invariant))
-            start += count
+    def __init__(self, x: Quantized, counts: Tensor, batch_invariant: bool) -> None:
+        values, scales = x
+        capacity = values.shape[-2]
+        counts = counts.clamp(0, capacity)
+        self.index: Tensor | slice
+        if values.dim() == 3:
+            self.index = torch.arange(capacity, device=values.device) < counts[:, None]
+            self._ends = counts.cumsum(0).tolist()
+        else:
+            self._ends = counts.cumsum(0).clamp(max=capacity).tolist()
+            self.index = slice(self._ends[-1])
+        # A library's matmul sums in an order that depends on the row count. In FP64 the final rounding hides that.
+        precision = torch.float64 if batch_invariant else torch.float32
+        self._numbers = decode((values.view(torch.uint8)[self.index].view(values.dtype), scales[self.index]), precision)
 
-
-def _precision(batch_invariant: bool) -> torch.dtype:
-    """A library's matmul sums in an order that depends on the row count. In FP64 that is lost in the final rounding."""
-    return torch.float64 if batch_invariant else torch.float32
-
-
-def _project(rows: Tensor, weights: Tensor) -> Tensor:
-    return torch.mm(rows, weights.T, out=rows.new_empty(len(rows), len(weights)))  # with `out`, autocast stays away
+    def times(self, weights: Quantized, offset: int = 0) -> Tensor:
+        """Each row times its expert's weights, whose first row is row `offset` of its block of scales."""
+        decoded = WeightDecoder(weights, self._numbers.dtype, offset)
+        out = self._numbers.new_empty(len(self._numbers), weights[0].shape[1])
+        for expert, (start, end) in enumerate(zip([0, *self._ends], self._ends, strict=False)):
+            if end > start:
+                torch.mm(self._numbers[start:end], decoded(expert).T, out=out[start:end])  # autocast spares `out=`
+        return out
 
 
 @torch.no_grad()
 def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor, batch_invariant: bool = False) -> None:
     """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`."""
-    if not out.numel():
-        return
-    decoded = WeightDecoder(weights, _precision(batch_invariant))
-    for expert, rows, numbers in _groups(x, counts, batch_invariant):
-        out[rows] = _project(numbers, decoded(expert)).float()
+    if out.numel() and len(counts):
+        rows = _LiveRows(x, counts, batch_invariant)
+        out[rows.index] = rows.times(weights).float().to(out.dtype)
 
 
 @torch.no_grad()
@@ -52,11 +54,8 @@ def grouped_swiglu(
     batch_invariant: bool = False,
 ) -> None:
     """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`."""
-    if not out[0].numel():
-        return
-    gate = WeightDecoder(weights.gate, _precision(batch_invariant))
-    up = WeightDecoder(weights.up, _precision(batch_invariant), weights.up_offset)
-    for expert, rows, numbers in _groups(x, counts, batch_invariant):
-        values, scales = encode(silu(_project(numbers, gate(expert))) * _project(numbers, up(expert)))
-        out[0][rows] = values
-        out[1][rows] = scales if row_weights is None else scales * row_weights[rows][:, None]
+    if out[0].numel() and len(counts):
+        rows = _LiveRows(x, counts, batch_invariant)
+        values, scales = encode(silu(rows.times(weights.gate)) * rows.times(weights.up, weights.up_offset))
+        out[0].view(torch.uint8)[rows.index] = values.view(torch.uint8)
+        out[1][rows.index] = scales if row_weights is None else scales * row_weights[rows.index][:, None]

@@ -26,22 +26,24 @@ def decode(x: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class WeightDecoder:
-    """Decodes one expert's weights at a time into buffers that it reuses, which is most of a CPU's decode step."""
+    """Decodes one expert at a time into one buffer. This is most of a CPU's decode step, so each call does little."""
 
-    def __init__(self, weights: Quantized, dtype: torch.dtype, row_offset: int = 0) -> None:
-        values, self._scales = weights
-        self._codes = values.view(torch.int8)
+    def __init__(self, weights: Quantized, dtype: torch.dtype, row_offset: int) -> None:
+        values, scales = weights
         _, rows, columns = values.shape
-        shape = blocks(row_offset + rows) * BLOCK, blocks(columns) * BLOCK
-        self._bits = torch.empty(shape, dtype=torch.int16, device=values.device)
-        self._numbers = torch.empty(shape, dtype=dtype, device=values.device)
-        self._window = slice(row_offset, row_offset + rows), slice(columns)
+        self._codes, self._scales = values.view(torch.int8), scales[:, :, None, :, None] * 256
+        shape = scales.shape[1] * BLOCK, scales.shape[2] * BLOCK
+        self._bits, self._numbers = (values.new_empty(shape, dtype=kind) for kind in (torch.int16, dtype))
+        self._halves = self._bits.view(torch.float16)
+        self._blocks = self._numbers.view(scales.shape[1], BLOCK, scales.shape[2], BLOCK)
+        window = slice(row_offset, row_offset + rows), slice(columns)
+        self._source, self._result = self._bits[window], self._numbers[window]
 
     def __call__(self, expert: int) -> Tensor:
         # A CPU converts FP8 slowly. Shifted into a float16, the same bits are the value over 256.
         # The NaN code reads as 480; `encode` gives a block with a NaN a NaN scale as well.
-        self._bits[self._window] = self._codes[expert]
-        self._numbers.copy_(self._bits.mul_(128).bitwise_and_(~(1 << 14)).view(torch.float16))
-        scales = self._scales[expert]
-        self._numbers.view(len(scales), BLOCK, -1, BLOCK).mul_(scales[:, None, :, None] * 256)
-        return self._numbers[self._window]
+        self._source.copy_(self._codes[expert])
+        self._bits.mul_(128).bitwise_and_(~(1 << 14))
+        self._numbers.copy_(self._halves)
+        self._blocks.mul_(self._scales[expert])
+        return self._result
