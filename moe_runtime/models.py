@@ -59,7 +59,7 @@ def _unsupported(module: Any) -> str | None:
 def experts_modules(model: nn.Module) -> list[Any]:
     """The model's experts modules. Raises unless it has some and the runtime computes them all."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+        raise TypeError(f"model has type {type(model).__name__}; it must be a transformers model")
     if layers_of(model):
         raise ValueError(f"{type(model).__name__} is parallelized already")
     modules = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]

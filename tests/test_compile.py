@@ -98,6 +98,6 @@ for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
 
 @pytest.mark.gpu
 def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
-    seconds = float(python(FIRST_CALL))
+    seconds = float(python(FIRST_CALL, CUDA_CACHE_DISABLE="1"))  # NVRTC has a cache of its own
     print(f"first call on a cold cache: {seconds:.1f} s")
     assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.PROGRAMS)

@@ -92,12 +92,12 @@ def test_errors_name_the_argument():
         ({"rows": rows[:, :100]}, r"down\[0\] has shape \[4, 256, 128\]; it must be \[E, 100, I\]"),
         ({"gate_up": gate_up[0]}, "gate_up is an FP8 tensor without scales"),
         ({"gate_up": (gate_up[0], torch.ones(4, 256, 1))}, r"gate_up\[1\] \(one scale per 128x128 block\) has shape"),
-        ({"down": None}, "down is a NoneType"),
-        ({"counts": COUNTS}, "counts is a list; it must be a tensor"),
+        ({"down": None}, "down has type NoneType"),
+        ({"counts": COUNTS}, "counts has type list; it must be a tensor"),
         ({"row_weights": torch.ones(3)}, r"row_weights has shape \[3\]; it must be \[193\]"),
         ({"out": rows.float()}, "out has dtype torch.float32; it must be torch.bfloat16"),
         ({"out": rows[:1].expand_as(rows)}, "its elements may not share memory"),
-        ({"workspace": 5}, "workspace is a int"),
+        ({"workspace": 5}, "workspace has type int"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             expert_mlp(**{**arguments, **change})

@@ -32,7 +32,7 @@ def check_tensor(
 ) -> Tensor:
     """`value`, if it is a tensor with one of the types and one of the shapes."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+        raise TypeError(f"{name} has type {type(value).__name__}; it must be a tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if device is not None and value.device != device:
@@ -48,7 +48,7 @@ def check_quantized(
     name: str, value: Any, *shapes: Shape, block_rows: int = 1, device: torch.device | None = None
 ) -> Quantized:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a (values, scales) pair")
+        raise TypeError(f"{name} has type {type(value).__name__}; it must be a (values, scales) pair")
     values = check_tensor(f"{name}[0]", value[0], (FP8,), *shapes, device=device)
     *lead, rows, columns = values.shape
     shape = (*lead, -(-rows // block_rows), blocks(columns))

@@ -92,5 +92,5 @@ class Workspace:
 
 def check_workspace(workspace: Any) -> Workspace:
     if not isinstance(workspace, Workspace):
-        raise TypeError(f"workspace is a {type(workspace).__name__}; it must be a Workspace or None")
+        raise TypeError(f"workspace has type {type(workspace).__name__}; it must be a Workspace or None")
     return workspace

@@ -15,6 +15,7 @@ using Units = ExpertUnits<kStraddles ? kSwappedRows : kTileRows, Epilogue::kBloc
 
 DEVICE void load_operands(const Params& p) {
   Pipeline stage;
+  await_cluster();
   for (TileQueue queue; queue.await_rows() >= 0; queue.pop()) {
     if (lane_index() != 0) continue;
     const Tile tile = queue.front();
@@ -48,6 +49,7 @@ DEVICE void load_scales(const Params& p, int thread) {
   constexpr int kThreads = kScaleWarps * 32;
   static_assert(2 * kThreads == kTileRows, "two rows a thread");
   Pipeline stage;
+  await_cluster();
   for (TileQueue queue; queue.await_rows() >= 0; queue.pop()) {
     const Tile tile = queue.front();
     const float* x = p.x_scales.at(tile.group, tile.row + thread);
@@ -80,6 +82,7 @@ template <class Accumulator> DEVICE void multiply_tile(const Params& p, Pipeline
 
 DEVICE void multiply(const Params& p, int warp) {
   Pipeline stage;
+  await_cluster();
   TileQueue queue;
   for (int rows; (rows = queue.await_rows()) >= 0; queue.pop()) {
     if (rows <= 16) multiply_tile<Swapped<16, kStraddles>>(p, stage, queue, warp);
@@ -90,35 +93,37 @@ DEVICE void multiply(const Params& p, int warp) {
   if (lane_index() == 0) await_stores<0>();
 }
 
+DEVICE void init_barriers() {
+  static_assert(kStages == kQueuedTiles, "one lane for each slot");
+  const int slot = lane_index();
+  if (slot >= kStages) return;
+  barrier(shared().stage_full, slot).init(1 + kScaleWarps * 32);
+  barrier(shared().stage_empty, slot).init(2 * kMathWarps);
+  barrier(shared().tile_full, slot).init(1);
+  barrier(shared().tile_empty, slot).init(kMathWarps + 1 + kScaleWarps);
+  publish_barriers();
+}
+
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ Params p) {
   constexpr int kCopyWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kFirstScaleWarp = kMathWarps + 2;
   const int warp = uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) {
-    for (int s = 0; s < kStages; ++s) {
-      barrier(shared().stage_full, s).init(1 + kScaleWarps * 32);
-      barrier(shared().stage_empty, s).init(2 * kMathWarps);
-    }
-    for (int s = 0; s < kQueuedTiles; ++s) {
-      barrier(shared().tile_full, s).init(1);
-      barrier(shared().tile_empty, s).init(kMathWarps + 1 + kScaleWarps);
-    }
-    publish_barriers();
-  } else if (threadIdx.x == kCopyWarp * 32) {
-    prefetch(p.w_map[0]), prefetch(p.w_map[1]), prefetch(p.x_map), prefetch(p.x_slab_map);
-  }
+  if (warp == kScheduleWarp && lane_index() * 8 < p.experts) prefetch(p.counts + lane_index() * 8);
+  if (threadIdx.x == kCopyWarp * 32) prefetch(p.w_map[0]), prefetch(p.w_map[1]), prefetch(p.x_slab_map), prefetch(p.x_map);
+  if (warp == 0) init_barriers();
   __syncwarp();
-  sync_cluster();
+  arrive_in_cluster();  // each warp waits as late as it can: just before its first barrier
   await_previous_kernel();
 
   if (warp >= kMathWarps) {
     give_up_registers<40>();
-    if (warp == kCopyWarp) load_operands(p);
-    else if (warp == kScheduleWarp) schedule_tiles<Units>(p);
+    if (warp == kScheduleWarp) schedule_tiles<Units>(p);
+    else if (warp == kCopyWarp) load_operands(p);
     else load_scales(p, threadIdx.x - kFirstScaleWarp * 32);
   } else {
     take_registers<232>();
     multiply(p, warp);
   }
   __syncwarp();
-  sync_cluster();  // the other CTA may still signal this one's barriers
+  arrive_in_cluster();  // the other CTA may still signal this one's barriers
+  await_cluster();
 }

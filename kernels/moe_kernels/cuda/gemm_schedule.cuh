@@ -1,7 +1,8 @@
 // Turns the group sizes, read on the device, into this CTA's tiles. One warp runs it.
 //
 // Work is dealt out in units of two tiles, one for each CTA of a pair, so that both always take the same
-// number of steps. Empty experts have no units.
+// number of steps. Empty experts have no units. Every other warp waits for the first tile, so the path that
+// small experts take has no division.
 #pragma once
 #include "gemm_layout.cuh"
 
@@ -14,7 +15,7 @@ template <int TILE_ROWS, int TILE_BLOCKS> struct ExpertUnits {
   DEVICE ExpertUnits(const Params& p, int rows) : rows(rows) {
     halves = p.few_tiles && rows <= kSwappedRows ? 1 : 2;
     tile_blocks = min(TILE_BLOCKS, halves);
-    column_tiles = ceil_div(p.columns, tile_blocks * kBlock);
+    column_tiles = tile_blocks == 2 ? ceil_div(p.columns, 2 * kBlock) : ceil_div(p.columns, kBlock);
     row_pairs = (rows + TILE_ROWS / 2 - 1) / (2 * TILE_ROWS);
     singles = ceil_div(rows, TILE_ROWS) - 2 * row_pairs;
   }
@@ -33,8 +34,8 @@ template <int TILE_ROWS, int TILE_BLOCKS> struct ExpertUnits {
       column = rest / height;
       t.shares_weights = true;
     } else {
-      const int rest = unit - row_pairs * column_tiles, left = rest / singles * 2;
-      row_tile = 2 * row_pairs + rest % singles;
+      const int rest = unit - row_pairs * column_tiles, left = singles == 2 ? rest & ~1 : 2 * rest;
+      row_tile = 2 * row_pairs + (singles == 2 ? rest & 1 : 0);
       column = min(left + side, column_tiles - 1);
       idle = left + side > column;
       t.shares_weights = left + 1 == column_tiles && halves == 2;
@@ -66,6 +67,7 @@ template <class Units> DEVICE void schedule_tiles(const Params& p) {
   for (int i = 0; i < kAhead; ++i) ahead[i] = load_count(32 * i);
 
   TileQueue queue;
+  await_cluster();
   int unit = blockIdx.x / 2;  // the next one, counted from the first unit of these 32 experts
   u32 rows_before = 0;
   for (int first = 0; first < p.experts; first += 32) {

@@ -76,6 +76,8 @@ def compile_program(program: Program) -> tuple[bytes, str]:
     )
     try:
         options = [option.encode() for option in program.options]
+        if nvrtc_version() >= (12, 9):  # a hit in NVRTC's own cache would come without the report
+            options.append(b"--no-cache")
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(handle)))
         checked(nvrtc.nvrtcGetProgramLog(handle, log))
