@@ -1,9 +1,12 @@
 """CUDA sources to binaries, through NVRTC. Needs no GPU."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -46,6 +49,17 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+@functools.cache
+def _load_builtins() -> None:
+    """NVRTC 13 looks for its second library by name alone, and misses the one beside it in a wheel."""
+    name = "libnvrtc-builtins.so.{}.{}".format(*nvrtc_version())
+    with contextlib.suppress(OSError):
+        mapped = {Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}
+        for path in mapped:
+            if path.name.startswith("libnvrtc.so") and path.with_name(name).is_file():
+                ctypes.CDLL(str(path.with_name(name)))
+
+
 def _mma_wrapper(n: int) -> str:
     """The instruction names each accumulator register, which a C++ template cannot spell."""
     count = n // 2
@@ -69,6 +83,7 @@ def _sources() -> dict[str, bytes]:
 
 def compile_program(program: Program) -> tuple[bytes, str]:
     """The binary, and the assembler's report on registers and spills."""
+    _load_builtins()
     sources = _sources()
     names = [name.encode() for name in sources]
     handle = checked(
