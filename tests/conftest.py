@@ -3,6 +3,8 @@ import torch
 
 from moe_kernels.backend import obstacle
 
+pytest.register_assert_rewrite("kernel_checks")
+
 
 def pytest_collection_modifyitems(items):
     reason = obstacle(torch.device("cuda", 0)) if torch.cuda.is_available() else "no GPU"

@@ -8,8 +8,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from moe_runtime.bench.cases import OURS, Trial
+from moe_runtime.bench.cases import all_cases
 from moe_runtime.bench.runner import check_rivals, select_cases
+from moe_runtime.bench.trial import OURS, Trial
 from moe_runtime.cli.app import app
 
 
@@ -29,7 +30,7 @@ def test_doctor_says_what_runs_and_why(device, monkeypatch, tmp_path):
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     table = invoke("bench", "--output", str(tmp_path))
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert {case["suite"] for case in results["cases"]} == {"contiguous", "masked", "layer"}
+    assert {case["suite"] for case in results["cases"]} == {case.suite for case in all_cases(hopper=True)}
     assert all(case["name"] in table and 0 < case["floor_us"] < case["ours_us"] for case in results["cases"])
     assert "torch BF16" in table and (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
@@ -43,8 +44,8 @@ def test_bench_times_nothing_that_is_wrong():
 
 
 def test_bench_names_the_choices():
-    with pytest.raises(ValueError, match="SUITE is 'dense'; it must be one of 'contiguous'"):
-        select_cases(["dense"], "")
+    with pytest.raises(ValueError, match="SUITE is 'sparse'; it must be one of 'dense'"):
+        select_cases(["sparse"], "")
     with pytest.raises(ValueError, match="--only is 'zzz'"):
         select_cases([], "zzz")
 

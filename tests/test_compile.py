@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from moe_kernels import tiles
 from moe_kernels.backend import compiler_obstacle
 from moe_kernels.jit import cache
 
@@ -17,6 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler
+from moe_kernels.native import dense, gemm, mqa, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,25 @@ def test_every_program_compiles_without_spills_or_serialised_mma(name):
     assert binary.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
     assert not re.search("warning|Performance Loss|setmaxnreg", report), report
+
+
+def test_every_skinny_tile_has_its_kernel():
+    _, report = compiler.compile_program(compiler.PROGRAMS["skinny"])
+    assert {(int(n), int(k)) for n, k in re.findall(r"entry function 'skinny_(\d+)x(\d+)'", report)} == {
+        *tiles.PRODUCTS
+    }
+
+
+@pytest.mark.parametrize(
+    "program, launcher", [("gemm", gemm), ("skinny", dense), ("wgrad", wgrad), ("mqa_64x128", mqa), ("runs", runs)]
+)
+def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, launcher, monkeypatch):
+    size = launcher._PARAMS.size + (wgrad._SCRATCH.size if launcher is wgrad else 0)
+    source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
+    header = {"gemm.cu": "gemm_layout.cuh", "wgrad.cu": "wgrad_layout.cuh"}.get(source, source)  # quicker
+    text = f'#include "{header}"\nstatic_assert(sizeof(Params) == {size});'
+    monkeypatch.setitem(compiler._sources(), "size.cu", text.encode())
+    assert compiler.compile_program(compiler.Program("size.cu", macros))[0].startswith(b"\x7fELF")
 
 
 def test_eight_processes_race_on_a_cold_cache_without_a_toolkit(folder):
@@ -100,4 +121,4 @@ for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
 def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
     seconds = float(python(FIRST_CALL, CUDA_CACHE_DISABLE="1"))  # NVRTC has a cache of its own
     print(f"first call on a cold cache: {seconds:.1f} s")
-    assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.PROGRAMS)
+    assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.LAYER_PROGRAMS)

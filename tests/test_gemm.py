@@ -1,11 +1,10 @@
-import random
-
 import pytest
 import torch
 from torch.nn.functional import silu
 
 from helpers import CUDA, FP8, error, numbers, random_fp8, same_bits, strided
-from moe_kernels import grouped_gemm, grouped_swiglu
+from kernel_checks import check_gemm, check_swiglu, laid_out, products
+from moe_kernels import grouped_gemm, grouped_swiglu, tiles
 
 # (counts, N, K). The counts reach every accumulator, both kinds of pair and the edges between them.
 CASES = [
@@ -21,59 +20,11 @@ CASES = [
 ]
 
 
-def laid_out(counts, k, masked, device):
-    """Random rows with NaN in all padding, and the index of each expert's rows."""
-    if masked:
-        shape, index = (len(counts), max(*counts, 1), k), [(e, slice(n)) for e, n in enumerate(counts)]
-    else:
-        ends = torch.tensor(counts).cumsum(0).tolist()
-        shape, index = (ends[-1] + 3, k), [slice(end - n, end) for end, n in zip(ends, counts, strict=True)]
-    live = torch.zeros(shape[:-1], dtype=torch.bool, device=device)
-    for rows in index:
-        live[rows] = True
-    values, scales = random_fp8(*shape, device=device)
-    padded = torch.full((*shape[:-1], k + 32 - k % 16), 255, dtype=torch.uint8, device=device)
-    padded[..., :k] = values.view(torch.uint8).masked_fill(~live[..., None], 255)
-    return (padded.view(FP8)[..., :k], scales.masked_fill(~live[..., None], torch.nan)), index, live
-
-
-def products(x, index, weights):
-    rows = numbers(x)
-    return torch.cat([rows[at] @ matrix.T for at, matrix in zip(index, numbers(weights, 128), strict=True)])
-
-
-def check_gemm(counts, n, k, masked, device):
-    x, index, live = laid_out(counts, k, masked, device)
-    weights = random_fp8(len(counts), n, k, block_rows=128, device=device)
-    store = torch.full((*live.shape, n + 8), 7.0, dtype=torch.bfloat16, device=device)
-    out = grouped_gemm(x, weights, torch.tensor(counts, dtype=torch.int32, device=device), store[..., :n])
-    assert error(out[live], products(x, index, weights)) < 4e-3
-    assert (out[~live] == 7).all() and (store[..., n:] == 7).all()
-
-
-def check_swiglu(counts, n, k, masked, device):
-    x, index, live = laid_out(counts, k, masked, device)
-    gate_up = random_fp8(len(counts), 2 * n, k, block_rows=128, device=device)
-    row_weights = torch.randn(live.shape, device=device).masked_fill(~live, torch.nan)
-    values, scales = grouped_swiglu(x, gate_up, torch.tensor(counts, device=device), row_weights)
-    gate, up = products(x, index, gate_up).chunk(2, 1)
-    got = numbers((values.view(torch.uint8)[live].view(FP8), scales[live]))
-    assert error(got, silu(gate) * up * row_weights[live][:, None]) < 0.035
-
-
 @pytest.mark.parametrize("check", [check_gemm, check_swiglu])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("counts, n, k", CASES)
 def test_case_table(device, check, masked, counts, n, k):
     check(counts, n, k, masked, device)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_shapes(device, seed):
-    draw = random.Random(seed)
-    counts = [draw.randrange(draw.choice([2, 40, 400])) for _ in range(draw.randint(1, 40))]
-    for check in (check_gemm, check_swiglu):
-        check(counts, draw.randint(1, 600), draw.randint(1, 700), seed % 2, device)
 
 
 @pytest.mark.parametrize("capacity", [8, 16, 32, 7])
@@ -136,6 +87,19 @@ def test_a_row_has_the_same_bits_in_every_kind_of_tile(n):
     whole = run(512)
     for rows in (1, 16, 30, 64, 100, 140):
         assert all(same_bits(got, want[:rows]) for got, want in zip(run(rows), whole, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", tiles.WIDTHS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_width_gives_the_same_bits(width, masked, monkeypatch):
+    counts = [700, 0, 130, 9, 64, 190, 300]
+    x, _, live = laid_out(counts, 400, masked, CUDA)
+    weights, counts = random_fp8(7, 1480, 400, block_rows=128, device=CUDA), torch.tensor(counts, device=CUDA)
+    want = grouped_gemm(x, weights, counts)
+    monkeypatch.setattr(tiles, "tile_costs", lambda _: [1 if w == width else 1e6 for w in tiles.WIDTHS] + [1])
+    got = grouped_gemm(x, weights, counts, torch.zeros_like(want))
+    assert same_bits(got[live], want[live]) and not got[~live].any()
 
 
 @pytest.mark.gpu

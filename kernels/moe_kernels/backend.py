@@ -1,7 +1,7 @@
 """Chooses between the CUDA kernels and the reference.
 
 `native` and `reference` hold the same functions. They check nothing and write into tensors that the caller
-gives them; `reference` documents each.
+gives them; `reference` documents each. A native GEMM returns its `Launch`, unless it had to copy a tensor.
 """
 
 import functools
@@ -37,7 +37,7 @@ def compiler_obstacle() -> str | None:
 
 @functools.cache
 def kernels_for(device: torch.device) -> ModuleType:
-    """The implementation for tensors on `device`. The first call for a GPU compiles and loads every kernel."""
+    """The implementation for tensors on `device`. The first call for a GPU compiles and loads a layer's kernels."""
     if device.type == "meta":
         raise ValueError("the tensors are on the meta device; they must hold data")
     if reason := obstacle(device):

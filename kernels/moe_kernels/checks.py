@@ -22,7 +22,7 @@ def check_size(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
 
 
-def check_choice(name: str, value: Any, allowed: Sequence[str]) -> None:
+def check_choice(name: str, value: Any, allowed: Sequence[str | int]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
@@ -44,12 +44,16 @@ def check_tensor(
     raise ValueError(f"{name} has shape {_spell(actual)}; it must be {' or '.join(map(_spell, shapes))}")
 
 
+def check_pair(name: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} has type {type(value).__name__}; it must be a (values, scales) pair")
+    return value
+
+
 def check_quantized(
     name: str, value: Any, *shapes: Shape, block_rows: int = 1, device: torch.device | None = None
 ) -> Quantized:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{name} has type {type(value).__name__}; it must be a (values, scales) pair")
-    values = check_tensor(f"{name}[0]", value[0], (FP8,), *shapes, device=device)
+    values = check_tensor(f"{name}[0]", check_pair(name, value)[0], (FP8,), *shapes, device=device)
     *lead, rows, columns = values.shape
     shape = (*lead, -(-rows // block_rows), blocks(columns))
     label = f"{name}[1] (one scale per {block_rows}x{BLOCK} block)"
@@ -116,11 +120,24 @@ def check_row_weights(row_weights: Any, rows: Tensor) -> Tensor | None:
     return check_tensor("row_weights", row_weights, FLOATS, rows.shape[:-1], device=rows.device).detach().float()
 
 
-def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The caller's BF16 output, or a new one."""
+def check_out(
+    out: Any, shape: Shape, device: torch.device, dtypes: Sequence[torch.dtype] = (torch.bfloat16,)
+) -> Tensor:
+    """The caller's output, or a new one of the first type."""
     if out is None:
-        return torch.empty(shape, dtype=torch.bfloat16, device=device)
-    checked = check_tensor("out", out, (torch.bfloat16,), shape, device=device)
-    if checked.numel() and any(size > 1 and not step for size, step in zip(shape, checked.stride(), strict=True)):
+        return torch.empty([int(size) for size in shape], dtype=dtypes[0], device=device)
+    checked = check_tensor("out", out, dtypes, shape, device=device)
+    if checked.numel() and any(
+        size > 1 and not step for size, step in zip(checked.shape, checked.stride(), strict=True)
+    ):
         raise ValueError(f"out has strides {_spell(checked.stride())}; its elements may not share memory")
     return checked
+
+
+def check_max_sms(max_sms: Any) -> None:
+    if max_sms is not None:
+        check_size("max_sms", max_sms, least=2)  # CTAs work in pairs
+
+
+def as_int32(indices: Tensor) -> Tensor:
+    return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()

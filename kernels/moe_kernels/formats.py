@@ -1,5 +1,6 @@
 """How quantised tensors lie in memory."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,11 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 BLOCK = 128
 ROW_ALIGNMENT = 16  # bytes; the copy engine and vector accesses need it
+INDEXER_HEADS, INDEXER_DEPTHS = (32, 64), (32, 64, 128)
+PAGE_KEYS = 64
 
 Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
+Launch = Callable[[], None]  # repeats a call's work on the same tensors
 
 
 class GateUp(NamedTuple):
@@ -20,6 +24,23 @@ class GateUp(NamedTuple):
     gate: Quantized
     up: Quantized
     up_offset: int = 0  # the first up row's place in its block of scales; only a fused tensor has one
+
+
+class Runs(NamedTuple):
+    """Stretches of rows, each of one expert. All three are int32, [runs]."""
+
+    sizes: Tensor
+    starts: Tensor
+    owners: Tensor
+
+
+class Ranges(NamedTuple):
+    """The keys that each query sees, from `starts` (None: 0) up to `ends`. Both are int32, [sequences, queries]."""
+
+    starts: Tensor | None
+    ends: Tensor
+    staggered: bool = False  # `ends` is the last query's, and each before it sees one key fewer
+    relative: bool = False  # a row's first logit goes to column 0
 
 
 def blocks(size: int) -> int:
@@ -56,6 +77,11 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     step = ROW_ALIGNMENT // tensor.itemsize
     aligned = inner == 1 and tensor.data_ptr() % ROW_ALIGNMENT == 0 and outer[-1] >= tensor.shape[-1]
     return aligned and all(stride > 0 and stride % step == 0 for stride in outer)
+
+
+def has_aligned_ends(tensor: Tensor) -> bool:
+    """Whether the copy engine can write it: that stores whole runs of 16 bytes, also past a row's end."""
+    return has_aligned_rows(tensor) and tensor.shape[-1] * tensor.itemsize % ROW_ALIGNMENT == 0
 
 
 def with_aligned_rows(tensor: Tensor) -> Tensor:

@@ -1,34 +1,57 @@
-"""Grouped GEMMs: each expert's rows times that expert's weights.
+"""Rows times weights: dense, or grouped, where each expert's rows meet that expert's weights.
 
-The rows' shape gives the layout. [R, K] is contiguous: sorted by expert, with no gaps. [E, capacity, K] is
+Grouped rows' shape gives the layout. [R, K] is contiguous: sorted by expert, with no gaps. [E, capacity, K] is
 masked: expert e has the first counts[e] rows of its slice. Other rows may hold anything, and the output's are
 not written. On a GPU `counts` is read on the device, and cut to what the tensors hold.
 """
 
 from torch import Tensor
 
-from moe_kernels import checks
+from moe_kernels import checks, repeats
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, Quantized, empty_quantized
 
 _LAYOUTS = ("R", "K"), ("E", "capacity", "K")
 
 
-def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor | None = None) -> Tensor:
+def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, max_sms: int | None = None) -> Tensor:
+    """`x @ weights.T` in BF16, for x: [M, K] in 1x128 blocks and weights: [N, K] in 128x128 blocks."""
+    key = repeats.key_of(("dense_gemm", max_sms), x, weights)
+    if (result := repeats.replay(key, out)) is not None:
+        return result
+    x = checks.check_quantized("x", x, ("M", "K"))
+    (rows, depth), device = x[0].shape, x[0].device
+    weights = checks.check_quantized("weights", weights, ("N", depth), block_rows=BLOCK, device=device)
+    checks.check_max_sms(max_sms)
+    result = checks.check_out(out, (rows, len(weights[0])), device)
+    if not depth or not result.numel():
+        return result.zero_()
+    repeats.remember(key, kernels_for(device).dense_gemm(x, weights, result, max_sms), result, out is None)
+    return result
+
+
+def grouped_gemm(
+    x: Quantized, weights: Quantized, counts: Tensor, out: Tensor | None = None, *, max_sms: int | None = None
+) -> Tensor:
     """`x @ weights[e].T` for each expert's rows, in BF16.
 
     x: [R, K] or [E, capacity, K] in 1x128 blocks. weights: [E, N, K] in 128x128 blocks. counts: [E].
     Returns [R, N] or [E, capacity, N].
     """
+    key = repeats.key_of(("grouped_gemm", max_sms), x, weights, counts)
+    if (result := repeats.replay(key, out)) is not None:
+        return result
     x = checks.check_quantized("x", x, *_LAYOUTS)
     *lead, depth = x[0].shape
     device = x[0].device
     weights = checks.check_quantized("weights", weights, ("E", "N", depth), block_rows=BLOCK, device=device)
     checks.check_size("K", depth)
-    counts = checks.check_counts(counts, x[0], len(weights[0]))
-    out = checks.check_out(out, (*lead, weights[0].shape[1]), device)
-    kernels_for(device).grouped_gemm(x, weights, counts, out)
-    return out
+    checks.check_max_sms(max_sms)
+    checked = checks.check_counts(counts, x[0], len(weights[0]))
+    result = checks.check_out(out, (*lead, weights[0].shape[1]), device)
+    launch = kernels_for(device).grouped_gemm(x, weights, checked, result, max_sms=max_sms)
+    repeats.remember(key, launch if checked is counts else None, result, out is None)
+    return result
 
 
 def grouped_swiglu(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import triton
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FP8, Quantized, round_up
+from moe_kernels.formats import BLOCK, FP8, PAGE_KEYS, Quantized, round_up
 from moe_runtime.bench import triton_steps as steps
 
 Rivals = dict[str, Callable[[], Tensor]]
@@ -27,14 +27,47 @@ def _with_and_without_pdl(rivals: Rivals) -> Rivals:
 
 
 def _gemm(function: Any, x: Quantized, weights: Quantized, *args: Any, **options: Any) -> Callable[[], Tensor]:
-    out = torch.full((*x[0].shape[:-1], weights[0].shape[1]), torch.nan, dtype=torch.bfloat16, device="cuda")
-    x = x[0], x[1].mT.contiguous().mT
+    out = torch.full((*x[0].shape[:-1], weights[0].shape[-2]), torch.nan, dtype=torch.bfloat16, device="cuda")
 
     def run() -> Tensor:
         function(x, weights, out, *args, **options)
         return out
 
     return run
+
+
+def dense(x: Quantized, weights: Quantized) -> Rivals:
+    gemm = partial(_gemm, deep_gemm.fp8_gemm_nt, x, weights)
+    return _with_and_without_pdl({f"DeepGEMM/compiled {dims}": gemm(compiled_dims=dims) for dims in ("nk", "mnk")})
+
+
+def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Rivals:
+    def run(dims: str) -> Tensor:
+        deep_gemm.fp8_gemm_nt(a, b, out, out, recipe=(1, 1, BLOCK), compiled_dims=dims)
+        return out
+
+    return _with_and_without_pdl({f"DeepGEMM/compiled {dims}": partial(run, dims) for dims in ("mn", "mnk")})
+
+
+def k_grouped(a: Quantized, b: Quantized, sizes: Tensor, out: Tensor) -> Rivals:
+    on_host = sizes.tolist()
+
+    def run() -> Tensor:
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, on_host, sizes, out)
+        return out
+
+    return _with_and_without_pdl({"DeepGEMM/k-grouped": run})
+
+
+def logits(*inputs: Any) -> Rivals:
+    return _with_and_without_pdl({"DeepGEMM/logits": partial(deep_gemm.fp8_mqa_logits, *inputs, clean_logits=False)})
+
+
+def paged_logits(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor) -> Rivals:
+    """The schedule is made beforehand, as a server makes it once for all layers."""
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm.get_num_sms())
+    inputs = q, cache, weights, lengths, table, schedule, table.shape[1] * PAGE_KEYS
+    return _with_and_without_pdl({"DeepGEMM/paged": partial(deep_gemm.fp8_paged_mqa_logits, *inputs)})
 
 
 def contiguous(x: Quantized, weights: Quantized, counts: Tensor) -> Rivals:

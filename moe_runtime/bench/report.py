@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_runtime.bench.cases import OURS
+from moe_runtime.bench.trial import OURS
 
 Results = dict[str, Any]
 
@@ -23,6 +23,10 @@ def _peers(cases: list[Results]) -> list[str]:
     return sorted({peer for case in cases for peer in case["peers_us"]})
 
 
+def _spell(time: float | None) -> str:
+    return "-" if not time else f"{time:.1f}" if time < 100 else f"{time:.0f}"
+
+
 def print_tables(results: Results) -> None:
     console, peak = Console(width=120, markup=False, highlight=False), results["ceilings"]
     console.print(
@@ -32,11 +36,11 @@ def print_tables(results: Results) -> None:
     )
     for suite, cases in _by_suite(results).items():
         peers = _peers(cases)
-        table = Table(suite, "Floor", OURS, *peers, "Speed-up", box=box.MARKDOWN)
+        table = Table(suite, "Floor", OURS, *peers, "Speed-up", "Host", box=box.MARKDOWN)
         for case in cases:
             times = case["floor_us"], case["ours_us"], *map(case["peers_us"].get, peers)
             speedup = f"{case['speedup']:.2f}x" if case["speedup"] else "no peer"
-            table.add_row(case["name"], *(f"{time:.0f}" if time else "failed" for time in times), speedup)
+            table.add_row(case["name"], *(_spell(time) for time in times), speedup, _spell(case["host_us"]))
         console.print(table)
         if mean := results["mean_speedups"].get(suite):
             console.print(f"Geometric mean over the fastest of {', '.join(peers)}: {mean:.2f}x")

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from moe_kernels.backend import obstacle
 from moe_kernels.checks import check_choice
-from moe_runtime.bench.cases import OURS, Case, Trial, all_cases
-from moe_runtime.bench.timing import ceilings, microseconds
+from moe_runtime.bench.cases import Case, all_cases
+from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds
+from moe_runtime.bench.trial import OURS, Trial
 from moe_runtime.version import __version__
 
 
@@ -36,6 +37,7 @@ def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
     errors, failures = {}, {}
     for name, call in trial.rivals.items():
         try:
+            trial.reset()
             error = trial.error(call())
             if not error < trial.tolerance:
                 raise RuntimeError(f"{name} is off by {error:.3g} (relative L2); it may be by {trial.tolerance}")
@@ -50,18 +52,33 @@ def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
 def _measure(trial: Trial, device: torch.device, hopper: bool, peak: dict[str, float]) -> dict[str, Any]:
     errors, failures = check_rivals(trial)
     times = microseconds({name: trial.rivals[name] for name in errors}, device, graphs=hopper)
+    return {
+        "floor_us": max(trial.flops / peak["flops"], trial.bytes / peak["bytes"]) * 1e6,
+        "host_us": host_microseconds(trial.rivals[OURS]) if hopper else None,
+        "settings_us": times,
+        "errors": errors,
+        "failures": failures,
+    }
+
+
+def _summarise(draws: list[dict[str, Any]]) -> dict[str, Any]:
+    """Mean times over the draws of one case, with each peer in its fastest setting."""
+    failures = {name: failure for draw in draws for name, failure in draw["failures"].items()}
+    right = [name for name in draws[0]["errors"] if name not in failures]
+    times = {name: statistics.mean(draw["settings_us"][name] for draw in draws) for name in right}
     peers: dict[str, float] = {}
     for name, time in times.items():
         if name != OURS:
             peer = name.partition("/")[0]
             peers[peer] = min(time, peers.get(peer, time))
     return {
-        "floor_us": max(trial.flops / peak["flops"], trial.bytes / peak["bytes"]) * 1e6,
+        "floor_us": statistics.mean(draw["floor_us"] for draw in draws),
         "ours_us": times[OURS],
+        "host_us": draws[0]["host_us"],
         "peers_us": peers,
         "speedup": min(peers.values()) / times[OURS] if peers else None,
         "settings_us": times,
-        "errors": errors,
+        "errors": {name: max(draw["errors"][name] for draw in draws) for name in right},
         "failures": failures,
     }
 
@@ -69,14 +86,17 @@ def _measure(trial: Trial, device: torch.device, hopper: bool, peak: dict[str, f
 def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str, Any]:
     device = _device()
     hopper = obstacle(device) is None
-    has_peer = hopper and util.find_spec("deep_gemm") is not None
+    peer = util.find_spec("deep_gemm")
+    has_peer = hopper and peer is not None and peer.name == "deep_gemm"  # not our own stand-in
     deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_peer") if has_peer else None
     peak, results = ceilings(device, hopper), []
     for done, case in enumerate(cases):
         report("Checking and timing", done, len(cases))
-        torch.manual_seed(0)
-        measured = _measure(case.build(device, deep_gemm), device, hopper, peak)
-        results.append({"suite": case.suite, "name": case.name, **measured})
+        draws = []
+        for seed in range(case.draws):
+            torch.manual_seed(seed)
+            draws.append(_measure(case.build(device, deep_gemm), device, hopper, peak))
+        results.append({"suite": case.suite, "name": case.name, **_summarise(draws)})
     if deep_gemm and dist.is_initialized():
         dist.destroy_process_group()
     speedups = {case.suite: [r["speedup"] for r in results if r["suite"] == case.suite] for case in cases}

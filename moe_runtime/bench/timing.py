@@ -26,13 +26,15 @@ def _graph_times(rivals: Rivals) -> list[float]:
     """From the first kernel's start to the last one's end, for each replay.
 
     Before each, a 256 MB read evicts L2 without leaving dirty lines, and a pause lets the card recover from its
-    power cap. The pauses also mark the replays in the trace.
+    power cap. The pauses also mark the replays in the trace. An untimed replay comes first of all, since the SMs keep
+    code across launches: without it, a peer's second setting would find its code there and no other rival would.
     """
     graphs = [_capture(run) for run in rivals.values()]
     evict = torch.ones(64 << 20, device="cuda")
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         for graph in graphs * _ROUNDS:
+            graph.replay()
             evict.sum()
             torch.cuda._sleep(4_000_000)
             graph.replay()
@@ -61,6 +63,17 @@ def microseconds(rivals: Rivals, device: torch.device, graphs: bool) -> dict[str
     """Each rival's median time. They take turns, so that clock drift hits all alike."""
     times = _graph_times(rivals) if graphs else _host_times(rivals, device)
     return {name: statistics.median(times[i :: len(rivals)]) for i, name in enumerate(rivals)}
+
+
+def host_microseconds(run: Callable[[], Any]) -> float:
+    """The median time that a warm eager call keeps the host, with a GPU's queue far from full."""
+    times = []
+    for _ in range(41):
+        start = time.perf_counter()
+        run()
+        times.append((time.perf_counter() - start) * 1e6)
+    torch.cuda.synchronize()
+    return statistics.median(times)
 
 
 def ceilings(device: torch.device, hopper: bool) -> dict[str, float]:

@@ -1,9 +1,24 @@
-"""The layer in eager PyTorch and BF16: sort, `torch._grouped_mm`, unsort."""
+"""PyTorch as a rival: cuBLAS's block-scaled GEMM, and the layer in eager BF16."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_kernels.formats import Quantized
+
+
+def dense(x: Quantized, weights: Quantized) -> Callable[[], Tensor]:
+    """cuBLAS takes rows in fours, so they are padded beforehand."""
+    rows, padding = len(x[0]), (0, 0, 0, -len(x[0]) % 4)
+    values, scales = pad(x[0].view(torch.uint8), padding).view(x[0].dtype), pad(x[1], padding).T.contiguous().T
+    return lambda: torch._scaled_mm(values, weights[0].T, scales, weights[1].T, out_dtype=torch.bfloat16)[:rows]
+
+
+def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Callable[[], Tensor]:
+    """PyTorch has no call that lets cuBLAS add into its output."""
+    return lambda: out.add_(torch._scaled_mm(a[0], b[0].T, a[1], b[1].T, out_dtype=torch.float32))
 
 
 def layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Callable[[], Tensor]:

@@ -8,11 +8,11 @@ import typer
 
 from moe_runtime.cli.progress import stages
 
+_SUITES = "dense, contiguous, masked, decode, wgrad, k-grouped, mqa or layer; by default all."
+
 
 def bench(
-    suites: Annotated[
-        list[str] | None, typer.Argument(metavar="[SUITE]...", help="contiguous, masked or layer; by default all.")
-    ] = None,
+    suites: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help=_SUITES)] = None,
     only: Annotated[str, typer.Option(help="Run just the cases whose name contains this.")] = "",
     output: Annotated[Path, typer.Option(help="The folder for bench.json and bench.png.")] = Path("bench-results"),
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON in place of the table.")] = False,

@@ -32,6 +32,8 @@ DEVICE void await_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
 
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 DEVICE u32 pack_bf16(float low, float high) {
   u32 bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
@@ -50,6 +52,16 @@ struct BlockScale {
   DEVICE explicit BlockScale(float peak) : scale(__fmul_rn(fmaxf(peak, 1e-30f), 1.f / 448)), inverse(__frcp_rn(scale)) {}
   DEVICE u16 encode(float low, float high) const { return pack_fp8(__fmul_rn(low, inverse), __fmul_rn(high, inverse)); }
 };
+
+// Running sums over the first `lanes` lanes that stop growing at `limit`.
+DEVICE u32 scan_lanes(u32 value, u32 limit = ~0u, int lanes = 32) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    const u32 before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value = min(value + before, limit);
+  }
+  return value;
+}
 
 // The maximum over the lanes whose indices differ only in the bits from FIRST up to, not including, END.
 template <int FIRST, int END> DEVICE float max_across_lanes(float value) {

@@ -1,26 +1,43 @@
-// The two ways in which the eight math warps hold a tile. Both add (x scale * w scale) * product block by
+// The ways in which the eight math warps hold a tile. All add (x scale * w scale) * product block by
 // block with the same roundings, so a row has the same bits whichever holds it.
 #pragma once
 #include "gemm_layout.cuh"
+#include "product.cuh"
 
-// Up to 128 rows on the instruction's M side: each warp has 16 rows and all 256 weight rows.
-// sum[half][i] is row lane / 4 + 8 * (i / 2 % 2) of the warp's slab and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-struct Wide {
-  float sum[2][64] = {};
+// Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in a Product's order.
+// The two warpgroups have 64 rows each or, in a SHORT tile, the same rows and half of the weight rows each.
+template <int N, int PARTS, bool SHORT = false> struct Wide {
+  static constexpr int kParts = PARTS;
+  static constexpr bool kTall = !SHORT;
+  float sum[PARTS][N / 2] = {};
+  u32 offset;  // of the tile's first weight row in its block of scales
 
-  DEVICE void add_block(const Params&, const Pipeline& stage, int warp) {
-    const int row = warp * kSlabRows + lane_index() / 4;
+  static DEVICE int first_row(u32 warp) { return (SHORT ? warp % 4 : warp) * kSlabRows; }
+  static DEVICE int first_column(u32 warp, int part) { return (SHORT ? warp / 4 : part) * N; }
+
+  DEVICE void start(const Tile& tile) { offset = N == kBlock ? 0 : uniform(u32(tile.column) % kBlock); }
+
+  // For the next tile. The epilogue calls this where the warp would otherwise stall.
+  DEVICE void clear(int part) {
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(sum[part][i]));
+  }
+
+  // `meanwhile` runs while the tensor cores work on the last part.
+  template <class Work> DEVICE void add_block(const Params&, const Pipeline& stage, u32 warp, Work meanwhile) {
+    const int row = first_row(warp) + lane_index() / 4;
     const float top = load_float(stage.x_scale(row)), bottom = load_float(stage.x_scale(row + 8));
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {  // in turn: the registers hold one product beside the sums
-      const float w = load_float(stage.w_scale(half));
-      float product[64];
-      start_product(product, stage.x() + warp / 4 * 64 * kBlock, stage.w(half));
-      const float scale[2] = {__fmul_rn(top, w), __fmul_rn(bottom, w)};
-      finish_product(product);
-      if (half == 1) stage.release();
-#pragma unroll
-      for (int i = 0; i < 64; ++i) sum[half][i] = __fmaf_rn(scale[i / 2 % 2], product[i], sum[half][i]);
+    for (int part = 0; part < PARTS; ++part) {  // in turn: the registers hold one product beside the sums
+      const int column = first_column(warp, part);
+      Product<N> product;
+      product.load_scales(stage.w_scale(0), offset + column);
+      start_product(product.values, stage.x_matrix(SHORT ? 0 : warp / 4 * 64), stage.w_matrix(column));
+      const auto scales = product.scales(top, bottom, offset + column);
+      if (part == PARTS - 1) meanwhile();
+      finish_product(product.values);
+      if (part == PARTS - 1) stage.release_in_pair();
+      product.add_to(sum[part], scales);
     }
   }
 };
@@ -28,13 +45,16 @@ struct Wide {
 // Operands swapped: ROWS rows on the instruction's N side, so a few rows cost a few rows' work.
 // Each warp has 16 weight rows of both halves. With STRADDLES the up half crosses a block of scales.
 template <int ROWS, bool STRADDLES> struct Swapped {
-  static constexpr int kValues = ROWS / 2;
+  static constexpr int kValues = ROWS / 2, kParts = 1;
+  static constexpr bool kTall = false;
   float sum[2][kValues] = {};
 
   static DEVICE int row_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
-  static DEVICE int column_of(int i, int warp) { return warp * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
+  static DEVICE int column_of(int i, u32 warp) { return warp * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
 
-  DEVICE void add_block(const Params& p, const Pipeline& stage, int warp) {
+  DEVICE void start(const Tile&) {}
+
+  template <class Work> DEVICE void add_block(const Params& p, const Pipeline& stage, u32 warp, Work meanwhile) {
     float product[2][kValues], w[2][2];
     float2 x[ROWS / 8];
 #pragma unroll
@@ -46,10 +66,11 @@ template <int ROWS, bool STRADDLES> struct Swapped {
       w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + column_of(2 * r, warp)) / kBlock)) : both.y;
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) start_product(product[half], stage.w(half) + warp / 4 * 64 * kBlock, stage.x());
+    for (int half = 0; half < 2; ++half) start_product(product[half], stage.w_matrix(half * kBlock + warp / 4 * 64), stage.x_matrix(0));
+    meanwhile();
     finish_product(product[0]);
     finish_product(product[1]);
-    stage.release();
+    stage.release_in_pair();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll

@@ -1,60 +1,58 @@
 // What becomes of a finished tile. An epilogue also says which weight rows make up the tile's halves.
-// Nothing is written outside the tile's rows: the next expert's may follow without a gap.
 #pragma once
 #include "gemm_accumulators.cuh"
 
-// Sends a warp's staged 16 rows x 128 bytes to the output, `byte` bytes into each row.
-DEVICE void flush_slab(const Params& p, const Tile& tile, int warp, const u8* slab, int byte, int row_bytes) {
-  const int first = tile.row + warp * kSlabRows, rows = tile.rows - warp * kSlabRows;
-  show_to_copy_engine();
-  __syncwarp();
-  if (rows >= kSlabRows && p.out_aligned) {
-    if (lane_index() == 0) store_box(p.out_map, {byte, first, tile.group}, address_of(slab));
-  } else {
-    const int chunk = lane_index() % 8, size = min(16, row_bytes - byte - chunk * 16);
-#pragma unroll 1
-    for (int row = lane_index() / 8; row < min(rows, kSlabRows) && size > 0; row += 4) {
-      const u8* from = slab + swizzled(row, chunk);
-      u8* to = p.out.at(tile.group, first + row) + byte + chunk * 16;
-      if (p.out_aligned) {
-        *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < size; ++i) to[i] = from[i];
-      }
-    }
-  }
-  if (lane_index() == 0) commit_stores();  // an empty commit too, so that await_stores counts slabs
+DEVICE Window window_of(const Params& p, const Tile& tile, int first_row, int end_byte) {
+  return {p.out, bool(p.out_aligned), tile.group, tile.row + first_row, tile.rows - first_row, end_byte};
 }
 
-template <int PENDING> DEVICE void await_free_slab() {
-  if (lane_index() == 0) await_stores<PENDING>();
-  __syncwarp();
-}
-
-// 256 adjacent output columns in BF16.
+// Adjacent output columns in BF16.
 struct StoreBf16 {
-  static constexpr int kBlocks = 2;  // of output columns in a tile
-  static DEVICE int weight_block(const Tile& tile, int half) { return tile.block + half; }
+  static constexpr bool kGated = false;
+  static DEVICE int weight_map(const Tile& tile, int) { return index_of_width(tile.width); }
+  static DEVICE int weight_row(const Tile& tile, u32 half) { return tile.column + half * tile.width / 2; }
+  static DEVICE const float* weight_scale(const Params& p, const Tile& tile, int index) {
+    return p.w_scales[0].at(tile.expert, min(tile.column / kBlock + index, (p.columns - 1) / kBlock));
+  }
 
-  static DEVICE void store(const Params& p, const Tile& tile, int warp, const Wide& acc) {
-#pragma unroll
-    for (int box = 0; box < 4; ++box) {
-      const u8* slab = shared().staging[box % 2][warp];
-      await_free_slab<1>();
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float* v = &acc.sum[box / 2][box % 2 * 32 + j * 8];
-        store_matrices(address_of(slab) + swizzled(lane_index() % 16, 2 * j + lane_index() / 16),
-                       pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
-      }
-      flush_slab(p, tile, warp, slab, tile.block * kBlock * 2 + box * 128, p.columns * 2);
+  // A warp has two slabs. A tile of 160 or 192 takes a third among the weight rows that narrow tiles leave unused; all
+  // warps are done with wider tiles once this one has passed through every stage.
+  template <int N, int P, bool S>
+  static DEVICE void store_part(const Params& p, const Tile& tile, u32 warp, Wide<N, P, S>& acc, int part) {
+    const Window to = window_of(p, tile, acc.first_row(warp), 2 * min(p.columns, tile.column + tile.width));
+    const int byte = 2 * (tile.column + acc.first_column(warp, part));
+    const u8 *first = shared().staging[0][warp], *second = shared().staging[1][warp];
+    const u8* spare = shared().operands[warp / 4].w + (192 + warp % 4 * kSlabRows) * kBlock;
+    const bool by_engine = to.takes_boxes() && (!S || byte < to.end_byte);
+    const bool uses_spare = N > 128 && by_engine && tile.has_spare_slab && p.k_blocks >= kStages;
+    await_free_slab<0>();
+    if constexpr (N > 128) {  // the last 64 columns; at 160 they overlap those before
+      stage_bf16<64>(uses_spare ? spare : first, acc.sum[part] + (N - 64) / 2);
+      if (!uses_spare) copy_slab<4>(to, first, byte + 2 * (N - 64), 128);
+    }
+    stage_bf16<64>(first, acc.sum[part]);
+    stage_bf16<64>(second, acc.sum[part] + 32);
+    acc.clear(part);
+    if (__builtin_expect(by_engine, true)) {
+      send_boxes([&] {
+        store_box(p.out_map, {byte, to.row, to.group}, address_of(first));
+        store_box(p.out_map, {byte + 128, to.row, to.group}, address_of(second));
+        if (uses_spare) store_box(p.out_map, {byte + 2 * (N - 64), to.row, to.group}, address_of(spare));
+      });
+    } else if (to.rows > 0) {
+#pragma unroll 1
+      for (int i = 0; i < 2; ++i) copy_slab<1>(to, shared().staging[i][warp], byte + i * 128, 128);
     }
   }
 
-  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, int warp, const Swapped<ROWS, S>& acc) {
-    const int first = tile.block * kBlock + acc.column_of(0, warp);
-    const int end = min(p.columns, (tile.block + tile.halves) * kBlock);
+  // Only the last part: multiply_tiles has stored any before it.
+  template <int N, int P, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, Wide<N, P, S>& acc) {
+    store_part(p, tile, warp, acc, P - 1);
+  }
+
+  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc) {
+    const int first = tile.column + acc.column_of(0, warp);
+    const int end = min(p.columns, tile.column + tile.width);
     u8* corner = p.out.at(tile.group, tile.row) + 2 * first;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i) {
@@ -71,8 +69,14 @@ struct StoreBf16 {
 // The halves are 128 gate rows and the matching up rows, so a tile yields one whole 1x128 block of
 // silu(gate) * up for each row and can quantise it. The row's weight folds into the new scale.
 struct StoreSwiglu {
-  static constexpr int kBlocks = 1;
-  static DEVICE int weight_block(const Tile& tile, int) { return tile.block; }
+  static constexpr bool kGated = true;
+  static DEVICE int weight_map(const Tile&, int half) { return half; }
+  static DEVICE int weight_row(const Tile& tile, int) { return tile.column; }
+  // Gate's scale, up's, and the one after it.
+  static DEVICE const float* weight_scale(const Params& p, const Tile& tile, int index) {
+    const int last = (p.columns - 1 + (index > 0 ? p.up_offset : 0)) / kBlock;
+    return p.w_scales[index > 0].at(tile.expert, min(tile.column / kBlock + (index == 2), last));
+  }
 
   // silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function call, not two.
   static DEVICE float activate(float gate, float up) {
@@ -87,10 +91,10 @@ struct StoreSwiglu {
   }
 
   static DEVICE void store_scale(const Params& p, const Tile& tile, int row, float scale, float weight) {
-    if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.block) = __fmul_rn(scale, weight);
+    if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column / kBlock) = __fmul_rn(scale, weight);
   }
 
-  static DEVICE void store(const Params& p, const Tile& tile, int warp, const Wide& acc) {
+  static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Wide<kBlock, 2>& acc) {
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, row = warp * kSlabRows + quad;
     const float weight[2] = {weight_of(p, tile, row), weight_of(p, tile, row + 8)};
     float h[64], peak[2] = {};
@@ -111,11 +115,13 @@ struct StoreSwiglu {
       }
       if (in_quad == 0) store_scale(p, tile, row + 8 * r, block.scale, weight[r]);
     }
-    flush_slab(p, tile, warp, slab, tile.block * kBlock, p.columns);
+    const Window to = window_of(p, tile, acc.first_row(warp), p.columns);
+    if (to.takes_boxes()) send_boxes([&] { store_box(p.out_map, {tile.column, to.row, to.group}, address_of(slab)); });
+    else if (to.rows > 0) copy_slab<1>(to, slab, tile.column, 128);
   }
 
   // A row's block is spread over all math warps. They pool their peaks in the staging half that Wide leaves alone.
-  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, int warp, const Swapped<ROWS, S>& acc) {
+  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc) {
     auto peaks = reinterpret_cast<float(*)[kMathWarps]>(shared().staging[1]);
     float* inverses = peaks[kTileRows];
     const int own_row = threadIdx.x;
@@ -139,7 +145,7 @@ struct StoreSwiglu {
       store_scale(p, tile, own_row, block.scale, weight);
     }
     sync_threads_among<kMathWarps * 32>();
-    const int first = tile.block * kBlock + acc.column_of(0, warp);
+    const int first = tile.column + acc.column_of(0, warp);
     u8* corner = p.out.at(tile.group, tile.row) + first;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i) {

@@ -1,99 +1,102 @@
 // Turns the group sizes, read on the device, into this CTA's tiles. One warp runs it.
 //
 // Work is dealt out in units of two tiles, one for each CTA of a pair, so that both always take the same
-// number of steps. Empty experts have no units. Every other warp waits for the first tile, so the path that
-// small experts take has no division.
+// number of steps. Empty experts have no units. Every other warp waits for the first tile, so the path to it
+// is kept short.
 #pragma once
-#include "gemm_layout.cuh"
+#include "gemm_widths.cuh"
 
-// One expert's units. Row tiles go in twos that share their weights. An odd row tile, or a short last one
-// that would leave its CTA waiting for the other, is paired with its neighbour along the columns instead.
-template <int TILE_ROWS, int TILE_BLOCKS> struct ExpertUnits {
-  static constexpr int kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
-  int rows, halves, tile_blocks, column_tiles, row_pairs, singles;
+// One expert's units in some columns. A GATED tile has two weight rows for each output column.
+template <int TILE_ROWS, bool GATED> struct ExpertUnits {
+  static constexpr bool kGated = GATED;
+  static constexpr u32 kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
+  int rows;
+  RowTiles<TILE_ROWS> row_tiles;
+  Columns paired, single;
 
-  DEVICE ExpertUnits(const Params& p, int rows) : rows(rows) {
-    halves = p.few_tiles && rows <= kSwappedRows ? 1 : 2;
-    tile_blocks = min(TILE_BLOCKS, halves);
-    column_tiles = tile_blocks == 2 ? ceil_div(p.columns, 2 * kBlock) : ceil_div(p.columns, kBlock);
-    row_pairs = (rows + TILE_ROWS / 2 - 1) / (2 * TILE_ROWS);
-    singles = ceil_div(rows, TILE_ROWS) - 2 * row_pairs;
-  }
+  DEVICE ExpertUnits(int rows, Columns usual, Columns of_short_singles)
+      : rows(rows), row_tiles(rows), paired(usual), single(row_tiles.short_single ? of_short_singles : usual) {}
 
-  DEVICE int size() const { return row_pairs * column_tiles + singles * ceil_div(column_tiles, 2); }
+  DEVICE u32 paired_units() const { return row_tiles.pairs * paired.tiles; }
+  DEVICE int size() const { return paired_units() + (row_tiles.tall_single | row_tiles.short_single) * ((single.tiles + 1) / 2); }
 
   // Fills in all of a tile but its expert and group; the row counts from the expert's first.
-  DEVICE Tile tile(int unit, int side) const {
+  DEVICE Tile tile(u32 unit, u32 side) const {
     Tile t;
-    int row_tile, column;
+    u32 row_tile, column;
     bool idle = false;
-    if (unit < row_pairs * column_tiles) {
-      const int first = unit / (kBand * column_tiles) * kBand, rest = unit - first * column_tiles;
-      const int height = min(kBand, row_pairs - first);
-      row_tile = 2 * (first + rest % height) + side;
+    const Columns columns = unit < paired_units() ? paired : single;
+    if (unit < paired_units()) {
+      const u32 first = row_tiles.pairs <= kBand ? 0 : unit / (kBand * paired.tiles) * kBand, rest = unit - first * paired.tiles;
+      const u32 height = min(kBand, row_tiles.pairs - first);
       column = rest / height;
+      row_tile = 2 * (first + rest - column * height) + side;
       t.shares_weights = true;
     } else {
-      const int rest = unit - row_pairs * column_tiles, left = singles == 2 ? rest & ~1 : 2 * rest;
-      row_tile = 2 * row_pairs + (singles == 2 ? rest & 1 : 0);
-      column = min(left + side, column_tiles - 1);
+      const u32 left = 2 * (unit - paired_units());
+      row_tile = 2 * row_tiles.pairs;
+      column = min(left + side, single.tiles - 1);
       idle = left + side > column;
-      t.shares_weights = left + 1 == column_tiles && halves == 2;
+      t.shares_weights = left + 1 == single.tiles;
     }
-    t.block = column * tile_blocks;
-    t.halves = halves;
+    t.width = columns.width;
+    t.column = columns.first + column * (GATED ? kBlock : t.width);
     t.row = row_tile * TILE_ROWS;
     t.rows = idle ? 0 : min(TILE_ROWS, rows - t.row);
+    const bool is_short = t.rows <= kShortRows && t.width % kBlock == 0;
+    t.kind = !is_short ? t.width : t.rows <= 16 ? 16 : t.rows <= 32 ? 32 : 64;
     t.weights_read_once = rows <= TILE_ROWS;
     return t;
   }
 };
 
-// Running sums over the lanes that stop growing at `limit`.
-DEVICE u32 scan_lanes(u32 value, u32 limit) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 before = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value = min(value + before, limit);
-  }
-  return value;
-}
-
 template <class Units> DEVICE void schedule_tiles(const Params& p) {
   constexpr int kAhead = 4;  // loads of 32 counts in flight: one latency covers most models
-  auto load_count = [&](int first) { return first + lane_index() < p.experts ? p.counts[first + lane_index()] : 0; };
+  auto load_count = [&](int first) {
+    return first + lane_index() >= p.runs ? 0 : p.counts ? p.counts[first + lane_index()] : p.capacity;
+  };
   int ahead[kAhead];
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) ahead[i] = load_count(32 * i);
 
+  const Columns full{0, p.column_tiles[Units::kGated ? kWidths - 1 : 0], kFullWidth};
+  Widths widths{{}, full, full, true};
+  if (!Units::kGated && p.runs <= 32 * kAhead) widths = choose_widths(p, ahead);
   TileQueue queue;
   await_cluster();
-  int unit = blockIdx.x / 2;  // the next one, counted from the first unit of these 32 experts
+  u32 unit = blockIdx.x / 2;  // the next one, counted from the first of those now being dealt
   u32 rows_before = 0;
-  for (int first = 0; first < p.experts; first += 32) {
+  for (int first = 0; first < p.runs; first += 32) {
+    const int lanes = min(p.runs - first, 32);
     // Counts are cut to the tensors, so that wrong ones never reach other memory.
     int rows = min(max(ahead[0], 0), p.capacity), start = 0;
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) ahead[i] = i + 1 < kAhead ? ahead[i + 1] : load_count(first + 32 * kAhead);
-    if (!p.masked) {
-      const u32 end = min(rows_before + scan_lanes(rows, p.capacity), u32(p.capacity));
+    if (!p.masked && !p.starts) {
+      const u32 end = min(rows_before + scan_lanes(rows, p.capacity, lanes), u32(p.capacity));
       const u32 previous_end = __shfl_up_sync(kAllLanes, end, 1);
       start = lane_index() ? previous_end : rows_before;
-      rows = end - start;
-      rows_before = __shfl_sync(kAllLanes, end, 31);
+      rows = lane_index() < lanes ? end - start : 0;
+      rows_before = __shfl_sync(kAllLanes, end, lanes - 1);
     }
-    const int units = Units(p, rows).size(), units_end = scan_lanes(units, ~0u);
-    const int total = __shfl_sync(kAllLanes, units_end, 31);
-    for (; unit < total; unit += gridDim.x / 2) {
-      const int owner = __popc(__ballot_sync(kAllLanes, units_end <= unit));
-      const Units expert(p, __shfl_sync(kAllLanes, rows, owner));
-      Tile tile = expert.tile(unit - __shfl_sync(kAllLanes, units_end - units, owner), blockIdx.x % 2);
-      tile.expert = first + owner;
-      tile.group = p.masked ? tile.expert : 0;
-      tile.row += __shfl_sync(kAllLanes, start, owner);
-      queue.push(tile);
+    const int run = first + lane_index();
+    int expert = run;
+    if (p.starts && run < p.runs) start = p.starts[run], expert = p.owners[run];
+    Columns usual = widths.leading.tiles ? widths.leading : widths.rest, of_short_singles = widths.of_short_singles;
+#pragma unroll 1
+    for (int passes = 1 + (widths.leading.tiles > 0); passes > 0; --passes, usual = widths.rest, of_short_singles.tiles = 0) {
+      // Each lane works out the tile as if it were its own expert's. That is quicker than finding the lane first.
+      const Units units(rows, usual, of_short_singles);
+      const u32 size = units.size(), end = scan_lanes(size, ~0u, lanes), total = __shfl_sync(kAllLanes, end, lanes - 1);
+      for (; unit < total; unit += gridDim.x / 2) {
+        const u32 own = unit - (end - size);
+        Tile tile = units.tile(own < size ? own : 0, blockIdx.x % 2);
+        tile.expert = expert, tile.group = p.masked ? run : 0, tile.row += start;
+        tile.has_spare_slab = !widths.any_short_singles || !of_short_singles.tiles;
+        queue.push(tile, own < size);
+      }
+      unit -= total;
     }
-    unit -= total;
   }
-  queue.push(Tile{0, 0, -1});
+  queue.push(Tile{});
 }

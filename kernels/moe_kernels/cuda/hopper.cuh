@@ -12,12 +12,19 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-  DEVICE void arrive_in(u32 cta) const {
-    asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
-                 ::"r"(address), "r"(cta) : "memory");
+  DEVICE u32 in_cta(u32 cta) const {
+    u32 there;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address), "r"(cta));
+    return there;
   }
   DEVICE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+  DEVICE bool has_passed(u32 parity) const {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(passed) : "r"(address), "r"(parity) : "memory");
+    return passed;
   }
   DEVICE void wait(u32 parity) const {
     asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%0], %1, 0x989680; @!p bra W;}"
@@ -25,23 +32,32 @@ struct Barrier {
   }
 };
 
+DEVICE void arrive_across_cluster(u32 barrier) { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+// True in one lane, always the same. Copies started under this need no loop over the lanes, as under `lane == 0`.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 // Relaxed, since a release would wait for the thread's global stores.
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 template <int THREADS> DEVICE void sync_threads_among() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// The normal policy is the hardware's default, as a constant. With `createpolicy`'s evict_normal, SMs that read the
+// same rows at the same time were up to 1.5 times slower.
 DEVICE u64 cache_policy(bool read_once) {
-  u64 first, normal;
+  u64 first;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
+  return read_once ? first : u64(1) << 60;
 }
 
-struct Box { int byte, row, group; };  // the corner of a copy, in a tensor map's coordinates
+struct Box { int byte, row, group; };  // the corner of a copy; in a map of floats, `byte` counts floats
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -51,24 +67,38 @@ DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier done, u64 po
                ::"r"(to), "l"(&map), "r"(done.address), "r"(box.byte), "r"(box.row), "r"(box.group), "l"(policy) : "memory");
 }
 
-DEVICE void load_box_for_pair(u32 to, const TensorMap& map, Box box, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-               ::"r"(to), "l"(&map), "r"(done.address), "r"(box.byte), "r"(box.row), "r"(box.group), "h"(u16(3)) : "memory");
+DEVICE void load_box_for_pair(u32 to, const TensorMap& map, Box box, Barrier done, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+               " [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+               ::"r"(to), "l"(&map), "r"(done.address), "r"(box.byte), "r"(box.row), "r"(box.group), "h"(u16(3)), "l"(policy)
+               : "memory");
+}
+
+DEVICE void prefetch_box(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group) : "memory");
 }
 
 DEVICE void store_box(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
                ::"l"(&map), "r"(from), "r"(box.byte), "r"(box.row), "r"(box.group) : "memory");
 }
+DEVICE void add_box(const TensorMap& map, Box box, u32 from) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;"
+               ::"l"(&map), "r"(from), "r"(box.byte), "r"(box.row), "r"(box.group), "l"(cache_policy(true)) : "memory");
+}
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once the copy engine has read the source of all but the last PENDING commits.
 template <int PENDING> DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void copy_float(u32 to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+// Predicated, since the loops around it are too short to afford a branch.
+DEVICE void copy_float_if(bool wanted, u32 to, const float* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}"
+               ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
 }
+
+DEVICE void await_float_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE float load_float(u32 address) {
   float value;
@@ -82,6 +112,22 @@ DEVICE float2 load_float2(u32 address) {
   return value;
 }
 
+DEVICE void load_float4(float* to, u32 address) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(address));
+}
+
+DEVICE float load_global(const float* at) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(at));
+  return value;
+}
+
+DEVICE void store_float(u32 address, float value) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory"); }
+
+DEVICE void store_float2(u32 address, float low, float high) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
+}
+
 DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
@@ -90,12 +136,18 @@ DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
 // Where the 16-byte chunk of a 128-byte row lies in a tile with the 128-byte swizzle.
 DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
-// Starts product = a @ b.T over one block of K. Both tiles have swizzled 128-byte rows.
-template <int R> DEVICE void start_product(float (&product)[R], u32 a, u32 b) {
-  auto descriptor = [](u32 address) { return u64(0x40000040u) << 32 | (address >> 4 & 0x3fff); };
+// Swizzled 128-byte rows as the tensor cores address them: in units of 16 bytes, within the CTA.
+struct Matrix {
+  u32 place;
+  DEVICE Matrix(const void* rows, u32 first_row) : place((u32(__cvta_generic_to_shared(rows)) >> 4 & 0x3fff) + first_row * 8) {}
+  DEVICE Matrix below(int rows) const { Matrix m = *this; m.place += rows * 8; return m; }
+};
+
+// Starts product = a @ b.T over the first BYTES of each row.
+template <int BYTES = kBlock, int R> DEVICE void start_product(float (&product)[R], Matrix a, Matrix b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int k = 0; k < 4; ++k) mma(product, descriptor(a) + 2 * k, descriptor(b) + 2 * k, k);
+  for (int k = 0; k < BYTES / 32; ++k) mma(product, a.place + 2 * k, b.place + 2 * k, k);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

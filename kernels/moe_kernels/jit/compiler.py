@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS
 from moe_kernels.jit import cache
 
 
@@ -26,22 +28,34 @@ class Program:
         return ["-arch=sm_90a", "-std=c++17", "-default-device", "-Xptxas=-v", *(f"-D{macro}" for macro in self.macros)]
 
 
-# All that is ever compiled: sizes, strides and element types are run-time values.
-PROGRAMS = {
+# What a layer runs. These are compiled together, so that no call inside an exchange waits for a compiler.
+LAYER_PROGRAMS = {
     "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false")),
     "swiglu": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false")),
     "swiglu_straddling": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=true")),
     "rows": Program("rows.cu"),
     "routing": Program("routing.cu"),
 }
+# All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
+PROGRAMS = {
+    **LAYER_PROGRAMS,
+    "skinny": Program("skinny.cu"),
+    "wgrad": Program("wgrad.cu"),
+    "runs": Program("runs.cu"),
+    **{
+        f"mqa_{heads}x{depth}{'_paged' * paged}": Program(
+            "mqa.cu", (f"HEADS={heads}", f"DEPTH={depth}", f"PAGED={paged}")
+        )
+        for heads, depth, paged in itertools.product(INDEXER_HEADS, INDEXER_DEPTHS, (0, 1))
+    },
+}
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a `cuda-bindings` call, which returns a status first."""
-    status, *values = result
-    if int(status):
-        raise RuntimeError(f"a CUDA call failed with {status.name}")
-    return values[0] if len(values) == 1 else tuple(values)
+    if int(result[0]):
+        raise RuntimeError(f"a CUDA call failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -65,11 +79,13 @@ def _mma_wrapper(n: int) -> str:
     count = n // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    swizzled = "0x40000040"  # a descriptor's upper half: the 128-byte swizzle, and 1024 bytes to the next eight rows
     return (
-        f"DEVICE void mma(float (&d)[{count}], u64 a, u64 b, int add) {{\n"
-        f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "\n'
-        f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, "\n'
-        f'    "%{count}, %{count + 1}, p, 1, 1;}}" : {operands} : "l"(a), "l"(b), "r"(add));\n}}\n'
+        f"DEVICE void mma(float (&d)[{count}], u32 a, u32 b, int add) {{\n"
+        f'  asm volatile("{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; "\n'
+        f'    "mov.b64 a, {{%{count}, {swizzled}}}; mov.b64 b, {{%{count + 1}, {swizzled}}}; "\n'
+        f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, p, 1, 1;}}"\n'
+        f'    : {operands} : "r"(a), "r"(b), "r"(add));\n}}\n'
     )
 
 
@@ -77,7 +93,7 @@ def _mma_wrapper(n: int) -> str:
 def _sources() -> dict[str, bytes]:
     folder = resources.files("moe_kernels") / "cuda"
     sources = {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
-    sources["wgmma.cuh"] = "".join(_mma_wrapper(n) for n in (16, 32, 64, 128)).encode()
+    sources["wgmma.cuh"] = "".join(_mma_wrapper(n) for n in (16, 32, 48, 64, 96, 112, 120, 128, 160, 192)).encode()
     return dict(sorted(sources.items()))
 
 

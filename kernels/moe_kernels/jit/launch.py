@@ -12,9 +12,10 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from moe_kernels.jit.compiler import PROGRAMS, cached_binary, checked
+from moe_kernels.jit.compiler import LAYER_PROGRAMS, cached_binary, checked
 
 VIEW = "Q3q"  # the struct format of View in common.cuh
+SHARED_BYTES = 227 * 1024  # all that an SM gives one CTA
 TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
 
 
@@ -32,22 +33,26 @@ def view(tensor: Tensor | None, in_bytes: bool = False) -> tuple[int, ...]:
 
 
 class Device:
-    """The kernels, loaded into one GPU. All are compiled at once, so that no later call waits for a compiler."""
+    """The kernels, loaded into one GPU. A layer's are compiled at once, and the others at their first launch."""
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.sm_count = torch.cuda.get_device_properties(index).multi_processor_count
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
-        with ThreadPoolExecutor(len(PROGRAMS)) as pool:
-            binaries = dict(zip(PROGRAMS, pool.map(cached_binary, PROGRAMS), strict=True))
+        self._context_id = int(self._context)
+        with ThreadPoolExecutor(len(LAYER_PROGRAMS)) as pool:
+            binaries = dict(zip(LAYER_PROGRAMS, pool.map(cached_binary, LAYER_PROGRAMS), strict=True))
         self._modules = {name: self._call(cu.cuModuleLoadData, binary) for name, binary in binaries.items()}
         self._function = functools.cache(self._find_function)
-        self._config = functools.lru_cache(1024)(self._make_config)
+        self._target = functools.lru_cache(1024)(self._make_target)
         self._encoded_map = functools.lru_cache(4096)(self._encode_map)
+
+    def sms(self, limit: int | None) -> int:
+        return min(self.sm_count, limit or self.sm_count)
 
     def _call(self, function: Any, *args: Any) -> Any:
         """A driver call in this device's context, whichever the calling thread has."""
-        if int(cu.cuCtxGetCurrent()[1]) == int(self._context):
+        if int(cu.cuCtxGetCurrent()[1]) == self._context_id:
             return checked(function(*args))
         checked(cu.cuCtxPushCurrent(self._context))
         try:
@@ -56,13 +61,15 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
+        if program not in self._modules:
+            self._modules[program] = self._call(cu.cuModuleLoadData, cached_binary(program))
         function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
         if shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         return function
 
-    def _make_config(self, ctas: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    def _make_target(self, program: str, kernel: str, ctas: int, threads: int, shared_bytes: int, stream: int) -> Any:
         overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
@@ -71,36 +78,45 @@ class Device:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
         config.attrs, config.numAttrs = [overlap], 1
-        return config
+        return config, self._function(program, kernel, shared_bytes)
 
     def launch(self, program: str, kernel: str, params: bytes, ctas: int, threads: int, shared_bytes: int = 0) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        config = self._config(ctas, threads, shared_bytes, stream)
+        config, function = self._target(program, kernel, ctas, threads, shared_bytes, stream)
         arguments = ctypes.c_char_p(params)  # read as an array of one pointer
-        self._call(
-            cu.cuLaunchKernelEx, config, self._function(program, kernel, shared_bytes), ctypes.addressof(arguments), 0
-        )
+        self._call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
 
-    def tensor_map(self, tensor: Tensor, box_rows: int) -> bytes:
-        """Describes an aligned 2-D or 3-D tensor as bytes, to be copied in swizzled boxes of `box_rows` x 128."""
-        return self._encoded_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box_rows)
+    def tensor_map(self, tensor: Tensor, box_rows: int, box_floats: int = 0) -> bytes:
+        """Describes an aligned 2-D or 3-D tensor as bytes, to be copied in swizzled boxes of `box_rows` x 128.
+
+        With `box_floats` it is described as FP32, in boxes that wide; only those of 128 bytes are swizzled.
+        """
+        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
+        return self._encoded_map(*layout, box_rows, box_floats)
 
     def _encode_map(
-        self, address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, box_rows: int
+        self,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        itemsize: int,
+        box_rows: int,
+        box_floats: int,
     ) -> bytes:
+        types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
         groups, rows, columns = (1, *shape)[-3:]
         group_stride = strides[0] if groups > 1 else strides[-2] * rows
         encoded = self._call(
             cu.cuTensorMapEncodeTiled,
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            types.CU_TENSOR_MAP_DATA_TYPE_FLOAT32 if box_floats else types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             3,
             address,
-            [cu.cuuint64_t(size) for size in (columns * itemsize, rows, groups)],
+            [cu.cuuint64_t(size) for size in (columns if box_floats else columns * itemsize, rows, groups)],
             [cu.cuuint64_t(stride * itemsize) for stride in (strides[-2], group_stride)],
-            [cu.cuuint32_t(size) for size in (128, box_rows, 1)],
+            [cu.cuuint32_t(size) for size in (box_floats or 128, box_rows, 1)],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if box_floats > 32 else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

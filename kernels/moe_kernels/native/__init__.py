@@ -1,16 +1,24 @@
 """Launchers of the CUDA kernels. The functions of the same names in `reference` say what each does."""
 
+from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
+from moe_kernels.native.mqa import mqa_logits
 from moe_kernels.native.routing import look_up, route, tick
 from moe_kernels.native.rows import combine_rows, quantize_blocks, spread_rows
+from moe_kernels.native.runs import find_runs
+from moe_kernels.native.wgrad import weight_gradient
 
 __all__ = [
     "combine_rows",
+    "dense_gemm",
+    "find_runs",
     "grouped_gemm",
     "grouped_swiglu",
     "look_up",
+    "mqa_logits",
     "quantize_blocks",
     "route",
     "spread_rows",
     "tick",
+    "weight_gradient",
 ]

@@ -1,14 +1,15 @@
 """Launches cuda/gemm.cu."""
 
 import struct
+from functools import partial
 
 from torch import Tensor
 
-from moe_kernels.formats import ROW_ALIGNMENT, GateUp, Quantized, blocks, has_aligned_rows, with_aligned_rows
-from moe_kernels.jit.launch import VIEW, loaded, view
+from moe_kernels import tiles
+from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, has_aligned_ends, with_aligned_rows
+from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
-_PARAMS = struct.Struct("128s" * 5 + VIEW * 6 + "Q8i24x")
-_SHARED_BYTES = 227 * 1024
+_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q11i5f40x")
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
@@ -17,25 +18,29 @@ def _launch(
     program: str,
     x: Quantized,
     halves: GateUp,
-    counts: Tensor,
+    counts: Tensor | Runs | None,
     out: Tensor,
     out_scales: Tensor | None = None,
     row_weights: Tensor | None = None,
-) -> None:
-    if not out.numel() or not len(counts):
-        return
+    max_sms: int | None = None,
+) -> Launch | None:
+    sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
+    runs = 1 if sizes is None else len(sizes)
+    if not out.numel() or not runs:
+        return None
     device = loaded(out.get_device())
     rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
-    second = first if halves.up is halves.gate else with_aligned_rows(halves.up[0])
-    out_aligned = has_aligned_rows(out) and out.shape[-1] * out.itemsize % ROW_ALIGNMENT == 0
-    ctas = device.sm_count // 2 * 2
-    busy_experts = min(len(counts), rows.shape[:-1].numel())  # at most
-    few_tiles = out_scales is None and busy_experts * blocks(out.shape[-1]) <= ctas
+    if out_scales is None:
+        weight_maps = [device.tensor_map(first, width // 2) for width in tiles.WIDTHS]
+    else:
+        second = with_aligned_rows(halves.up[0])
+        weight_maps = [device.tensor_map(half, _TILE_ROWS) for half in (first, second)]
+    out_aligned = has_aligned_ends(out)
+    ctas = device.sms(max_sms) // 2 * 2
     params = _PARAMS.pack(
         device.tensor_map(rows, _TILE_ROWS),
         device.tensor_map(rows, _SLAB_ROWS),
-        device.tensor_map(first, _TILE_ROWS),
-        device.tensor_map(second, _TILE_ROWS),
+        b"".join(weight_maps),
         device.tensor_map(out, _SLAB_ROWS) if out_aligned else b"",
         *view(x[1]),
         *view(halves.gate[1]),
@@ -43,24 +48,36 @@ def _launch(
         *view(out, in_bytes=True),
         *view(out_scales),
         *view(None if row_weights is None else row_weights.unsqueeze(-1)),
-        counts.data_ptr(),
-        len(counts),
+        *map(pointer, (sizes, starts, owners)),
+        runs,
         rows.shape[-2],
         rows.dim() == 3,
         out.shape[-1],
         blocks(rows.shape[-1]),
         halves.up_offset,
         out_aligned,
-        few_tiles,
+        *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
+        *tiles.tile_costs(blocks(rows.shape[-1])),
     )
-    device.launch(program, "grouped_gemm", params, ctas, _THREADS, _SHARED_BYTES)
+    launch = partial(device.launch, program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
+    launch()
+    return launch if rows is x[0] and first is halves.gate[0] else None
 
 
-def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor, batch_invariant: bool = False) -> None:
+def grouped_gemm(
+    x: Quantized,
+    weights: Quantized,
+    counts: Tensor | Runs | None,
+    out: Tensor,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> Launch | None:
     dense = out if out.stride(-1) == 1 else out.contiguous()
-    _launch("gemm", x, GateUp(weights, weights), counts, dense)
-    if dense is not out:
-        out.copy_(dense)
+    launch = _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
+    if dense is out:
+        return launch
+    out.copy_(dense)
+    return None
 
 
 def grouped_swiglu(

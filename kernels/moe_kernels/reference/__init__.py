@@ -1,16 +1,23 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
-from moe_kernels.reference.gemm import grouped_gemm, grouped_swiglu
+from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
+from moe_kernels.reference.mqa import mqa_logits
 from moe_kernels.reference.routing import look_up, route, tick
 from moe_kernels.reference.rows import combine_rows, quantize_blocks, spread_rows
+from moe_kernels.reference.runs import find_runs
+from moe_kernels.reference.wgrad import weight_gradient
 
 __all__ = [
     "combine_rows",
+    "dense_gemm",
+    "find_runs",
     "grouped_gemm",
     "grouped_swiglu",
     "look_up",
+    "mqa_logits",
     "quantize_blocks",
     "route",
     "spread_rows",
     "tick",
+    "weight_gradient",
 ]

@@ -1,10 +1,10 @@
-"""Grouped GEMMs, expert by expert. These read the counts on the host."""
+"""GEMMs, expert by expert. These read the counts on the host."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from moe_kernels.formats import GateUp, Quantized
+from moe_kernels.formats import GateUp, Quantized, Runs
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
 
 
@@ -37,11 +37,28 @@ class _LiveRows:
 
 
 @torch.no_grad()
-def grouped_gemm(x: Quantized, weights: Quantized, counts: Tensor, out: Tensor, batch_invariant: bool = False) -> None:
+def grouped_gemm(
+    x: Quantized,
+    weights: Quantized,
+    counts: Tensor | Runs,
+    out: Tensor,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> None:
     """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`."""
-    if out.numel() and len(counts):
+    if isinstance(counts, Runs):
+        for size, start, owner in zip(*(part.tolist() for part in counts), strict=True):
+            if size:
+                at = slice(start, start + size)
+                dense_gemm((x[0][at], x[1][at]), (weights[0][owner], weights[1][owner]), out[at])
+    elif out.numel() and len(counts):
         rows = _LiveRows(x, counts, batch_invariant)
         out[rows.index] = rows.times(weights).float().to(out.dtype)
+
+
+def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None:
+    """See `moe_kernels.dense_gemm`. No tensor is empty."""
+    grouped_gemm(x, (weights[0][None], weights[1][None]), torch.tensor([len(out)], device=out.device), out)
 
 
 @torch.no_grad()

@@ -1,0 +1,84 @@
+"""The real DeepGEMM, where one is installed. It is imported only when something needs it."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import threading
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+NAME = "deep_gemm"
+_ALIAS = "_real_deep_gemm"  # its name once ours has taken the real one
+
+_lock = threading.RLock()
+_module: ModuleType | None = None
+_displaced: list[ModuleSpec | None] = []  # after `displace`, where the real one lies
+_settings: dict[str, Any] = {}  # the last argument of each setter
+
+
+def displace() -> list[str]:
+    """Notes what `import deep_gemm` resolves to, before that changes. Returns its folders."""
+    global _module
+    with _lock:
+        _module = _module or sys.modules.get(NAME)
+        _displaced.append(spec := importlib.util.find_spec(NAME))
+        return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def _import() -> ModuleType:
+    if not _displaced:
+        return importlib.import_module(NAME)
+    found = _displaced[0]
+    spec = found and found.origin and importlib.util.spec_from_file_location(_ALIAS, found.origin)
+    if not spec or not spec.loader:
+        raise ModuleNotFoundError(f"No module named {NAME!r}")
+    module = sys.modules[_ALIAS] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[_ALIAS]
+        raise
+    return module
+
+
+def _apply_settings(module: ModuleType) -> None:
+    while _settings:
+        setter, value = _settings.popitem()
+        if hasattr(module, setter):
+            getattr(module, setter)(value)
+
+
+def share_setting(setter: str, value: Any) -> None:
+    """Passes a setting on, now or before the first call that the real one gets."""
+    with _lock:
+        _settings[setter] = value
+        if _module:
+            _apply_settings(_module)
+
+
+def attribute(path: str) -> Any:
+    """The real one's object at a dotted path."""
+    global _module
+    if path.endswith("__"):  # tools probe modules for these
+        raise AttributeError(path)
+    with _lock:
+        try:
+            _module = _module or _import()
+        except Exception as error:
+            cause = f"no real DeepGEMM can be imported to supply it ({error})"
+            raise AttributeError(f"moe_kernels.deep_gemm lacks {path}, and {cause}") from error
+        _apply_settings(_module)
+    return functools.reduce(getattr, path.split("."), _module)
+
+
+def forward(name: str, lacking: str, *args: Any, **options: Any) -> Any:
+    """Calls the real one's function, for arguments that ours cannot take."""
+    try:
+        function = attribute(name)
+    except AttributeError as error:
+        raise NotImplementedError(
+            f"{name} got {lacking}, which only a real DeepGEMM can take, and none has it"
+        ) from error
+    return function(*args, **options)

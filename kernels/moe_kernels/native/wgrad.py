@@ -1,0 +1,72 @@
+"""Launches cuda/wgrad.cu."""
+
+import struct
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moe_kernels import tiles
+from moe_kernels.formats import ROW_ALIGNMENT, Launch, Quantized, has_aligned_ends, round_up, with_aligned_rows
+from moe_kernels.jit.launch import SHARED_BYTES, VIEW, Device, loaded, pointer, view
+
+_PARAMS = struct.Struct("128s" * 4 + VIEW * 2 + "3Qq7i4x")  # all but the last field
+_SCRATCH = struct.Struct("Q56x")
+_SCRATCH_BYTES = 4 * 2 * 128  # a CTA's tensor maps
+_THREADS = 384
+_TILE_COLUMNS, _SLAB_ROWS, _STRIP_ROWS = 128, 16, 8
+
+
+def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
+    """The values where the copy engine can read them, and as a matrix of the operand's rows."""
+    values, scales = operand
+    if values.dim() == 2:
+        values = with_aligned_rows(values)
+        return values, values
+    if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
+        values = values.clone(memory_format=torch.contiguous_format)
+    return values, values.view(len(scales), -1)
+
+
+def _start(device: Device, kernel: str, params: bytes, ctas: int, scratch_on: torch.device | None) -> None:
+    scratch = torch.empty(ctas * _SCRATCH_BYTES, dtype=torch.uint8, device=scratch_on) if scratch_on else None
+    device.launch("wgrad", kernel, params + _SCRATCH.pack(pointer(scratch)), ctas, _THREADS, SHARED_BYTES)
+
+
+def weight_gradient(
+    a: Quantized, b: Quantized, sizes: Tensor | None, out: Tensor, accumulate: bool, max_sms: int | None = None
+) -> Launch | None:
+    if not has_aligned_ends(out):
+        n = out.shape[-1]
+        padded = out.new_empty((*out.shape[:-1], round_up(n, ROW_ALIGNMENT)))
+        if accumulate:
+            padded[..., :n] = out
+        weight_gradient(a, b, sizes, padded, accumulate, max_sms)
+        out.copy_(padded[..., :n])
+        return None
+    device = loaded(out.get_device())
+    (a_values, a_matrix), (b_values, b_matrix) = _readable(a), _readable(b)
+    ctas, groups = device.sms(max_sms) // 2 * 2, 1 if sizes is None else len(sizes)
+    width = tiles.choose_gradient_width(groups, len(a_matrix), len(b_matrix), ctas) if accumulate else _TILE_COLUMNS
+    floats = out.dtype == torch.float32
+    params = _PARAMS.pack(
+        device.tensor_map(a_matrix, _TILE_COLUMNS),
+        device.tensor_map(b_matrix, width),
+        device.tensor_map(out, _STRIP_ROWS, 32) if floats else device.tensor_map(out, _SLAB_ROWS),
+        device.tensor_map(out, _SLAB_ROWS, _TILE_COLUMNS) if accumulate else b"",
+        *view(a[1]),
+        *view(b[1]),
+        *map(pointer, (a_values, b_values, sizes)),
+        a_matrix.shape[1],
+        len(a_matrix),
+        len(b_matrix),
+        groups,
+        a[1].shape[1],
+        a_values.dim() == 1,
+        accumulate,
+        width,
+    )
+    kernel = f"{'fp32' if floats else 'bf16'}_{width}"
+    launch = partial(_start, device, kernel, params, ctas, None if sizes is None else out.device)
+    launch()
+    return launch if a_values is a[0] and b_values is b[0] else None

@@ -1,0 +1,29 @@
+"""Layouts whose experts start on multiples of a step, as runs of rows."""
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import Runs
+
+
+def find_runs(
+    layout: Tensor, by_ends: bool, step: int, experts: int, out: Tensor, clear_padding: bool, max_sms: int | None = None
+) -> Runs:
+    """The runs that cover the live rows of `out`, which is not empty. `clear_padding` zeroes all other rows.
+
+    `layout` holds each expert's end row, or each row's expert. A step of rows belongs to the expert of its first,
+    and its live rows end with that expert's last. Steps that follow each other may be joined into one run.
+    """
+    rows, entries = len(out), layout.tolist()
+    found = []
+    for start in range(0, rows, step):
+        if by_ends:
+            owner = next((expert for expert, end in enumerate(entries) if end > start), -1)
+            size = min(entries[owner], rows, start + step) - start if owner >= 0 else 0
+        else:
+            owner, ids = entries[start], entries[start : start + step]
+            size = len(ids) - ids[::-1].index(owner) if 0 <= owner < experts else 0
+        found.append((size, start, owner if size else 0))
+        if clear_padding:
+            out[start + size : start + step] = 0
+    return Runs(*torch.tensor(found, dtype=torch.int32, device=out.device).T)

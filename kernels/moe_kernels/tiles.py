@@ -1,0 +1,76 @@
+"""The choice of tiles. Plain arithmetic: it needs no GPU, and compiles nothing. Costs were fitted on an H100."""
+
+import functools
+from typing import NamedTuple
+
+from moe_kernels.formats import BLOCK, round_up
+
+WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of gemm.cu
+GRADIENT_WIDTHS = (128, 120, 112)  # columns in a tile of wgrad.cu
+# skinny.cu's kernels: a warpgroup's weight rows, and the blocks of K in a stage
+PRODUCTS = ((16, 4), (32, 4), (32, 2), (48, 2), (64, 2), (64, 1), (96, 1), (128, 1))
+
+_SKINNY_ROWS = 256  # at most
+_RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny.cu's
+_IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
+
+
+def tile_costs(k_blocks: int) -> tuple[float, ...]:
+    """The clocks that gemm.cu takes for a tile of each width, then for a short one. It picks widths by these."""
+    return tuple(k_blocks * block + 1500 for block in (1110, 845, 750, 660, 750))
+
+
+class Skinny(NamedTuple):
+    """A configuration of skinny.cu."""
+
+    rows: int  # in a tile
+    width: int  # weight rows in a tile
+    product: int  # weight rows of one warpgroup
+    blocks: int  # of K in a stage
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.blocks * (self.rows + self.width) * BLOCK
+
+    def stages(self, m: int) -> int:
+        """Enough to keep memory busy. With more in flight it serves the SMs unevenly, and the last ends later."""
+        own_bytes = self.blocks * self.width * BLOCK // -(-m // self.rows)  # row tiles share their weights
+        wanted = max(-(-_IN_FLIGHT // own_bytes), 3 if self.blocks == 1 else 2)
+        return min(wanted, _MOST_STAGES, _RING_BYTES // self.stage_bytes)
+
+    def grid(self, m: int, n: int) -> tuple[int, int]:
+        return -(-m // self.rows), -(-n // self.width)
+
+
+def skinny_choices(m: int) -> list[Skinny]:
+    short, tall = (round_up(-(-m // -(-m // most)), 8) for most in (64, 128))
+    choices = [Skinny(short, groups * n, n, blocks) for n, blocks in PRODUCTS for groups in (1, 2) if groups * n < 256]
+    choices += [Skinny(tall, n, n, blocks) for n, blocks in PRODUCTS if tall > 64]
+    return [tile for tile in choices if 3 * tile.stage_bytes <= _RING_BYTES]
+
+
+@functools.lru_cache(4096)
+def choose_dense(m: int, n: int, sms: int) -> Skinny | None:
+    """The tiles for m rows times n weight rows. None leaves the choice to gemm.cu."""
+    if m > _SKINNY_ROWS:
+        return None
+
+    def clocks(tile: Skinny) -> float:
+        """Of the busiest SM for one block of K."""
+        row_tiles, column_tiles = tile.grid(m, n)
+        groups = 2 if tile.rows > 64 else tile.width // tile.product
+        shared_memory = 1.5 * (tile.rows + tile.width + groups * (64 + tile.product))
+        one_warpgroup = 3 * tile.product + 300 / tile.blocks
+        return -(-row_tiles * column_tiles // sms) * (max(shared_memory, one_warpgroup) + 100)
+
+    return min(skinny_choices(m), key=clocks)
+
+
+def choose_gradient_width(groups: int, m: int, n: int, sms: int) -> int:
+    """The columns in a tile of wgrad.cu with which the last pair of CTAs ends first. A pair has 256 rows."""
+
+    def cost(width: int) -> int:
+        units = groups * -(-m // 256) * -(-n // (2 * width))
+        return -(-units // (sms // 2)) * (width + 30)
+
+    return min(GRADIENT_WIDTHS, key=cost)

@@ -1,0 +1,43 @@
+"""One measurement's rivals and its check, and the pieces that all inputs are made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import BLOCK, FP8, ROW_ALIGNMENT, Quantized, blocks, round_up
+
+OURS = "moe-runtime"
+
+
+@dataclass
+class Trial:
+    rivals: dict[str, Callable[[], Tensor]]  # a peer's settings are named "peer/setting"
+    error: Callable[[Tensor], float]  # of a rival's result, as relative L2
+    tolerance: float
+    flops: int
+    bytes: int  # each input read once and each output written once
+    reset: Callable[[], Any] = lambda: None  # before each rival's check
+
+
+def random_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    values = torch.empty(shape, device=device, dtype=FP8)
+    for part in values.view(-1).split(1 << 26):
+        part.copy_((torch.randn(len(part), device=device) * 140).clamp_(-448, 448))
+    return values
+
+
+def random_fp8(shape: tuple[int, ...], device: torch.device, weights: bool = False) -> Quantized:
+    """Normal values with uneven scales. Weights keep a row's variance; rows' scales are column-major, as peers need."""
+    *lead, rows, depth = shape
+    values = random_values(shape, device)
+    if weights:
+        return values, (0.5 + torch.rand(*lead, blocks(rows), depth // BLOCK, device=device)) / 140 / depth**0.5
+    scales = (0.5 + torch.rand(*lead, depth // BLOCK, round_up(rows, ROW_ALIGNMENT // 4), device=device)) / 140
+    return values, scales.mT[..., :rows, :]
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    return float((got.float() - want).norm() / want.norm())

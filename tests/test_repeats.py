@@ -1,0 +1,69 @@
+"""A repeated call reuses its launch. That must never make it stale, or let a wrong argument pass."""
+
+import weakref
+
+import pytest
+import torch
+
+from helpers import CUDA, numbers, random_fp8, strided
+from kernel_checks import close
+from moe_kernels import dense_gemm, grouped_gemm, grouped_weight_gradient, weight_gradient
+from moe_runtime.bench.timing import host_microseconds
+
+pytestmark = pytest.mark.gpu
+
+
+def calls():
+    """Each GEMM with its operands, the rows in a block of the second's scales, and any counts."""
+    x = random_fp8(128, 256, device=CUDA)
+    by_block, by_row = random_fp8(256, 256, block_rows=128, device=CUDA), random_fp8(256, 256, device=CUDA)
+    rows, depth = (torch.tensor([size], dtype=torch.int32, device=CUDA) for size in (128, 256))
+    return [
+        (dense_gemm, x, by_block, 128, []),
+        (grouped_gemm, x, (by_block[0][None], by_block[1][None]), 128, [rows]),
+        (weight_gradient, x, by_row, 1, []),
+        (grouped_weight_gradient, x, by_row, 1, [depth]),
+    ]
+
+
+@pytest.mark.parametrize("arrange", [torch.clone, strided])
+@pytest.mark.parametrize("own_out", [False, True])
+def test_new_contents_are_read(arrange, own_out):
+    for gemm, x, weights, block_rows, counts in calls():
+        x = tuple(map(arrange, x))
+        out = arrange(gemm(x, weights, *counts)) if own_out else None
+        for _ in range(4):
+            x[0].copy_(random_fp8(128, 256, device=CUDA)[0])
+            want = numbers(x) @ numbers(weights, block_rows).squeeze().T
+            assert close(gemm(x, weights, *counts, out).squeeze(), want, 4e-3)
+
+
+def test_converted_counts_are_read_anew():
+    for gemm, x, weights, _, counts in calls()[1::2]:
+        counts = counts[0].long()
+        out = gemm(x, weights, counts)
+        assert not gemm(x, weights, counts.zero_(), out.zero_()).any()
+
+
+def test_another_view_of_the_same_memory_is_checked():
+    for gemm, x, weights, _, counts in calls():
+        out = gemm(x, weights, *counts)
+        with pytest.raises(TypeError, match=r"has dtype torch\.uint8"):
+            gemm((x[0].view(torch.uint8), x[1]), weights, *counts, out)
+        with pytest.raises(ValueError, match="out has shape"):
+            gemm(x, weights, *counts, out[..., :8])
+
+
+def test_no_tensor_is_kept_alive():
+    gemm, x, weights, _, _ = calls()[0]
+    alive = [weakref.ref(tensor) for tensor in (*x, *weights, gemm(x, weights))]
+    del x, weights
+    assert not any(reference() is not None for reference in alive)
+
+
+def test_a_repeat_is_much_quicker_than_a_checked_call():
+    for gemm, x, weights, _, counts in calls():
+        out = gemm(x, weights, *counts)
+        repeat, checked = (host_microseconds(lambda: gemm(rows, weights, *counts, out)) for rows in (x, list(x)))  # noqa: B023
+        print(f"{gemm.__name__}: {repeat:.1f} us repeated, {checked:.1f} us checked")
+        assert repeat < 0.7 * checked
