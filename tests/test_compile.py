@@ -1,4 +1,4 @@
-"""NVRTC and the compile cache. Only the last test needs a GPU."""
+"""NVRTC and the compile cache. Only the last tests need a GPU."""
 
 import os
 import re
@@ -115,6 +115,24 @@ compiler.compile_program = None
 for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
     call(*shape)
 """
+
+
+FIRST_CALLS_IN_A_GRAPH = """
+import torch
+from moe_kernels import dense_gemm, weight_gradient
+
+ones = torch.ones(128, 128, device="cuda").to(torch.float8_e4m3fn), torch.ones(128, 1, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    outs = dense_gemm(ones, (ones[0], ones[1][:1])), weight_gradient(ones, ones)
+graph.replay()
+print(*(out.unique().item() for out in outs))
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_compile_and_load_while_a_graph_is_captured():
+    assert python(FIRST_CALLS_IN_A_GRAPH).split() == ["128.0", "128.0"]
 
 
 @pytest.mark.gpu

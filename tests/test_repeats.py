@@ -7,7 +7,7 @@ import torch
 
 from helpers import CUDA, numbers, random_fp8, strided
 from kernel_checks import close
-from moe_kernels import dense_gemm, grouped_gemm, grouped_weight_gradient, weight_gradient
+from moe_kernels import deep_gemm, dense_gemm, grouped_gemm, grouped_weight_gradient, weight_gradient
 from moe_runtime.bench.timing import host_microseconds
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +52,14 @@ def test_another_view_of_the_same_memory_is_checked():
             gemm((x[0].view(torch.uint8), x[1]), weights, *counts, out)
         with pytest.raises(ValueError, match="out has shape"):
             gemm(x, weights, *counts, out[..., :8])
+
+
+def test_a_padded_layout_is_read_anew():
+    x, weights = random_fp8(128, 256, device=CUDA), random_fp8(2, 64, 256, block_rows=128, device=CUDA)
+    out, ids = torch.empty(128, 64, dtype=torch.bfloat16, device=CUDA), torch.empty(128, dtype=torch.int32, device=CUDA)
+    for expert in 0, 1, 0, 1:
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, weights, out, ids.fill_(expert))
+        assert close(out, numbers(x) @ numbers(weights, 128)[expert].T, 4e-3)
 
 
 def test_no_tensor_is_kept_alive():

@@ -84,6 +84,17 @@ def test_wrong_sizes_on_the_device_are_cut_to_the_tensors(flat):
     assert close(out[1], left @ right.T, 1e-3) and not out[::2].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("flat", [False, True])
+def test_operands_and_an_output_past_2_to_the_31_elements(flat):
+    (a, left), (b, right) = ((pair, numbers(pair)) for pair in (random_fp8(r, 4096, device=CUDA) for r in (7168, 4096)))
+    a, b = (((v.flatten() if flat else v).view(torch.uint8).tile(80).view(v.dtype), s.tile(80)) for v, s in (a, b))
+    out = grouped_weight_gradient(a, b, torch.full((80,), 4096, device=CUDA))
+    assert min(out.numel(), a[0].numel()) > 2**31 and close(out[0], left @ right.T, 1e-3)
+    assert all(torch.equal(out[0], other) for other in out)
+
+
 FLAT = k_grouped(4, [16, 16], True, "cpu")[0]
 
 

@@ -1,10 +1,11 @@
 """The grouped GEMM for rows whose experts start on multiples of a step, with padding between them."""
 
+import torch
 from torch import Tensor
 
-from moe_kernels import checks
+from moe_kernels import checks, repeats
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import BLOCK, INTEGERS, Quantized, round_up
+from moe_kernels.formats import BLOCK, INTEGERS, Quantized, Runs, round_up
 
 
 def _check_layout(layout: Tensor, by_ends: bool, step: int, experts: int, rows: int) -> None:
@@ -39,6 +40,10 @@ def padded_gemm(
 
     `layout` is each row's expert, with -1 for the padding after an expert's rows; or `by_ends`, each expert's end row.
     """
+    table = out.new_empty((3, -(-len(out) // step) if out.dim() else 0), dtype=torch.int32)
+    key = repeats.key_of(("padded_gemm", by_ends, step, clear_padding, max_sms), x, weights, layout, table)
+    if repeats.replay(key, out) is not None:
+        return
     x = checks.check_quantized("x", x, ("R", "K"))
     (rows, depth), device = x[0].shape, x[0].device
     weights = checks.check_quantized("weights", weights, ("E", "N", depth), block_rows=BLOCK, device=device)
@@ -49,6 +54,12 @@ def padded_gemm(
     if not (out.numel() and depth and experts):
         out.zero_()
         return
-    kernels = kernels_for(device)
-    runs = kernels.find_runs(checks.as_int32(layout), by_ends, step, experts, out, clear_padding, max_sms)
-    kernels.grouped_gemm(x, weights, runs, out, max_sms=max_sms)
+    kernels, runs, checked = kernels_for(device), Runs(*table), checks.as_int32(layout)
+    first = kernels.find_runs(checked, by_ends, step, experts, runs, out, clear_padding, max_sms)
+    second = kernels.grouped_gemm(x, weights, runs, out, max_sms=max_sms)
+
+    def both() -> None:
+        first()
+        second()
+
+    repeats.remember(key, both if first and second and checked is layout else None, out, allocated=False)

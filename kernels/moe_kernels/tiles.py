@@ -17,7 +17,7 @@ _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
 
 def tile_costs(k_blocks: int) -> tuple[float, ...]:
     """The clocks that gemm.cu takes for a tile of each width, then for a short one. It picks widths by these."""
-    return tuple(k_blocks * block + 1500 for block in (1110, 845, 750, 660, 750))
+    return tuple(k_blocks * block + 2200 for block in (1090, 850, 760, 690, 750))
 
 
 class Skinny(NamedTuple):

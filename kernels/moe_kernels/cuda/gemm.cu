@@ -24,16 +24,18 @@ template <class Accumulator> DEVICE void multiply_tiles(const Params& p, Pipelin
 #pragma unroll 1
   do {
     acc.start(queue.front());
-    // A tall tile waits for the next block while the tensor cores work. A short one is bound by memory, and would
-    // only free its stage later.
-    if (Accumulator::kTall) stage.await_full();
+    // A tall tile waits for the next block, and loads its scales, while the tensor cores work. A short one is bound
+    // by memory, and would only free its stage later.
+    if (Accumulator::kTall) stage.await_full(), acc.load_scales(stage, warp);
 #pragma unroll 1
     for (int left = p.k_blocks; left > kStoresEarly; --left) {
       Pipeline next = stage;
-      if (!Accumulator::kTall) stage.await_full();
+      if (!Accumulator::kTall) stage.await_full(), acc.load_scales(stage, warp);
       acc.add_block(p, stage, warp, [&] {
         next.advance();
-        if (Accumulator::kTall && (kStoresEarly || left > 1)) next.await_full();
+        if (!Accumulator::kTall) return;
+        if (kStoresEarly || left > 1) next.await_full();
+        acc.load_scales(next, warp);  // after the last block, unused
       });
       stage = next;
     }

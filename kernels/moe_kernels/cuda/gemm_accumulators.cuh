@@ -4,13 +4,15 @@
 #include "gemm_layout.cuh"
 #include "product.cuh"
 
-// Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in a Product's order.
+// Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in the order of product.cuh.
 // The two warpgroups have 64 rows each or, in a SHORT tile, the same rows and half of the weight rows each.
 template <int N, int PARTS, bool SHORT = false> struct Wide {
   static constexpr int kParts = PARTS;
   static constexpr bool kTall = !SHORT;
   float sum[PARTS][N / 2] = {};
   u32 offset;  // of the tile's first weight row in its block of scales
+  float top, bottom;  // the scales of this lane's two rows
+  WeightScales<N> weights[PARTS];
 
   static DEVICE int first_row(u32 warp) { return (SHORT ? warp % 4 : warp) * kSlabRows; }
   static DEVICE int first_column(u32 warp, int part) { return (SHORT ? warp / 4 : part) * N; }
@@ -23,21 +25,26 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
     for (int i = 0; i < N / 2; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(sum[part][i]));
   }
 
-  // `meanwhile` runs while the tensor cores work on the last part.
-  template <class Work> DEVICE void add_block(const Params&, const Pipeline& stage, u32 warp, Work meanwhile) {
+  DEVICE void load_scales(const Pipeline& stage, u32 warp) {
     const int row = first_row(warp) + lane_index() / 4;
-    const float top = load_float(stage.x_scale(row)), bottom = load_float(stage.x_scale(row + 8));
+    top = load_float(stage.x_scale(row)), bottom = load_float(stage.x_scale(row + 8));
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) weights[part].load(stage.w_scale(0), offset + first_column(warp, part));
+  }
+
+  // Needs the block's scales loaded. `meanwhile` runs while the tensor cores work on the last part, and may load the next.
+  template <class Work> DEVICE void add_block(const Params&, const Pipeline& stage, u32 warp, Work meanwhile) {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {  // in turn: the registers hold one product beside the sums
       const int column = first_column(warp, part);
-      Product<N> product;
-      product.load_scales(stage.w_scale(0), offset + column);
-      start_product(product.values, stage.x_matrix(SHORT ? 0 : warp / 4 * 64), stage.w_matrix(column));
-      const auto scales = product.scales(top, bottom, offset + column);
+      float product[N / 2];
+      start_product(product, stage.x_matrix(SHORT ? 0 : warp / 4 * 64), stage.w_matrix(column));
+      auto scales = weights[part].times(top, bottom, offset + column);
+      for (auto& run : scales.of) asm volatile("" : "+f"(run[0]), "+f"(run[1]));  // now, not among the sums
       if (part == PARTS - 1) meanwhile();
-      finish_product(product.values);
+      finish_product(product);
       if (part == PARTS - 1) stage.release_in_pair();
-      product.add_to(sum[part], scales);
+      scales.add(product, sum[part]);
     }
   }
 };
@@ -53,6 +60,7 @@ template <int ROWS, bool STRADDLES> struct Swapped {
   static DEVICE int column_of(int i, u32 warp) { return warp * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
 
   DEVICE void start(const Tile&) {}
+  DEVICE void load_scales(const Pipeline&, u32) {}  // add_block does
 
   template <class Work> DEVICE void add_block(const Params& p, const Pipeline& stage, u32 warp, Work meanwhile) {
     float product[2][kValues], w[2][2];
@@ -66,7 +74,8 @@ template <int ROWS, bool STRADDLES> struct Swapped {
       w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + column_of(2 * r, warp)) / kBlock)) : both.y;
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) start_product(product[half], stage.w_matrix(half * kBlock + warp / 4 * 64), stage.x_matrix(0));
+    for (int half = 0; half < 2; ++half)
+      start_product(product[half], stage.w_matrix(half * kBlock + warp / 4 * 64), stage.x_matrix(0));
     meanwhile();
     finish_product(product[0]);
     finish_product(product[1]);

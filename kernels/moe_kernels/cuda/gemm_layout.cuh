@@ -66,7 +66,9 @@ struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
   u32 pair_empty;  // the first empty barrier of the CTA that this lane tells
 
   // The shuffle keeps the address in a register, where the compiler would compute it anew between the sums.
-  DEVICE void connect_pair() { pair_empty = __shfl_sync(kAllLanes, barrier(barriers().empty, 0).in_cta(lane_index() % 2), lane_index()); }
+  DEVICE void connect_pair() {
+    pair_empty = __shfl_sync(kAllLanes, barrier(barriers().empty, 0).in_cta(lane_index() % 2), lane_index());
+  }
   DEVICE void release_in_pair() const { if (lane_index() < 2) arrive_across_cluster(pair_empty + slot * sizeof(u64)); }
   DEVICE u32 x(int row = 0) const { return address_in(shared().operands, slot) + row * kBlock; }
   DEVICE u32 w(int row) const { return x(kTileRows + row); }

@@ -64,7 +64,8 @@ template <int COUNTS> DEVICE Widths choose_widths(const Params& p, const int (&c
   const float rounds = ceil_div(units_of(a_tiles) + units_of(b_tiles) + short_units, at_once);
   // Over many rounds every pair gets its share of the short tiles.
   const float short_rounds = rounds > 3 ? short_units * reciprocal(at_once) : 0;
-  const float cost = a_rounds * a_cost + (rounds - a_rounds) * b_cost + short_rounds * (p.short_tile_cost - (a_tiles ? a_cost : b_cost));
+  const float cost = a_rounds * a_cost + (rounds - a_rounds) * b_cost +
+                     short_rounds * (p.short_tile_cost - (a_tiles ? a_cost : b_cost));
   const u32 best = 31 - __reduce_min_sync(kAllLanes, __float_as_uint(cost) / 32 * 32 + 31 - lane_index()) % 32;
   auto of_best = [&](float value) { return u32(__shfl_sync(kAllLanes, value, best)); };
   return {{0, of_best(a_tiles), of_best(a_width)}, {of_best(a_tiles * a_width), of_best(b_tiles), of_best(b_width)}, full, small > 0};

@@ -32,7 +32,9 @@ struct Barrier {
   }
 };
 
-DEVICE void arrive_across_cluster(u32 barrier) { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void arrive_across_cluster(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
 
 // True in one lane, always the same. Copies started under this need no loop over the lanes, as under `lane == 0`.
 DEVICE bool elected() {

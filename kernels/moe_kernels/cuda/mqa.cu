@@ -43,7 +43,8 @@ DEVICE void load_queries(const Params& p, const TileQueue& queue, Item item) {
   }
 #pragma unroll 1
   for (int i = lane_index(); i < min(kTileQueries, p.queries - item.query) * HEADS; i += 32)
-    copy_float_if(true, address_in(shared().weights, queue.slot) + i * 4, p.weights.at(item.sequence, item.query + i / HEADS, i % HEADS));
+    copy_float_if(true, address_in(shared().weights, queue.slot) + i * 4,
+                  p.weights.at(item.sequence, item.query + i / HEADS, i % HEADS));
   queue.full().arrive_after_copies();
 }
 
@@ -81,7 +82,8 @@ DEVICE void store_if(bool wanted, float* at, float value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(u32(wanted)), "l"(at), "f"(value));
 }
 DEVICE void store_if(bool wanted, u16* at, float value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(u32(wanted)), "l"(at), "h"(u16(pack_bf16(value, 0.f))));
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}"
+               ::"r"(u32(wanted)), "l"(at), "h"(u16(pack_bf16(value, 0.f))));
 }
 
 template <class Logit> DEVICE void fill_columns(Logit* at, int count) {
@@ -148,7 +150,8 @@ template <class Logit> DEVICE void multiply(const Params& p, u32 warp) {
       const int query = set * kProductQueries + 2 * store + lane_index() / 2 % 2, key = tile.first_page * kPageKeys + own_key;
       const Range range = tile.ranges[query];
       const int first = (range.start - key + kPageKeys - 1) >> 6, end = (range.end - key + kPageKeys - 1) >> 6;
-      return Target{p.out.at(0, tile.row + query) + i64(key - (p.relative ? range.start : 0)) * i64(sizeof(Logit)), first, u32(end - first)};
+      const i64 column = key - (p.relative ? range.start : 0);
+      return Target{p.out.at(0, tile.row + query) + column * i64(sizeof(Logit)), first, u32(end - first)};
     };
     Target target = target_of(0);
     asm("" : "+l"(target.at));  // or it is computed anew for each page
@@ -167,7 +170,8 @@ template <class Logit> DEVICE void multiply(const Params& p, u32 warp) {
       for (int i = 0; i < 64; ++i) {
         float& sum = sums[i / (HEADS / 2) * 2 + i / 2 % 2];
         const float weight = weights[i / 4 * 2 + i % 2];
-        sum = i % (HEADS / 2) == (i & 2) ? __fmul_rn(doubled_relu(product[i]), weight) : __fmaf_rn(doubled_relu(product[i]), weight, sum);
+        const float score = doubled_relu(product[i]);
+        sum = i % (HEADS / 2) == (i & 2) ? __fmul_rn(score, weight) : __fmaf_rn(score, weight, sum);
       }
 #pragma unroll
       for (int s = 0; s < kStores; ++s) {

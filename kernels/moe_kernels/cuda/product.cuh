@@ -1,35 +1,40 @@
-// One block of K of 64 rows times N weight rows, with 1x128 scales on the rows and 128x128 on the weights.
+// Scales one block of K of 64 rows times N weight rows, with 1x128 scales on the rows and 128x128 on the weights.
+//
+// A lane's value i is row lane / 4 + 8 * (i / 2 % 2) of its warp's 16, and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// The first weight row is a multiple of N past the start of a block of scales, so the N rows lie in one block or two.
 #pragma once
 #include "pipeline.cuh"
 
-// values[i] is row lane / 4 + 8 * (i / 2 % 2) of the warp's 16 and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-// The first weight row is a multiple of N, so the N rows lie in one block of scales or in two.
-template <int N> struct Product {
-  static constexpr int kRun = N & -N;  // columns that always share a scale
-  static constexpr int kBlocks = kRun == N ? 1 : 2;
-  float values[N / 2], w[kBlocks];
+template <int N> constexpr int kRunOf = N & -N;  // columns that always share a scale
 
-  // `offset` is the first weight row's distance from the start of the block whose scale is at `w_scales`.
-  DEVICE void load_scales(u32 w_scales, u32 offset) {
+// Every accumulator adds (x scale * w scale) * product with these roundings, so a row's bits never depend on its tile.
+template <int N> struct ProductScales {
+  float of[N / kRunOf<N>][2];  // for each run of columns, the lane's two rows
+
+  DEVICE void add(const float (&product)[N / 2], float (&sum)[N / 2]) const {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) w[b] = load_float(w_scales + (offset / kBlock + b) * 4);
+    for (int i = 0; i < N / 2; ++i) sum[i] = __fmaf_rn(of[2 * i / kRunOf<N>][i / 2 % 2], product[i], sum[i]);
+  }
+};
+
+// `offset` is the first weight row's distance from the start of the tile's first block of scales.
+template <int N> struct WeightScales {
+  static constexpr int kRun = kRunOf<N>, kBlocks = kRun == N ? 1 : 2;
+  float of[kBlocks];
+
+  DEVICE void load(u32 of_tile, u32 offset) {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) of[b] = load_float(of_tile + (offset / kBlock + b) * 4);
   }
 
-  // Every accumulator adds (x scale * w scale) * product with these roundings, so a row's bits never depend on its tile.
-  struct Scales { float of[N / kRun][2]; };
-  DEVICE Scales scales(float top, float bottom, u32 offset) const {
-    Scales s;
+  DEVICE ProductScales<N> times(float top, float bottom, u32 offset) const {
+    ProductScales<N> scales;
 #pragma unroll
     for (int run = 0; run < N / kRun; ++run) {
       const bool first = run == 0 || (run * kRun < kBlock && offset % kBlock + run * kRun < kBlock);
-      const float weight = first ? w[0] : w[kBlocks - 1];
-      s.of[run][0] = __fmul_rn(top, weight), s.of[run][1] = __fmul_rn(bottom, weight);
+      const float weight = first ? of[0] : of[kBlocks - 1];
+      scales.of[run][0] = __fmul_rn(top, weight), scales.of[run][1] = __fmul_rn(bottom, weight);
     }
-    return s;
-  }
-
-  DEVICE void add_to(float (&sum)[N / 2], const Scales& s) const {
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) sum[i] = __fmaf_rn(s.of[2 * i / kRun][i / 2 % 2], values[i], sum[i]);
+    return scales;
   }
 };

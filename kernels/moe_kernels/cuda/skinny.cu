@@ -1,7 +1,7 @@
 // The dense FP8 GEMM for few rows, where reading the weights and starting up take all the time.
 //
-// Tiles are as narrow as it takes to occupy the SMs, and the ring has as many stages as fit. The host chooses both
-// (tiles.py), so no warp waits for a scheduler or for another CTA. K is never split: a row has gemm.cu's bits.
+// Tiles are as narrow as it takes to occupy the SMs, and the ring as deep as keeps memory busy. The host chooses
+// both (tiles.py), so no warp waits for a scheduler or another CTA. K is never split: a row has gemm.cu's bits.
 #include "product.cuh"
 #include "slabs.cuh"
 
@@ -20,7 +20,7 @@ constexpr int kMathWarps = 8, kScaleThreads = 64;
 constexpr int kChunk = 8;  // blocks of K whose scales travel together
 
 struct Shared {
-  u8 ring[180 * 1024];  // mirrors tiles.RING_BYTES
+  u8 ring[180 * 1024];  // mirrors tiles._RING_BYTES
   // A product reads 64 rows however few a stage has. What it finds past them reaches only results that are never stored.
   u8 staging[2][kMathWarps][kSlabBytes];
   struct { float x[128], w[4]; } scales[3][kChunk];
@@ -82,12 +82,14 @@ DEVICE void load_scales(const Params& p, int thread) {
 #pragma unroll 1
     for (int first = 0; first < p.k_blocks; first += kChunk, chunk.advance()) {
       chunk.await_empty();
-      copy_float_if(w_index < 3 && first + w_block < p.k_blocks, chunk.w(w_block, w_index), p.w_scales.at(0, w_row, first + w_block));
+      copy_float_if(w_index < 3 && first + w_block < p.k_blocks,
+                    chunk.w(w_block, w_index), p.w_scales.at(0, w_row, first + w_block));
 #pragma unroll 1
       for (int own = thread; own < rows; own += kScaleThreads) {
         const float* x = p.x_scales.at(0, row + own, first);
 #pragma unroll
-        for (int b = 0; b < kChunk; ++b) copy_float_if(first + b < p.k_blocks, chunk.x(b, own), x + b * p.x_scales.column_stride);
+        for (int b = 0; b < kChunk; ++b)
+          copy_float_if(first + b < p.k_blocks, chunk.x(b, own), x + b * p.x_scales.column_stride);
       }
       chunk.full().arrive_after_copies();
     }
@@ -106,11 +108,13 @@ template <int N, int BLOCKS> DEVICE void multiply(const Params& p, u32 warp) {
     bool ready = false;
 #pragma unroll 1
     for (u32 first = 0; first < p.k_blocks; first += BLOCKS) {
-      Product<N> products[BLOCKS];
-      float top[BLOCKS], bottom[BLOCKS];
+      WeightScales<N> weights[BLOCKS];
+      float products[BLOCKS][N / 2], top[BLOCKS], bottom[BLOCKS];
       if (!ready) stage.await_full();
       const Pipeline<BLOCKS> used = stage;
-      auto start = [&](int b) { start_product(products[b].values, used.matrix(b, own_row & 64), used.matrix(b, p.tile_rows + own_column)); };
+      auto start = [&](int b) {
+        start_product(products[b], used.matrix(b, own_row & 64), used.matrix(b, p.tile_rows + own_column));
+      };
       start(0);  // the scales load behind it
       const u32 in_chunk = first % kChunk;
       if (in_chunk == 0) chunk.await_full();
@@ -118,22 +122,22 @@ template <int N, int BLOCKS> DEVICE void multiply(const Params& p, u32 warp) {
       for (int b = 0; b < BLOCKS; ++b) {
         const u32 x_scale = chunk.x(in_chunk + b, own_row + lane_index() / 4);
         top[b] = load_float(x_scale), bottom[b] = load_float(x_scale + 8 * 4);
-        products[b].load_scales(chunk.w(in_chunk + b, 0), offset);
+        weights[b].load(chunk.w(in_chunk + b, 0), offset);
       }
       stage.advance();
       ready = stage.full().has_passed(stage.parity);  // if so, the next products start without a wait
 #pragma unroll
       for (int b = 1; b < BLOCKS; ++b) start(b);
 #pragma unroll
-      for (int b = 0; b < BLOCKS; ++b) finish_product(products[b].values);
+      for (int b = 0; b < BLOCKS; ++b) finish_product(products[b]);
       used.release();
       const bool ends_chunk = in_chunk + BLOCKS == kChunk || first + BLOCKS >= p.k_blocks;
       if (ends_chunk) chunk.release(), chunk.advance();
 #pragma unroll
       for (int b = 0; b < BLOCKS; ++b) {
-        auto scales = products[b].scales(top[b], bottom[b], offset);
+        auto scales = weights[b].times(top[b], bottom[b], offset);
         if (b > 0 && first + b >= p.k_blocks) scales = {};
-        products[b].add_to(sum, scales);
+        scales.add(products[b], sum);
       }
     }
     const int rows = min(p.tile_rows, p.rows - row) - own_row;
@@ -144,7 +148,8 @@ template <int N, int BLOCKS> DEVICE void multiply(const Params& p, u32 warp) {
       stage_bf16<kFirst>(slab, sum);
       if constexpr (N > kFirst) stage_bf16<N - kFirst>(shared().staging[1][warp], sum + 32);
       copy_slab<4>(to, slab, 2 * (column + own_column), 2 * kFirst);
-      if constexpr (N > kFirst) copy_slab<4>(to, shared().staging[1][warp], 2 * (column + own_column + kFirst), 2 * (N - kFirst));
+      if constexpr (N > kFirst)
+        copy_slab<4>(to, shared().staging[1][warp], 2 * (column + own_column + kFirst), 2 * (N - kFirst));
     }
     __syncwarp();
   });
@@ -166,5 +171,7 @@ template <int N, int BLOCKS> DEVICE void skinny_gemm(const Params& p) {
 
 // One kernel for each of tiles.PRODUCTS.
 #define KERNEL(N, BLOCKS) \
-  extern "C" __global__ void __launch_bounds__(384, 1) skinny_##N##x##BLOCKS(const __grid_constant__ Params p) { skinny_gemm<N, BLOCKS>(p); }
+  extern "C" __global__ void __launch_bounds__(384, 1) skinny_##N##x##BLOCKS(const __grid_constant__ Params p) { \
+    skinny_gemm<N, BLOCKS>(p); \
+  }
 KERNEL(16, 4) KERNEL(32, 4) KERNEL(32, 2) KERNEL(48, 2) KERNEL(64, 2) KERNEL(64, 1) KERNEL(96, 1) KERNEL(128, 1)

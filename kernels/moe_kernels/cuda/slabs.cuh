@@ -37,7 +37,8 @@ template <int AT_ONCE> DEVICE void copy_slab(const Window& to, const u8* slab, i
 #pragma unroll 1
     for (int i = 0; i < 4 * 16; ++i) {
       const int below = i / 16 * 4;
-      if (i % 16 < size && first + below < to.rows) at[below * to.bytes.row_stride + i % 16] = slab[swizzled(first + below, chunk) + i % 16];
+      if (i % 16 < size && first + below < to.rows)
+        at[below * to.bytes.row_stride + i % 16] = slab[swizzled(first + below, chunk) + i % 16];
     }
   }
   __syncwarp();
@@ -55,7 +56,7 @@ template <int PENDING> DEVICE void await_free_slab() {
   __syncwarp();
 }
 
-// Writes COLUMNS columns of sums, in a Product's order, to a slab as BF16.
+// Writes COLUMNS columns of sums, in the order of product.cuh, to a slab as BF16.
 template <int COLUMNS> DEVICE void stage_bf16(const u8* slab, const float* sum) {
   const u32 lane = fresh_lane_index();
 #pragma unroll

@@ -140,7 +140,8 @@ template <int N, bool BF16> DEVICE void multiply(const Params& p, u32 warp) {
         next.advance();
         if (left == fetch_at && elected()) {
           const Tile& tile = queue.front();
-          for (int half = 0; half < 2; ++half) prefetch_box(p.ahead_map, {tile.column, tile.row + acc.first_row(warp, half), tile.group});
+          for (int half = 0; half < 2; ++half)
+            prefetch_box(p.ahead_map, {tile.column, tile.row + acc.first_row(warp, half), tile.group});
         }
         if (left > 1) next.await_full();
       });

@@ -15,7 +15,7 @@ struct Params {
   int groups;
   int k_blocks;          // that the scales hold
   int flat;              // each group is a matrix of its own, after the one before it
-  int adds;
+  int adds;              // to the output, in place of overwriting it
   int width;             // of a tile: the kernel's N
   TensorMap* group_maps;  // scratch, [CTAs][kQueuedTiles][2]
 };

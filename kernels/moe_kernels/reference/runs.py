@@ -7,9 +7,16 @@ from moe_kernels.formats import Runs
 
 
 def find_runs(
-    layout: Tensor, by_ends: bool, step: int, experts: int, out: Tensor, clear_padding: bool, max_sms: int | None = None
-) -> Runs:
-    """The runs that cover the live rows of `out`, which is not empty. `clear_padding` zeroes all other rows.
+    layout: Tensor,
+    by_ends: bool,
+    step: int,
+    experts: int,
+    runs: Runs,
+    out: Tensor,
+    clear_padding: bool,
+    max_sms: int | None = None,
+) -> None:
+    """Fills `runs`, one for each step, to cover the live rows of `out`. `clear_padding` zeroes all other rows.
 
     `layout` holds each expert's end row, or each row's expert. A step of rows belongs to the expert of its first,
     and its live rows end with that expert's last. Steps that follow each other may be joined into one run.
@@ -26,4 +33,5 @@ def find_runs(
         found.append((size, start, owner if size else 0))
         if clear_padding:
             out[start + size : start + step] = 0
-    return Runs(*torch.tensor(found, dtype=torch.int32, device=out.device).T)
+    for field, values in zip(runs, torch.tensor(found).T, strict=True):
+        field.copy_(values)
