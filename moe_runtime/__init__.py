@@ -1,10 +1,35 @@
 """An expert-parallel Mixture-of-Experts runtime on FP8 grouped GEMMs."""
 
-from moe_dispatch import PeerError
-from moe_runtime.experts import Experts
-from moe_runtime.mlp import expert_mlp
-from moe_runtime.models import parallelize, use_layout
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from moe_runtime.version import __version__
-from moe_scheduling import Workspace
 
 __all__ = ["Experts", "PeerError", "Workspace", "__version__", "expert_mlp", "parallelize", "use_layout"]
+
+# Each name loads on first use, so that the command handles Ctrl-C before it spends seconds importing torch.
+_HOMES = {
+    "Experts": "moe_runtime.experts",
+    "PeerError": "moe_dispatch",
+    "Workspace": "moe_scheduling",
+    "expert_mlp": "moe_runtime.mlp",
+    "parallelize": "moe_runtime.models",
+    "use_layout": "moe_runtime.models",
+}
+
+if TYPE_CHECKING:
+    from moe_dispatch import PeerError
+    from moe_runtime.experts import Experts
+    from moe_runtime.mlp import expert_mlp
+    from moe_runtime.models import parallelize, use_layout
+    from moe_scheduling import Workspace
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -2,8 +2,11 @@
 
 import sys
 
+from moe_runtime.interrupts import exit_on_signals
+
 
 def main() -> None:
+    exit_on_signals()
     try:
         from moe_runtime.cli.app import run
 

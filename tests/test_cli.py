@@ -52,7 +52,8 @@ def test_bench_names_the_choices():
 
 def test_importing_needs_torch_alone_and_starts_no_cuda():
     code = (
-        "import sys, torch; before = set(sys.modules); import moe_runtime; assert not torch.cuda.is_initialized();"
+        "import sys, torch; before = set(sys.modules); from moe_runtime import *;"
+        "assert not torch.cuda.is_initialized();"
         "print(*sorted({name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))"
     )
     out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

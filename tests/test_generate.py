@@ -86,16 +86,29 @@ def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stage, number", [("Starting", signal.SIGINT), ("Generating", signal.SIGINT), ("Reading", signal.SIGTERM)]
+    "stage, processes, send, name",
+    [
+        ("Starting", 3, os.killpg, "SIGINT"),
+        ("Starting", 6, os.killpg, "SIGTERM"),
+        ("Reading", 3, os.kill, "SIGTERM"),
+        ("Generating", 3, os.killpg, "SIGINT"),
+        ("Generating", 3, os.killpg, "SIGHUP"),
+    ],
 )
-def test_an_interrupt_leaves_no_process(tmp_path, stage, number):
-    endless = save_checkpoint(tmp_path, eos_token_id=10**6)
-    run = Run("--model", endless, "--max-new-tokens", "4000", "Hello")
+def test_an_interrupt_ends_it_soon_and_leaves_nothing(tmp_path, stage, processes, send, name):
+    endless, number = save_checkpoint(tmp_path, eos_token_id=10**6), signal.Signals[name]
+    # As from a terminal, even where the tests themselves run in the background or under nohup.
+    run = Run("--model", endless, "--max-new-tokens", "4000", "Hello", prefix=("env", "--default-signal"))
     assert any(line.startswith(stage) for line in run.process.stderr)
-    while len(run.processes()) < 3 and run.process.poll() is None:
+    homes = set()
+    while run.process.poll() is None and (len(started := run.processes()) < processes or not homes):
+        homes |= {process.info["environ"].get("HOME") for process in started} - {os.environ.get("HOME")}
         time.sleep(0.05)
-    os.killpg(run.process.pid, number) if number == signal.SIGINT else run.process.send_signal(number)
+    (scratch,) = homes
+    start = time.monotonic()
+    send(run.process.pid, number)
     out, err = run.finish(128 + number)
+    assert time.monotonic() - start < 10 and not os.path.exists(scratch)
     assert not out and "Traceback" not in err
 
 

@@ -1,7 +1,6 @@
 """Puts the commands together, and turns errors into one line."""
 
 import os
-import signal
 import sys
 from typing import Annotated
 
@@ -31,22 +30,9 @@ def _options(
 
 
 def run() -> None:
-    received: list[int] = []
-
-    def unwind(number: int, _: object) -> None:
-        """Ends as after Ctrl-C, which is the one exception that Ray's waits pass on, so that the ranks are stopped."""
-        received.append(number)
-        raise KeyboardInterrupt
-
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, unwind)
     try:
         app(prog_name="moe-runtime")
     except (ValueError, RuntimeError, OSError) as error:
         if os.environ.get("MOE_RUNTIME_TRACEBACK"):
             raise
         sys.exit(f"error: {error}")
-    finally:
-        if received:
-            sys.exit(128 + received[0])

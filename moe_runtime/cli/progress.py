@@ -1,11 +1,16 @@
 """Progress on stderr: bars on a terminal, one line a stage elsewhere."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn
+
+from moe_runtime.interrupts import on_interrupt
+
+_SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 @contextlib.contextmanager
@@ -23,5 +28,9 @@ def stages() -> Iterator[Callable[[str, int, int], None]]:
                 print(f"{stage}...", file=sys.stderr, flush=True)
         bars.update(tasks[stage], completed=done)
 
-    with contextlib.redirect_stdout(sys.stderr), bars:
+    def restore_terminal() -> None:
+        if console.is_terminal:
+            os.write(2, _SHOW_CURSOR)  # past rich, whose locks may be held
+
+    with on_interrupt(restore_terminal), contextlib.redirect_stdout(sys.stderr), bars:
         yield report
