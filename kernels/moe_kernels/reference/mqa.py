@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from moe_kernels.formats import PAGE_KEYS, Quantized, Ranges
+from moe_kernels.reference.quantization import widen
 
 
 def _keys_of(keys: Quantized, pages: Tensor | None) -> Quantized:
     """One sequence's keys as FP32, and their scales."""
     values, scales = keys
     if pages is None:
-        return values[0].float(), scales[0]
+        return widen(values[0]), scales[0]
     pages = pages.clamp(0, len(values) - 1)
-    return values.view(torch.uint8)[pages].view(values.dtype).flatten(0, 1).float(), scales[pages].flatten()
+    return widen(values.view(torch.uint8)[pages].view(values.dtype)).flatten(0, 1), scales[pages].flatten()
 
 
 @torch.no_grad()
@@ -43,6 +44,6 @@ def mqa_logits(
             end = min(end - ranges.staggered * (queries - 1 - query), len(values), shift + columns)
             if start < end:
                 scores = values.new_empty(heads, end - start)
-                torch.mm(q[sequence, query].float(), values[start:end].T, out=scores)  # autocast spares `out=`
+                torch.mm(widen(q[sequence, query]), values[start:end].T, out=scores)  # autocast spares `out=`
                 logits = scores.relu_().mul_(weights[sequence, query, :, None]).sum(0) * scales[start:end]
                 out[sequence * queries + query, start - shift : end - shift] = logits

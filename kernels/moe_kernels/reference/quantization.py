@@ -19,10 +19,15 @@ def encode(x: Tensor, block_rows: int = 1) -> Quantized:
     return values[:rows, :columns], scales[:, 0, :, 0]
 
 
+def widen(values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A row-major copy of FP8 values. A matmul's order of sums, and so its bits, can depend on strides."""
+    return values.to(dtype, memory_format=torch.contiguous_format)
+
+
 def decode(x: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """The numbers behind values with 1x128 scales."""
     values, scales = x
-    return values.to(dtype) * scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
+    return widen(values, dtype) * scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
 
 
 class WeightDecoder:

@@ -1,0 +1,35 @@
+"""A CPU's matmul sums in an order that depends on its operands' strides, for some shapes on some processors."""
+
+import pytest
+import torch
+
+from helpers import random_fp8, same_bits
+from kernel_checks import random_indexer
+from moe_kernels import dense_gemm, mqa_logits, weight_gradient
+
+sizes = pytest.mark.parametrize("m, n", [(1, 2000), (2, 2000), (9, 1000), (140, 272), (300, 1), (300, 5)])
+
+
+def column_major(*tensors):
+    return tuple(tensor.mT.contiguous().mT for tensor in tensors)
+
+
+@sizes
+def test_column_major_rows_give_the_same_bits(m, n):
+    x, weights = random_fp8(m, 1024), random_fp8(n, 1024, block_rows=128)
+    assert same_bits(dense_gemm(column_major(*x), column_major(*weights)), dense_gemm(x, weights))
+
+
+@sizes
+def test_column_major_gradients_give_the_same_bits(m, n):
+    a, b = random_fp8(m, 1024), random_fp8(n, 1024)
+    assert same_bits(weight_gradient(column_major(*a), column_major(*b)), weight_gradient(a, b))
+
+
+@pytest.mark.parametrize("count", [1, 5, 40, 700])
+def test_column_major_queries_and_keys_give_the_same_bits(count):
+    q, weights, (keys, scales) = random_indexer(20, count, 32, 128, "cpu")
+    rest = weights, torch.zeros(20, dtype=torch.int32), torch.full((20,), count)
+    want = mqa_logits(q, (keys, scales), *rest)
+    q, keys = column_major(q, keys)
+    assert same_bits(mqa_logits(q, (keys, scales), *rest), want)
