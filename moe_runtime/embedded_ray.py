@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import shutil
 import site
 import sys
@@ -41,7 +42,8 @@ def _quiet_settings(home: Path) -> dict[str, str]:
         _LOOPBACK_ONLY: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
-        "RAY_BACKEND_LOG_LEVEL": "warning",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray would make one too, and announce it on stderr
+        "RAY_worker_niceness": "0",  # at Ray's 15, other work on the machine starves the ranks
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # actors see every GPU and are told which to use
         "GLOO_SOCKET_IFNAME": "lo",

@@ -75,6 +75,19 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks):
     assert "Reading the weights" in err and result["tokens_per_second"] > 0
 
 
+def test_the_embedded_ray_is_silent_needs_a_token_and_keeps_our_priority():
+    program = """
+import os
+from moe_runtime.embedded_ray import embedded_ray
+with embedded_ray():
+    import ray
+    print(ray.get(ray.remote(num_cpus=0)(lambda: os.nice(0)).remote()))
+    assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=240)
+    assert (done.stdout, done.stderr) == (f"{os.nice(0)}\n", "") and done.returncode == 0
+
+
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
     trace = "strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg", "-o", tmp_path / "trace"
