@@ -17,7 +17,7 @@ if reason := compiler_obstacle():
         raise RuntimeError(reason)
     pytest.skip(reason, allow_module_level=True)
 
-from moe_kernels.jit import compiler
+from moe_kernels.jit import compiler, launch
 from moe_kernels.native import dense, gemm, mqa, runs, wgrad
 
 
@@ -56,7 +56,7 @@ def test_every_skinny_tile_has_its_kernel():
     "program, launcher", [("gemm", gemm), ("skinny", dense), ("wgrad", wgrad), ("mqa_64x128", mqa), ("runs", runs)]
 )
 def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, launcher, monkeypatch):
-    size = launcher._PARAMS.size + (wgrad._SCRATCH.size if launcher is wgrad else 0)
+    size = launcher._PARAMS.size + (launch.SCRATCH.size if launcher is wgrad else 0)
     source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
     header = {"gemm.cu": "gemm_layout.cuh", "wgrad.cu": "wgrad_layout.cuh"}.get(source, source)  # quicker
     text = f'#include "{header}"\nstatic_assert(sizeof(Params) == {size});'

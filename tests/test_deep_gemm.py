@@ -126,7 +126,7 @@ def test_the_sm_limit_reaches_every_kernel(monkeypatch):
 
     def record(self, program, kernel, params, ctas, *rest):
         grids[program] = max(ctas, grids.get(program, 0))
-        launch(self, program, kernel, params, ctas, *rest)
+        return launch(self, program, kernel, params, ctas, *rest)
 
     monkeypatch.setattr(Device, "launch", record)
     deep_gemm.set_num_sms(2)

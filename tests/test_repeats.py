@@ -1,6 +1,7 @@
 """A repeated call reuses its launch. That must never make it stale, or let a wrong argument pass."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -62,6 +63,28 @@ def test_a_padded_layout_is_read_anew():
         assert close(out, numbers(x) @ numbers(weights, 128)[expert].T, 4e-3)
 
 
+def test_a_repeat_runs_on_the_current_stream_and_thread():
+    for gemm, x, weights, _, counts in calls():
+        out = gemm(x, weights, *counts)
+        want, graph = out.clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            gemm(x, weights, *counts, out)
+        out.zero_()
+        graph.replay()
+        assert torch.equal(out, want)
+        with ThreadPoolExecutor(1) as fresh_thread:
+            assert torch.equal(fresh_thread.submit(gemm, x, weights, *counts, out.zero_()).result(), want)
+
+
+def test_scratch_memory_is_returned():
+    gemm, x, weights, _, counts = calls()[-1]
+    out = gemm(x, weights, *counts)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gemm(x, weights, *counts, out)
+    assert torch.cuda.memory_allocated() == before < torch.cuda.max_memory_allocated()
+
+
 def test_no_tensor_is_kept_alive():
     gemm, x, weights, _, _ = calls()[0]
     alive = [weakref.ref(tensor) for tensor in (*x, *weights, gemm(x, weights))]
@@ -73,5 +96,6 @@ def test_a_repeat_is_much_quicker_than_a_checked_call():
     for gemm, x, weights, _, counts in calls():
         out = gemm(x, weights, *counts)
         repeat, checked = (host_microseconds(lambda: gemm(rows, weights, *counts, out)) for rows in (x, list(x)))  # noqa: B023
-        print(f"{gemm.__name__}: {repeat:.1f} us repeated, {checked:.1f} us checked")
+        allocating = host_microseconds(lambda: gemm(x, weights, *counts))  # noqa: B023
+        print(f"{gemm.__name__}: {repeat:.1f} us repeated, {allocating:.1f} without `out`, {checked:.1f} checked")
         assert repeat < 0.7 * checked

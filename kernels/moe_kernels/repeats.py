@@ -19,8 +19,9 @@ _allocators: dict[Hashable, Callable[[], Tensor]] = {}
 _launches: dict[Hashable, Launch] = {}
 
 
-def _place(tensor: Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+def _place(tensor: Tensor) -> tuple[Hashable, ...]:
+    """The address also tells the device."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def key_of(options: Hashable, *inputs: Any) -> Hashable:
@@ -29,10 +30,10 @@ def key_of(options: Hashable, *inputs: Any) -> Hashable:
     try:
         for item in inputs:
             if type(item) is tuple:
-                values, scales = item
-                key += _place(values), _place(scales)
+                a, b = item  # `_place` twice, without the calls
+                key += a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
             else:
-                key.append(_place(item))
+                key += _place(item)
     except (AttributeError, ValueError, RuntimeError):
         return None
     return tuple(key)

@@ -5,6 +5,7 @@ Each kernel takes one struct, which its caller packs with `struct` from the piec
 
 import ctypes
 import functools
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
+from moe_kernels.formats import Launch
 from moe_kernels.jit.compiler import LAYER_PROGRAMS, cached_binary, checked
 
 VIEW = "Q3q"  # the struct format of View in common.cuh
+SCRATCH = struct.Struct("Q56x")  # ends a struct, on a boundary of 64 bytes
 SHARED_BYTES = 227 * 1024  # all that an SM gives one CTA
 TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
 
@@ -30,6 +33,14 @@ def view(tensor: Tensor | None, in_bytes: bool = False) -> tuple[int, ...]:
     unit = tensor.itemsize if in_bytes else 1
     group, row, column = (0, *tensor.stride())[-3:]
     return tensor.data_ptr(), group * unit, row * unit, column * unit
+
+
+def _borrow(nbytes: int, index: int, stream: int) -> int:
+    """The address of memory from torch's allocator, which knows of graphs. A tensor would take three times as long."""
+    if torch._C._cuda_getDevice() == index:
+        return torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
+    with torch.cuda.device(index):
+        return torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
 
 
 class Device:
@@ -80,19 +91,57 @@ class Device:
         config.attrs, config.numAttrs = [overlap], 1
         return config, self._function(program, kernel, shared_bytes)
 
-    def launch(self, program: str, kernel: str, params: bytes, ctas: int, threads: int, shared_bytes: int = 0) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
-        config, function = self._target(program, kernel, ctas, threads, shared_bytes, stream)
-        arguments = ctypes.c_char_p(params)  # read as an array of one pointer
-        self._call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(arguments), 0)
+    def launch(
+        self,
+        program: str,
+        kernel: str,
+        params: bytes,
+        ctas: int,
+        threads: int,
+        shared_bytes: int = 0,
+        scratch_bytes: int | None = None,
+    ) -> Launch:
+        """Launches a kernel, and returns a function that does so again. A call's host time is mostly spent in it.
 
-    def tensor_map(self, tensor: Tensor, box_rows: int, box_floats: int = 0) -> bytes:
+        With `scratch_bytes` the struct's last field is left out of `params`. It points to that much memory, with any
+        contents, which torch's allocator lends to each launch; for 0 bytes it is null.
+        """
+        index, context = self.index, self._context_id
+        latest: tuple[Any, ...] = None, None
+
+        def prepare(stream: int, scratch: int) -> tuple[Any, ...]:
+            whole = params if scratch_bytes is None else params + SCRATCH.pack(scratch)
+            pointers = ctypes.c_char_p(whole)  # read as an array of one
+            target = self._target(program, kernel, ctas, threads, shared_bytes, stream)
+            return stream, scratch, (*target, ctypes.addressof(pointers), 0), pointers
+
+        def again() -> None:
+            nonlocal latest
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            scratch = _borrow(scratch_bytes, index, stream) if scratch_bytes else 0
+            try:
+                prepared = latest  # another thread may replace it
+                if prepared[0] != stream or prepared[1] != scratch:
+                    prepared = latest = prepare(stream, scratch)
+                if int(cu.cuCtxGetCurrent()[1]) != context:
+                    self._call(cu.cuLaunchKernelEx, *prepared[2])
+                elif (result := cu.cuLaunchKernelEx(*prepared[2]))[0]:
+                    checked(result)
+            finally:
+                if scratch:
+                    torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+
+        again()
+        return again
+
+    def tensor_map(self, tensor: Tensor, box_rows: int, box_floats: int = 0, reads_ahead: bool = True) -> bytes:
         """Describes an aligned 2-D or 3-D tensor as bytes, to be copied in swizzled boxes of `box_rows` x 128.
 
         With `box_floats` it is described as FP32, in boxes that wide; only those of 128 bytes are swizzled.
+        With `reads_ahead` a miss in L2 fetches 256 bytes, and else 128.
         """
         layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
-        return self._encoded_map(*layout, box_rows, box_floats)
+        return self._encoded_map(*layout, box_rows, box_floats, reads_ahead)
 
     def _encode_map(
         self,
@@ -102,8 +151,9 @@ class Device:
         itemsize: int,
         box_rows: int,
         box_floats: int,
+        reads_ahead: bool,
     ) -> bytes:
-        types, swizzles = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
+        types, swizzles, fetches = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle, cu.CUtensorMapL2promotion
         groups, rows, columns = (1, *shape)[-3:]
         group_stride = strides[0] if groups > 1 else strides[-2] * rows
         encoded = self._call(
@@ -117,7 +167,7 @@ class Device:
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if box_floats > 32 else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_256B if reads_ahead else fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         return ctypes.string_at(encoded.getPtr(), 128)

@@ -1,7 +1,6 @@
 """Launches cuda/skinny.cu, or for many rows cuda/gemm.cu."""
 
 import struct
-from functools import partial
 
 from torch import Tensor
 
@@ -32,8 +31,6 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | Non
         *(m, n, blocks(rows.shape[-1]), has_aligned_ends(out)),
         *(tile.rows, tile.width, row_tiles, count, tile.stages(m)),
     )
-    launch = partial(
-        device.launch, "skinny", f"skinny_{tile.product}x{tile.blocks}", params, min(count, sms), _THREADS, SHARED_BYTES
-    )
-    launch()
+    kernel = f"skinny_{tile.product}x{tile.blocks}"
+    launch = device.launch("skinny", kernel, params, min(count, sms), _THREADS, SHARED_BYTES)
     return launch if rows is x[0] and matrix is weights[0] else None

@@ -1,7 +1,6 @@
 """Launches cuda/gemm.cu."""
 
 import struct
-from functools import partial
 
 from torch import Tensor
 
@@ -59,8 +58,7 @@ def _launch(
         *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
         *tiles.tile_costs(blocks(rows.shape[-1])),
     )
-    launch = partial(device.launch, program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
-    launch()
+    launch = device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
     return launch if rows is x[0] and first is halves.gate[0] else None
 
 

@@ -1,7 +1,6 @@
 """Launches cuda/runs.cu."""
 
 import struct
-from functools import partial
 
 from torch import Tensor
 
@@ -30,8 +29,7 @@ def find_runs(
         *(rows, step, experts, by_ends, columns * out.itemsize),
     )
     ctas = min(len(runs.sizes), max_sms or rows)
-    launch = partial(loaded(out.get_device()).launch, "runs", "find_runs", params, ctas, _THREADS)
-    launch()
+    launch = loaded(out.get_device()).launch("runs", "find_runs", params, ctas, _THREADS)
     if dense is not out:
         out.copy_(dense)
     return launch if dense is out and packed is layout else None

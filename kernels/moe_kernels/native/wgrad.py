@@ -1,17 +1,15 @@
 """Launches cuda/wgrad.cu."""
 
 import struct
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.formats import ROW_ALIGNMENT, Launch, Quantized, has_aligned_ends, round_up, with_aligned_rows
-from moe_kernels.jit.launch import SHARED_BYTES, VIEW, Device, loaded, pointer, view
+from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
 _PARAMS = struct.Struct("128s" * 4 + VIEW * 2 + "3Qq7i4x")  # all but the last field
-_SCRATCH = struct.Struct("Q56x")
 _SCRATCH_BYTES = 4 * 2 * 128  # a CTA's tensor maps
 _THREADS = 384
 _TILE_COLUMNS, _SLAB_ROWS, _STRIP_ROWS = 128, 16, 8
@@ -26,11 +24,6 @@ def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
     if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
         values = values.clone(memory_format=torch.contiguous_format)
     return values, values.view(len(scales), -1)
-
-
-def _start(device: Device, kernel: str, params: bytes, ctas: int, scratch_on: torch.device | None) -> None:
-    scratch = torch.empty(ctas * _SCRATCH_BYTES, dtype=torch.uint8, device=scratch_on) if scratch_on else None
-    device.launch("wgrad", kernel, params + _SCRATCH.pack(pointer(scratch)), ctas, _THREADS, SHARED_BYTES)
 
 
 def weight_gradient(
@@ -67,6 +60,6 @@ def weight_gradient(
         width,
     )
     kernel = f"{'fp32' if floats else 'bf16'}_{width}"
-    launch = partial(_start, device, kernel, params, ctas, None if sizes is None else out.device)
-    launch()
+    scratch_bytes = 0 if sizes is None else ctas * _SCRATCH_BYTES
+    launch = device.launch("wgrad", kernel, params, ctas, _THREADS, SHARED_BYTES, scratch_bytes)
     return launch if a_values is a[0] and b_values is b[0] else None
