@@ -92,14 +92,34 @@ def test_a_row_has_the_same_bits_in_every_kind_of_tile(n):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", tiles.WIDTHS)
 @pytest.mark.parametrize("masked", [False, True])
-def test_every_width_gives_the_same_bits(width, masked, monkeypatch):
-    counts = [700, 0, 130, 9, 64, 190, 300]
-    x, _, live = laid_out(counts, 400, masked, CUDA)
-    weights, counts = random_fp8(7, 1480, 400, block_rows=128, device=CUDA), torch.tensor(counts, device=CUDA)
-    want = grouped_gemm(x, weights, counts)
-    monkeypatch.setattr(tiles, "tile_costs", lambda _: [1 if w == width else 1e6 for w in tiles.WIDTHS] + [1])
-    got = grouped_gemm(x, weights, counts, torch.zeros_like(want))
-    assert same_bits(got[live], want[live]) and not got[~live].any()
+@pytest.mark.parametrize("max_sms", [None, 2, 6])
+def test_every_width_gives_the_same_bits(width, masked, max_sms, monkeypatch):
+    """On few SMs a CTA goes from each kind of tile to the others, at every place in its ring of stages."""
+    sizes = [700, 0, 130, 9, 64, 190, 300, 25, 79, 275]
+    counts = torch.tensor(sizes, device=CUDA)
+    for k in 100, 256, 384, 400, 640, 896:
+        x, index, live = laid_out(sizes, k, masked, CUDA)
+        weights = random_fp8(len(sizes), 1480, k, block_rows=128, device=CUDA)
+        want = grouped_gemm(x, weights, counts)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiles, "tile_costs", lambda _: [1 if w == width else 1e6 for w in tiles.WIDTHS] + [1])
+            got = grouped_gemm(x, weights, counts, torch.zeros_like(want), max_sms=max_sms)
+        assert error(got[live], products(x, index, weights)) < 4e-3
+        assert same_bits(got[live], want[live]) and not got[~live].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n, k", [(4096, 7168), (7168, 2048), (7168, 1920), (4096, 128)])
+@pytest.mark.parametrize("sizes", [[1021], [1060], [530, 547], [255, 297, 192, 199]])
+def test_two_widths_in_a_launch_give_the_same_bits_on_every_repeat(sizes, n, k):
+    """All SMs store at once here, which is when a copy could start before its results are in shared memory."""
+    x, _, live = laid_out(sizes, k, True, CUDA)
+    weights = random_fp8(len(sizes), n, k, block_rows=128, device=CUDA)
+    counts = torch.tensor(sizes, dtype=torch.int32, device=CUDA)
+    want = grouped_gemm(x, weights, counts, max_sms=2)[live]
+    out = torch.empty((*live.shape, n), dtype=torch.bfloat16, device=CUDA)
+    for _ in range(100):
+        assert same_bits(grouped_gemm(x, weights, counts, out.zero_())[live], want)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,17 @@ _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
 
 def tile_costs(k_blocks: int) -> tuple[float, ...]:
     """The clocks that gemm.cu takes for a tile of each width, then for a short one. It picks widths by these."""
-    return tuple(k_blocks * block + 2200 for block in (1090, 850, 760, 690, 750))
+    costs = (1110, 1300), (845, 1500), (705, 1500), (590, 800), (900, 1300)
+    return tuple(k_blocks * block + ends for block, ends in costs)
+
+
+def weight_caching(k_blocks: int) -> tuple[bool, int]:
+    """Whether gemm.cu reads a block of weights ahead, and up to how many rows an expert's weights leave L2 first.
+
+    Reading ahead makes long rows 2% faster. But a block that is to leave first is often gone before a tall tile gets
+    to it, and is then read twice.
+    """
+    return (True, 64) if k_blocks > 32 else (False, 256)
 
 
 class Skinny(NamedTuple):

@@ -1,15 +1,16 @@
 // The ways in which the eight math warps hold a tile. All add (x scale * w scale) * product block by
 // block with the same roundings, so a row has the same bits whichever holds it.
 #pragma once
-#include "gemm_layout.cuh"
+#include "gemm_rings.cuh"
 #include "product.cuh"
 
 // Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in the order of product.cuh.
 // The two warpgroups have 64 rows each or, in a SHORT tile, the same rows and half of the weight rows each.
 template <int N, int PARTS, bool SHORT = false> struct Wide {
-  static constexpr int kParts = PARTS;
+  static constexpr int kWidth = N * PARTS * (1 + SHORT);
   static constexpr bool kTall = !SHORT;
   float sum[PARTS][N / 2] = {};
+  u32 lane = fresh_lane_index();
   u32 offset;  // of the tile's first weight row in its block of scales
   float top, bottom;  // the scales of this lane's two rows
   WeightScales<N> weights[PARTS];
@@ -19,17 +20,17 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
 
   DEVICE void start(const Tile& tile) { offset = N == kBlock ? 0 : uniform(u32(tile.column) % kBlock); }
 
-  // For the next tile. The epilogue calls this where the warp would otherwise stall.
   DEVICE void clear(int part) {
 #pragma unroll
-    for (int i = 0; i < N / 2; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(sum[part][i]));
+    for (float& value : sum[part]) value = 0;
   }
 
   DEVICE void load_scales(const Pipeline& stage, u32 warp) {
-    const int row = first_row(warp) + lane_index() / 4;
+    const int row = first_row(warp) + lane / 4;
     top = load_float(stage.x_scale(row)), bottom = load_float(stage.x_scale(row + 8));
+    // threadIdx.y is 0. Without it the compiler moves the scales to uniform registers, and so waits for them among the sums.
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) weights[part].load(stage.w_scale(0), offset + first_column(warp, part));
+    for (int part = 0; part < PARTS; ++part) weights[part].load(stage.w_scale(threadIdx.y), offset + first_column(warp, part));
   }
 
   // Needs the block's scales loaded. `meanwhile` runs while the tensor cores work on the last part, and may load the next.
@@ -52,12 +53,13 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
 // Operands swapped: ROWS rows on the instruction's N side, so a few rows cost a few rows' work.
 // Each warp has 16 weight rows of both halves. With STRADDLES the up half crosses a block of scales.
 template <int ROWS, bool STRADDLES> struct Swapped {
-  static constexpr int kValues = ROWS / 2, kParts = 1;
+  static constexpr int kValues = ROWS / 2;
   static constexpr bool kTall = false;
   float sum[2][kValues] = {};
+  u32 lane = fresh_lane_index();
 
-  static DEVICE int row_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
-  static DEVICE int column_of(int i, u32 warp) { return warp * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
+  DEVICE int row_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  DEVICE int column_of(int i, u32 warp) const { return warp * 16 + lane / 4 + i / 2 % 2 * 8; }
 
   DEVICE void start(const Tile&) {}
   DEVICE void load_scales(const Pipeline&, u32) {}  // add_block does

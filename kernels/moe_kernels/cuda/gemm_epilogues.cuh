@@ -2,55 +2,42 @@
 #pragma once
 #include "gemm_accumulators.cuh"
 
-DEVICE Window window_of(const Params& p, const Tile& tile, int first_row, int end_byte) {
-  return {p.out, bool(p.out_aligned), tile.group, tile.row + first_row, tile.rows - first_row, end_byte};
-}
-
 // Adjacent output columns in BF16.
 struct StoreBf16 {
   static constexpr bool kGated = false;
+  using Outbox = Strips<2>;
   static DEVICE int weight_map(const Tile& tile, int) { return index_of_width(tile.width); }
   static DEVICE int weight_row(const Tile& tile, u32 half) { return tile.column + half * tile.width / 2; }
   static DEVICE const float* weight_scale(const Params& p, const Tile& tile, int index) {
     return p.w_scales[0].at(tile.expert, min(tile.column / kBlock + index, (p.columns - 1) / kBlock));
   }
 
-  // A warp has two slabs. A tile of 160 or 192 takes a third among the weight rows that narrow tiles leave unused; all
-  // warps are done with wider tiles once this one has passed through every stage.
-  template <int N, int P, bool S>
-  static DEVICE void store_part(const Params& p, const Tile& tile, u32 warp, Wide<N, P, S>& acc, int part) {
-    const Window to = window_of(p, tile, acc.first_row(warp), 2 * min(p.columns, tile.column + tile.width));
-    const int byte = 2 * (tile.column + acc.first_column(warp, part));
-    const u8 *first = shared().staging[0][warp], *second = shared().staging[1][warp];
-    const u8* spare = shared().operands[warp / 4].w + (192 + warp % 4 * kSlabRows) * kBlock;
-    const bool by_engine = to.takes_boxes() && (!S || byte < to.end_byte);
-    const bool uses_spare = N > 128 && by_engine && tile.has_spare_slab && p.k_blocks >= kStages;
-    await_free_slab<0>();
-    if constexpr (N > 128) {  // the last 64 columns; at 160 they overlap those before
-      stage_bf16<64>(uses_spare ? spare : first, acc.sum[part] + (N - 64) / 2);
-      if (!uses_spare) copy_slab<4>(to, first, byte + 2 * (N - 64), 128);
-    }
-    stage_bf16<64>(first, acc.sum[part]);
-    stage_bf16<64>(second, acc.sum[part] + 32);
-    acc.clear(part);
-    if (__builtin_expect(by_engine, true)) {
-      send_boxes([&] {
-        store_box(p.out_map, {byte, to.row, to.group}, address_of(first));
-        store_box(p.out_map, {byte + 128, to.row, to.group}, address_of(second));
-        if (uses_spare) store_box(p.out_map, {byte + 2 * (N - 64), to.row, to.group}, address_of(spare));
-      });
-    } else if (to.rows > 0) {
-#pragma unroll 1
-      for (int i = 0; i < 2; ++i) copy_slab<1>(to, shared().staging[i][warp], byte + i * 128, 128);
-    }
+  static DEVICE Span span_of(const Params& p, const Tile& tile) {
+    const int strips = tile.kind == kFullWidth ? 4 : tile.kind < kShortRows ? 0 : 2;
+    return {strips, 2 * tile.column, end_byte(p, tile), tile.kind == kShortRows && tile.width == kFullWidth};
+  }
+  static DEVICE int end_byte(const Params& p, const Tile& tile) { return 2 * min(p.columns, tile.column + tile.width); }
+
+  // The first 128 columns of a warp's sums.
+  static DEVICE void push(Outbox& outbox, u32 warp, const float* sum) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) outbox.push(warp, [&](u8* slab) { stage_bf16<64>(slab, sum + 32 * i); });
   }
 
-  // Only the last part: multiply_tiles has stored any before it.
-  template <int N, int P, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, Wide<N, P, S>& acc) {
-    store_part(p, tile, warp, acc, P - 1);
+  // A third strip would have to wait for the first to leave, so the warp stores any further columns itself.
+  template <int N, bool S> static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, Wide<N, 1, S>& acc) {
+    if constexpr (N > kBlock) {
+      const int row = acc.first_row(warp);
+      const Window to{p.out, bool(p.out_aligned), tile.group, tile.row + row, tile.rows - row, end_byte(p, tile)};
+      outbox.await_empty();
+      stage_bf16<N - kBlock>(outbox.slab(warp), acc.sum[0] + kBlock / 2);
+      copy_slab<4>(to, outbox.slab(warp), 2 * (tile.column + kBlock), 2 * (N - kBlock));
+    }
+    push(outbox, warp, acc.sum[0]);
   }
 
-  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc) {
+  template <int ROWS, bool S>
+  static DEVICE void store(const Params& p, const Tile& tile, Outbox&, u32 warp, const Swapped<ROWS, S>& acc) {
     const int first = tile.column + acc.column_of(0, warp);
     const int end = min(p.columns, tile.column + tile.width);
     u8* corner = p.out.at(tile.group, tile.row) + 2 * first;
@@ -70,12 +57,17 @@ struct StoreBf16 {
 // silu(gate) * up for each row and can quantise it. The row's weight folds into the new scale.
 struct StoreSwiglu {
   static constexpr bool kGated = true;
+  using Outbox = Strips<1>;
   static DEVICE int weight_map(const Tile&, int half) { return half; }
   static DEVICE int weight_row(const Tile& tile, int) { return tile.column; }
   // Gate's scale, up's, and the one after it.
   static DEVICE const float* weight_scale(const Params& p, const Tile& tile, int index) {
     const int last = (p.columns - 1 + (index > 0 ? p.up_offset : 0)) / kBlock;
     return p.w_scales[index > 0].at(tile.expert, min(tile.column / kBlock + (index == 2), last));
+  }
+
+  static DEVICE Span span_of(const Params& p, const Tile& tile) {
+    return {tile.kind == kFullWidth, tile.column, p.columns, false};
   }
 
   // silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function call, not two.
@@ -94,7 +86,7 @@ struct StoreSwiglu {
     if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column / kBlock) = __fmul_rn(scale, weight);
   }
 
-  static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Wide<kBlock, 2>& acc) {
+  static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kBlock, 2>& acc) {
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, row = warp * kSlabRows + quad;
     const float weight[2] = {weight_of(p, tile, row), weight_of(p, tile, row + 8)};
     float h[64], peak[2] = {};
@@ -103,26 +95,24 @@ struct StoreSwiglu {
       h[i] = activate(acc.sum[0][i], acc.sum[1][i]);
       peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], fabsf(h[i]));
     }
-    u8* slab = shared().staging[0][warp];
-    await_free_slab<0>();
+    outbox.push(warp, [&](u8* slab) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const BlockScale block(max_across_lanes<1, 4>(peak[r]));
+      for (int r = 0; r < 2; ++r) {
+        const BlockScale block(max_across_lanes<1, 4>(peak[r]));
 #pragma unroll
-      for (int j = 0; j < 16; ++j) {
-        u8* to = slab + swizzled(quad + 8 * r, j / 2) + j % 2 * 8 + in_quad * 2;
-        *reinterpret_cast<u16*>(to) = block.encode(h[4 * j + 2 * r], h[4 * j + 2 * r + 1]);
+        for (int j = 0; j < 16; ++j) {
+          u8* to = slab + swizzled(quad + 8 * r, j / 2) + j % 2 * 8 + in_quad * 2;
+          *reinterpret_cast<u16*>(to) = block.encode(h[4 * j + 2 * r], h[4 * j + 2 * r + 1]);
+        }
+        if (in_quad == 0) store_scale(p, tile, row + 8 * r, block.scale, weight[r]);
       }
-      if (in_quad == 0) store_scale(p, tile, row + 8 * r, block.scale, weight[r]);
-    }
-    const Window to = window_of(p, tile, acc.first_row(warp), p.columns);
-    if (to.takes_boxes()) send_boxes([&] { store_box(p.out_map, {tile.column, to.row, to.group}, address_of(slab)); });
-    else if (to.rows > 0) copy_slab<1>(to, slab, tile.column, 128);
+    });
   }
 
-  // A row's block is spread over all math warps. They pool their peaks in the staging half that Wide leaves alone.
-  template <int ROWS, bool S> static DEVICE void store(const Params& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc) {
-    auto peaks = reinterpret_cast<float(*)[kMathWarps]>(shared().staging[1]);
+  // A row's block is spread over all math warps. They pool their peaks in the strip that Outbox leaves alone.
+  template <int ROWS, bool S>
+  static DEVICE void store(const Params& p, const Tile& tile, Outbox&, u32 warp, const Swapped<ROWS, S>& acc) {
+    auto peaks = reinterpret_cast<float(*)[kMathWarps]>(shared().strips[1]);
     float* inverses = peaks[kTileRows];
     const int own_row = threadIdx.x;
     const float weight = weight_of(p, tile, own_row);

@@ -11,7 +11,7 @@ DEVICE u32 index_of_width(u32 width) { return width == kFullWidth ? 0 : (224 - w
 struct Params {
   TensorMap x_map, x_slab_map;  // the same rows, in boxes of kTileRows and of kSlabRows
   TensorMap w_map[kWidths];     // in boxes of half of each width; for SwiGLU, gate and up in boxes of 128
-  TensorMap out_map;            // valid only if out_aligned
+  TensorMap out_map;            // in boxes of kSlabRows; valid only if out_aligned
   View<const float> x_scales, w_scales[2];
   View<u8> out;                 // as bytes
   View<float> out_scales;       // SwiGLU only
@@ -26,9 +26,12 @@ struct Params {
   int k_blocks;
   int up_offset;  // where the first up row lies in its block of scales
   int out_aligned;
+  int rows_read_once;  // the weights of an expert with up to this many rows leave L2 first
   u32 column_tiles[kWidths];  // that cover the output, at each width
   float tile_costs[kWidths], short_tile_cost;  // in any one unit
 };
+
+template <bool GATED> DEVICE u32 full_width_tiles(const Params& p) { return p.column_tiles[GATED ? kWidths - 1 : 0]; }
 
 constexpr int kTileRows = 128;  // at most
 constexpr int kShortRows = 64;  // the most in a short tile
@@ -43,39 +46,27 @@ struct alignas(16) Tile {
   int group;   // of the row tensors
   bool shares_weights;  // the pair's CTAs each load one half, for both
   bool weights_read_once;
-  bool has_spare_slab;  // no copy from now on writes a stage's last 64 weight rows
+  bool narrow_stages;  // the same in both CTAs
 };
 
-constexpr int kStages = 4, kQueuedTiles = 4;
-constexpr int kMathWarps = 8, kScaleWarps = 2;
+DEVICE Tile uniform(const Tile& t) {
+  return {uniform(t.kind), uniform(t.expert), uniform(t.row), uniform(t.rows), uniform(t.column), uniform(t.width),
+          uniform(t.group), bool(uniform(t.shares_weights)), bool(uniform(t.weights_read_once)), bool(uniform(t.narrow_stages))};
+}
+
+// A stage holds a block of K: a tile's rows, then its weight rows. A narrow tile is through with one sooner, so it needs
+// one more to cover the same wait for memory.
+constexpr int kWideStages = 4, kNarrowStages = 5, kNarrowWidth = 160;
+static_assert(kNarrowStages * (kTileRows + kNarrowWidth) <= kWideStages * (kTileRows + kFullWidth));
+constexpr int kQueuedTiles = 4, kMathWarps = 8;
 
 struct Shared {
-  struct { u8 x[kTileRows * kBlock], w[kFullWidth * kBlock]; } operands[kStages];
-  u8 staging[2][kMathWarps][kSlabBytes];
-  struct { float x[kTileRows], w[4]; } scales[kStages];  // w: of the blocks that the epilogue names
+  u8 operands[kWideStages * (kTileRows + kFullWidth)][kBlock];
+  u8 strips[2][kMathWarps][kSlabBytes];
+  struct { float x[kTileRows], w[4]; } scales[kNarrowStages];  // w: of the blocks that the epilogue names
   Tile tiles[kQueuedTiles];
-  RingBarriers<kStages> stage_barriers;
+  RingBarriers<kNarrowStages> stage_barriers;
   RingBarriers<kQueuedTiles> tile_barriers;
+  RingBarriers<2> strip_barriers;
 };
 DEVICE Shared& shared() { return shared_as<Shared>(); }
-
-// Carries one block of K at a time from the loading warps to the math warps.
-struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
-  Matrix matrix{shared().operands, 0};  // carried along, since computing it would delay each block's first product
-  DEVICE void advance() { Ring::advance(), matrix = matrix.below((slot ? 1 : 1 - kStages) * (kTileRows + kFullWidth)); }
-  u32 pair_empty;  // the first empty barrier of the CTA that this lane tells
-
-  // The shuffle keeps the address in a register, where the compiler would compute it anew between the sums.
-  DEVICE void connect_pair() {
-    pair_empty = __shfl_sync(kAllLanes, barrier(barriers().empty, 0).in_cta(lane_index() % 2), lane_index());
-  }
-  DEVICE void release_in_pair() const { if (lane_index() < 2) arrive_across_cluster(pair_empty + slot * sizeof(u64)); }
-  DEVICE u32 x(int row = 0) const { return address_in(shared().operands, slot) + row * kBlock; }
-  DEVICE u32 w(int row) const { return x(kTileRows + row); }
-  DEVICE Matrix x_matrix(int row) const { return matrix.below(row); }
-  DEVICE Matrix w_matrix(int row) const { return matrix.below(kTileRows + row); }
-  DEVICE u32 x_scale(int row) const { return address_in(shared().scales, slot) + row * 4; }
-  DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
-};
-
-using TileQueue = Queue<Shared>;

@@ -1,13 +1,43 @@
 // The warps that fill the grouped GEMM's stages. They share their schedulers with math warps, where 40 more
 // instructions in a block of K cost 1.5%, so the loops are kept bare.
 #pragma once
-#include "gemm_layout.cuh"
+#include "gemm_rings.cuh"
 
-// One lane runs this.
+// Memory would idle until the first tile is known. With few experts that tile is easy to guess, so the CTAs share out
+// the first two blocks of the leading weights and rows, and fetch them into L2. One lane runs this.
+template <class Epilogue> DEVICE void prefetch_operands(const Params& p) {
+  constexpr int kMostExperts = 8, kMostRowTiles = 16;
+  if (p.runs > kMostExperts || p.owners) return;
+  auto fetch = [](const TensorMap& map, int row, int group) {
+    prefetch_box(map, {0, row, group}), prefetch_box(map, {kBlock, row, group});
+  };
+  const u32 pair = blockIdx.x / 2, half = blockIdx.x % 2, column_tiles = full_width_tiles<Epilogue::kGated>(p);
+  const u32 expert = small_quotient(pair, column_tiles);
+  Tile guess;
+  guess.width = kFullWidth, guess.column = (pair - expert * column_tiles) * (Epilogue::kGated ? kBlock : kFullWidth);
+  if (expert < p.runs) fetch(p.w_map[Epilogue::weight_map(guess, half)], Epilogue::weight_row(guess, half), expert);
+
+  const u32 tile = gridDim.x - 1 - blockIdx.x, row_tiles = (p.capacity + kTileRows - 1u) / kTileRows;
+  const u32 group = small_quotient(tile, row_tiles);
+  if (tile < kMostRowTiles && group < (p.masked ? p.runs : 1)) fetch(p.x_map, (tile - group * row_tiles) * kTileRows, group);
+}
+
+// Narrow tiles wait for their weights, so the time from a free stage to its copy counts. The whole warp runs the loop,
+// which lets the compiler keep it in the uniform registers that the copy engine reads.
 template <class Epilogue> DEVICE void load_operands(const Params& p) {
   Pipeline stage;
-  for (TileQueue queue; queue.await_front().kind; queue.pop_alone()) {
-    const Tile tile = queue.front();
+  for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) {
+    const Tile tile = uniform(queue.front());
+    const bool narrow = !Epilogue::kGated && tile.narrow_stages;
+    // Stages of the two sizes lie across each other, so all have to be free. But a narrow one reaches only into the wide
+    // ones up to its own number, which a lap from the first awaits in turn.
+    if (narrow != stage.narrow && (stage.narrow || stage.slot)) {
+      Pipeline other = stage;
+#pragma unroll 1
+      do other.await_empty(), other.advance();
+      while (other.slot != stage.slot);
+    }
+    stage.fit(narrow);
     const bool tall = tile.rows > kShortRows;
     const u32 bytes = (tile.width + (tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * kBlock;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
@@ -18,55 +48,44 @@ template <class Epilogue> DEVICE void load_operands(const Params& p) {
         load(stage.w(half * tile.width / 2), p.w_map[Epilogue::weight_map(tile, half)], box, stage.full(), w_policy);
       };
       stage.await_empty();
-      if (tile.shares_weights) load_half(load_box_for_pair, blockIdx.x % 2);
-      else load_half(load_box, 0), load_half(load_box, 1);
-      if (tall) {
-        load_box(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
-      } else {
+      if (elected()) {
+        if (tile.shares_weights) load_half(load_box_for_pair, blockIdx.x % 2);
+        else load_half(load_box, 0), load_half(load_box, 1);
+        if (tall) {
+          load_box(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
+        } else {
 #pragma unroll 1
-        for (int row = 0; row < tile.rows; row += kSlabRows)
-          load_box(stage.x(row), p.x_slab_map, {byte, tile.row + row, tile.group}, stage.full(), x_policy);
+          for (int row = 0; row < tile.rows; row += kSlabRows)
+            load_box(stage.x(row), p.x_slab_map, {byte, tile.row + row, tile.group}, stage.full(), x_policy);
+        }
+        stage.full().arrive_expecting(bytes);
       }
-      stage.full().arrive_expecting(bytes);
+      __syncwarp();
     }
   }
 }
 
-// Plain loads take scales of any strides, so callers need no transpose. They run two blocks ahead, into registers.
+// Copies of single floats take scales of any strides, so callers need no transpose.
 // Rows past the tile's end repeat its last: they reach only results that are never stored.
-template <class Epilogue> DEVICE void load_scales(const Params& p, int thread) {
-  constexpr int kThreads = kScaleWarps * 32;
-  static_assert(2 * kThreads == kTileRows, "two rows a thread");
-  const int w_index = min(thread, 2);
+template <class Epilogue> DEVICE void load_scales(const Params& p) {
+  constexpr int kRows = kTileRows / 32;  // of each lane
+  const int w_index = min(lane_index(), 2);
   Pipeline stage;
   for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) {
     const Tile tile = queue.front();
-    const int last = max(tile.rows - 1, 0);
-    const float* top = p.x_scales.at(tile.group, tile.row + min(thread, last));
-    const float* bottom = p.x_scales.at(tile.group, tile.row + min(thread + kThreads, last));
+    stage.fit(!Epilogue::kGated && uniform(tile.narrow_stages));
+    const float* x[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) x[i] = p.x_scales.at(tile.group, tile.row + min(32 * i + lane_index(), max(tile.rows - 1, 0)));
     const float* w = Epilogue::weight_scale(p, tile, w_index);
     const i64 x_step = p.x_scales.column_stride, w_step = p.w_scales[w_index > 0].column_stride;
-    float held[2][3];
-    auto load = [&](float (&to)[3]) {
-      to[0] = load_global(top), to[1] = load_global(bottom), to[2] = load_global(w);
-      top += x_step, bottom += x_step, w += w_step;
-    };
-    auto pass_on = [&](const float (&from)[3]) {
-      stage.await_empty();
-      store_float(stage.x_scale(thread), from[0]), store_float(stage.x_scale(thread + kThreads), from[1]);
-      store_float(stage.w_scale(w_index), from[2]);
-      __syncwarp();
-      if (elected()) stage.full().arrive();
-      stage.advance();
-    };
-    int left = p.k_blocks;
-    load(held[0]);
-    if (left > 1) load(held[1]);
 #pragma unroll 1
-    for (; left > 3; left -= 2) pass_on(held[0]), load(held[0]), pass_on(held[1]), load(held[1]);
-    pass_on(held[0]);
-    if (left > 2) load(held[0]);
-    if (left > 1) pass_on(held[1]);
-    if (left > 2) pass_on(held[0]);
+    for (int left = p.k_blocks; left > 0; --left, stage.advance()) {
+      stage.await_empty();
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) copy_float_if(true, stage.x_scale(32 * i + lane_index()), x[i]), x[i] += x_step;
+      copy_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;
+      stage.full().arrive_after_copies();
+    }
   }
 }

@@ -4,6 +4,7 @@
 // number of steps. Empty experts have no units. Every other warp waits for the first tile, so the path to it
 // is kept short.
 #pragma once
+#include "gemm_rings.cuh"
 #include "gemm_widths.cuh"
 
 // One expert's units in some columns. A GATED tile has two weight rows for each output column.
@@ -20,7 +21,7 @@ template <int TILE_ROWS, bool GATED> struct ExpertUnits {
   DEVICE u32 paired_units() const { return row_tiles.pairs * paired.tiles; }
   DEVICE int size() const { return paired_units() + (row_tiles.tall_single | row_tiles.short_single) * ((single.tiles + 1) / 2); }
 
-  // Fills in all of a tile but its expert and group; the row counts from the expert's first.
+  // Fills in all of a tile but its expert, its group and how L2 keeps it; the row counts from the expert's first.
   DEVICE Tile tile(u32 unit, u32 side) const {
     Tile t;
     u32 row_tile, column;
@@ -44,8 +45,8 @@ template <int TILE_ROWS, bool GATED> struct ExpertUnits {
     t.row = row_tile * TILE_ROWS;
     t.rows = idle ? 0 : min(TILE_ROWS, rows - t.row);
     const bool is_short = t.rows <= kShortRows && t.width % kBlock == 0;
+    t.narrow_stages = t.width <= kNarrowWidth && (unit < paired_units() || row_tiles.tall_single);
     t.kind = !is_short ? t.width : t.rows <= 16 ? 16 : t.rows <= 32 ? 32 : 64;
-    t.weights_read_once = rows <= TILE_ROWS;
     return t;
   }
 };
@@ -59,8 +60,8 @@ template <class Units> DEVICE void schedule_tiles(const Params& p) {
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) ahead[i] = load_count(32 * i);
 
-  const Columns full{0, p.column_tiles[Units::kGated ? kWidths - 1 : 0], kFullWidth};
-  Widths widths{{}, full, full, true};
+  const Columns full{0, full_width_tiles<Units::kGated>(p), kFullWidth};
+  Widths widths{{}, full, full};
   if (!Units::kGated && p.runs <= 32 * kAhead) widths = choose_widths(p, ahead);
   TileQueue queue;
   await_cluster();
@@ -92,7 +93,7 @@ template <class Units> DEVICE void schedule_tiles(const Params& p) {
         const u32 own = unit - (end - size);
         Tile tile = units.tile(own < size ? own : 0, blockIdx.x % 2);
         tile.expert = expert, tile.group = p.masked ? run : 0, tile.row += start;
-        tile.has_spare_slab = !widths.any_short_singles || !of_short_singles.tiles;
+        tile.weights_read_once = rows <= p.rows_read_once;
         queue.push(tile, own < size);
       }
       unit -= total;

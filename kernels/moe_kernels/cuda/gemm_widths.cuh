@@ -18,16 +18,9 @@ struct Columns { u32 first, tiles, width; };
 
 // All experts' leading columns are dealt out first. Those fill whole rounds, so the rest can have narrower tiles that
 // just fill the last. Short single tiles cover all columns, and come with the first that are dealt out.
-struct Widths {
-  Columns leading, rest, of_short_singles;
-  bool any_short_singles;
-};
+struct Widths { Columns leading, rest, of_short_singles; };
 
 // Integer divisions would take twice as long, and the first copy waits for all of this.
-DEVICE float reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
 DEVICE float ceil_div(float value, float by) { return ceilf((value - 0.5f) * reciprocal(by)); }
 
 template <int COUNTS> DEVICE Widths choose_widths(const Params& p, const int (&counts)[COUNTS]) {
@@ -48,7 +41,7 @@ template <int COUNTS> DEVICE Widths choose_widths(const Params& p, const int (&c
   singles = __reduce_add_sync(kAllLanes, singles);
   const float tall = singles >> 16, small = singles & 0xffff, strips = pairs + 0.5f * tall;
   // Too few short tiles to occupy the SMs are cut in two.
-  if (strips == 0) return {{}, full, small * ((half.tiles + 1) / 2) <= at_once ? half : full, true};
+  if (strips == 0) return {{}, full, small * ((half.tiles + 1) / 2) <= at_once ? half : full};
 
   auto units_of = [&](float tiles) { return pairs * tiles + tall * ceilf(0.5f * tiles); };
   const float short_units = small * ((full.tiles + 1) / 2);
@@ -68,5 +61,5 @@ template <int COUNTS> DEVICE Widths choose_widths(const Params& p, const int (&c
                      short_rounds * (p.short_tile_cost - (a_tiles ? a_cost : b_cost));
   const u32 best = 31 - __reduce_min_sync(kAllLanes, __float_as_uint(cost) / 32 * 32 + 31 - lane_index()) % 32;
   auto of_best = [&](float value) { return u32(__shfl_sync(kAllLanes, value, best)); };
-  return {{0, of_best(a_tiles), of_best(a_width)}, {of_best(a_tiles * a_width), of_best(b_tiles), of_best(b_width)}, full, small > 0};
+  return {{0, of_best(a_tiles), of_best(a_width)}, {of_best(a_tiles * a_width), of_best(b_tiles), of_best(b_width)}, full};
 }

@@ -24,21 +24,25 @@ struct Window {
 // Copies the first `width` bytes of a slab's rows by plain stores, so the slab is free again at once.
 template <int AT_ONCE> DEVICE void copy_slab(const Window& to, const u8* slab, int byte, int width) {
   const u32 lane = fresh_lane_index();
-  const int first = lane / 8, chunk = lane % 8, size = min(width, to.end_byte - byte) - chunk * 16;
-  u8* at = to.bytes.at(to.group, to.row + first) + byte + chunk * 16;
+  const int size = min(width, to.end_byte - byte);
   __syncwarp();
   if (to.aligned) {
+    const int first = lane / 8, chunk = lane % 8;
+    u8* at = to.bytes.at(to.group, to.row + first) + byte + chunk * 16;
 #pragma unroll AT_ONCE
     for (int i = 0; i < kSlabRows; i += 4) {
       const uint4 bits = *reinterpret_cast<const uint4*>(slab + swizzled(first + i, chunk));
-      if (size > 0 && first + i < to.rows) *reinterpret_cast<uint4*>(at + i * to.bytes.row_stride) = bits;
+      if (chunk * 16 < size && first + i < to.rows) *reinterpret_cast<uint4*>(at + i * to.bytes.row_stride) = bits;
     }
   } else {
+    u8* at = to.bytes.at(to.group, to.row) + byte + lane;
 #pragma unroll 1
-    for (int i = 0; i < 4 * 16; ++i) {
-      const int below = i / 16 * 4;
-      if (i % 16 < size && first + below < to.rows)
-        at[below * to.bytes.row_stride + i % 16] = slab[swizzled(first + below, chunk) + i % 16];
+    for (int row = 0; row < kSlabRows; ++row, at += to.bytes.row_stride) {
+      u8 bytes[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bytes[i] = slab[swizzled(row, 2 * i + lane / 16) + lane % 16];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) if (32 * i + int(lane) < size && row < to.rows) at[32 * i] = bytes[i];
     }
   }
   __syncwarp();

@@ -8,7 +8,7 @@ from moe_kernels import tiles
 from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, has_aligned_ends, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
-_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q11i5f40x")
+_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f36x")
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
@@ -29,11 +29,13 @@ def _launch(
         return None
     device = loaded(out.get_device())
     rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
+    k_blocks = blocks(rows.shape[-1])
+    reads_ahead, rows_read_once = tiles.weight_caching(k_blocks)
     if out_scales is None:
-        weight_maps = [device.tensor_map(first, width // 2) for width in tiles.WIDTHS]
+        weight_maps = [device.tensor_map(first, width // 2, 0, reads_ahead) for width in tiles.WIDTHS]
     else:
         second = with_aligned_rows(halves.up[0])
-        weight_maps = [device.tensor_map(half, _TILE_ROWS) for half in (first, second)]
+        weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, reads_ahead) for half in (first, second)]
     out_aligned = has_aligned_ends(out)
     ctas = device.sms(max_sms) // 2 * 2
     params = _PARAMS.pack(
@@ -52,11 +54,12 @@ def _launch(
         rows.shape[-2],
         rows.dim() == 3,
         out.shape[-1],
-        blocks(rows.shape[-1]),
+        k_blocks,
         halves.up_offset,
         out_aligned,
+        rows_read_once,
         *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
-        *tiles.tile_costs(blocks(rows.shape[-1])),
+        *tiles.tile_costs(k_blocks),
     )
     launch = device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
     return launch if rows is x[0] and first is halves.gate[0] else None
