@@ -21,13 +21,20 @@ def tile_costs(k_blocks: int) -> tuple[float, ...]:
     return tuple(k_blocks * block + ends for block, ends in costs)
 
 
-def weight_caching(k_blocks: int) -> tuple[bool, int]:
-    """Whether gemm.cu reads a block of weights ahead, and up to how many rows an expert's weights leave L2 first.
+def reads_ahead(k_blocks: int, width: int = 256) -> bool:
+    """Whether gemm.cu fetches weights into L2 two blocks at a time.
 
-    Reading ahead makes long rows 2% faster. But a block that is to leave first is often gone before a tall tile gets
-    to it, and is then read twice.
+    That is 2% faster for long rows and an even number of stages. Tiles 160 wide always have five.
     """
-    return (True, 64) if k_blocks > 32 else (False, 256)
+    return k_blocks > 32 and width != 160
+
+
+def rows_read_once(k_blocks: int) -> int:
+    """The most rows with which an expert's weights are marked to leave L2 first.
+
+    A marked block that is fetched ahead is often gone before a tall tile gets to it, and is then read twice.
+    """
+    return 64 if reads_ahead(k_blocks) else 256
 
 
 class Skinny(NamedTuple):

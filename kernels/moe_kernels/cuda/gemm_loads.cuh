@@ -6,7 +6,7 @@
 // Memory would idle until the first tile is known. With few experts that tile is easy to guess, so the CTAs share out
 // the first two blocks of the leading weights and rows, and fetch them into L2. One lane runs this.
 template <class Epilogue> DEVICE void prefetch_operands(const Params& p) {
-  constexpr int kMostExperts = 8, kMostRowTiles = 16;
+  constexpr int kMostExperts = 32, kMostRowTiles = 16;
   if (p.runs > kMostExperts || p.owners) return;
   auto fetch = [](const TensorMap& map, int row, int group) {
     prefetch_box(map, {0, row, group}), prefetch_box(map, {kBlock, row, group});

@@ -30,12 +30,11 @@ def _launch(
     device = loaded(out.get_device())
     rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
     k_blocks = blocks(rows.shape[-1])
-    reads_ahead, rows_read_once = tiles.weight_caching(k_blocks)
     if out_scales is None:
-        weight_maps = [device.tensor_map(first, width // 2, 0, reads_ahead) for width in tiles.WIDTHS]
+        weight_maps = [device.tensor_map(first, w // 2, 0, tiles.reads_ahead(k_blocks, w)) for w in tiles.WIDTHS]
     else:
         second = with_aligned_rows(halves.up[0])
-        weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, reads_ahead) for half in (first, second)]
+        weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, tiles.reads_ahead(k_blocks)) for half in (first, second)]
     out_aligned = has_aligned_ends(out)
     ctas = device.sms(max_sms) // 2 * 2
     params = _PARAMS.pack(
@@ -57,7 +56,7 @@ def _launch(
         k_blocks,
         halves.up_offset,
         out_aligned,
-        rows_read_once,
+        tiles.rows_read_once(k_blocks),
         *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
         *tiles.tile_costs(k_blocks),
     )
