@@ -4,6 +4,7 @@
 MOE_RUNTIME_RECORDED_LAYER names.
 """
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -22,18 +23,22 @@ def load():
     return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16), tokens
 
 
+@functools.cache
 @torch.no_grad()
-def recorded_layer():
-    """Half of the middle layer's experts, with the passage's activations and routing."""
-    if path := os.environ.get("MOE_RUNTIME_RECORDED_LAYER"):
-        return load_file(path)
+def unmodified():
+    """The passage's logits, and half of the middle layer's experts with their activations and routing."""
     (model, tokens), calls = load(), []
     experts = model.model.layers[12].block_sparse_moe.experts
     with experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
-        model(tokens)
+        logits = model(tokens).logits[0].float()
     x, ids, weights = calls[0]
     held = {"gate_up": experts.gate_up_proj[:16].clone(), "down": experts.down_proj[:16].clone()}
-    return {"x": x, "ids": ids.masked_fill(ids >= 16, -1), "weights": weights, **held}
+    return logits, {"x": x, "ids": ids.masked_fill(ids >= 16, -1), "weights": weights, **held}
+
+
+def recorded_layer():
+    path = os.environ.get("MOE_RUNTIME_RECORDED_LAYER")
+    return load_file(path) if path else unmodified()[1]
 
 
 if __name__ == "__main__":

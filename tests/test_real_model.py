@@ -24,9 +24,8 @@ def test_a_layer_on_recorded_input(device):
 
 @torch.no_grad()
 def test_perplexity_and_agreement():
-    model, tokens = granite.load()
+    (want, _), (model, tokens) = granite.unmodified(), granite.load()
     assert tokens.numel() >= 512
-    want = model(tokens).logits[0].float()
     got = parallelize(model)(tokens).logits[0].float()
     ours, theirs = (float(cross_entropy(logits[:-1], tokens[0, 1:]).exp()) for logits in (got, want))
     agreement = float((got.argmax(1) == want.argmax(1)).float().mean())
