@@ -26,7 +26,7 @@ DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
-// Of a dividend below 2^20, and in a third of the time that an integer division takes.
+// Quicker than an integer division, and exact for a dividend below 2^20.
 DEVICE u32 small_quotient(u32 a, u32 b) { return (a + 0.5f) * reciprocal(b); }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same across the warp.
