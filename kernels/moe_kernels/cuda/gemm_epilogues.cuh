@@ -27,8 +27,7 @@ struct StoreBf16 {
   // A third strip would have to wait for the first to leave, so the warp stores any further columns itself.
   template <int N, bool S> static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, Wide<N, 1, S>& acc) {
     if constexpr (N > kBlock) {
-      const int row = acc.first_row(warp);
-      const Window to{p.out, bool(p.out_aligned), tile.group, tile.row + row, tile.rows - row, end_byte(p, tile)};
+      const Window to = window_of(p, tile, acc.first_row(warp), end_byte(p, tile));
       outbox.await_empty();
       stage_bf16<N - kBlock>(outbox.slab(warp), acc.sum[0] + kBlock / 2);
       copy_slab<4>(to, outbox.slab(warp), 2 * (tile.column + kBlock), 2 * (N - kBlock));

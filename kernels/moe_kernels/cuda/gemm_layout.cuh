@@ -49,6 +49,11 @@ struct alignas(16) Tile {
   bool narrow_stages;  // the same in both CTAs
 };
 
+// The output from a tile's row `first_row` on.
+DEVICE Window window_of(const Params& p, const Tile& tile, int first_row, int end_byte) {
+  return {p.out, bool(p.out_aligned), tile.group, tile.row + first_row, tile.rows - first_row, end_byte};
+}
+
 DEVICE Tile uniform(const Tile& t) {
   return {uniform(t.kind), uniform(t.expert), uniform(t.row), uniform(t.rows), uniform(t.column), uniform(t.width),
           uniform(t.group), bool(uniform(t.shares_weights)), bool(uniform(t.weights_read_once)), bool(uniform(t.narrow_stages))};

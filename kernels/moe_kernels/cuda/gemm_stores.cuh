@@ -52,7 +52,7 @@ template <class Epilogue> DEVICE void store_results(const Params& p) {
   for (TileQueue queue; queue.await_front().kind; queue.pop()) {
     const Tile& tile = queue.front();
     const Span span = Epilogue::span_of(p, tile);
-    const Window to{p.out, bool(p.out_aligned), tile.group, tile.row, tile.rows, span.end_byte};
+    const Window to = window_of(p, tile, 0, span.end_byte);
     if (!to.takes_boxes()) copy_tile(strip, span, to);
     else if (elected()) send_tile(p, strip, span, to);
     for (int i = 0; i < span.strips; ++i) strip.advance();
