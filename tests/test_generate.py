@@ -105,7 +105,7 @@ def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
         ("Starting", 6, os.killpg, "SIGTERM"),
         ("Reading", 3, os.kill, "SIGTERM"),
         ("Generating", 3, os.killpg, "SIGINT"),
-        ("Starting", 6, os.killpg, "SIGHUP"),
+        ("Generating", 3, os.killpg, "SIGHUP"),
     ],
 )
 def test_an_interrupt_ends_it_soon_and_leaves_nothing(tmp_path, stage, processes, send, name):

@@ -21,7 +21,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_has_its_cuda_sources_and_runs(tmp_path, route):
+def test_an_installed_copy_has_its_cuda_sources_and_generates(tmp_path, route):
     source, site = f"git+{ROOT.as_uri()}", tmp_path / "site"
     if route == "wheel":
         run("git", "clone", ROOT, tmp_path / "clone")
@@ -32,11 +32,8 @@ def test_an_installed_copy_has_its_cuda_sources_and_runs(tmp_path, route):
         files = run("git", "ls-tree", "-r", "--name-only", f"HEAD:{package}", cwd=ROOT).split()
         assert files and [name for name in files if not (site / Path(package).name / name).is_file()] == []
 
-    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}}
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import moe_kernels as k; print(k.__file__)", **outside).startswith(str(site))
-    if route == "git":  # the same files as the wheel's, so Ray need not start again
-        assert "reference" in run(site / "bin/moe-runtime", "doctor", **outside)
-        return
     model = save_checkpoint(tmp_path / "model")
     out = run(site / "bin/moe-runtime", "generate", "--model", model, "--max-new-tokens=2", "--json", "Hi", **outside)
     assert json.loads(out)["new_tokens"] == 2
