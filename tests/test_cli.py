@@ -30,7 +30,7 @@ def test_doctor_says_what_runs_and_why(device, monkeypatch, tmp_path):
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     table = invoke("bench", "--output", str(tmp_path))
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert {case["suite"] for case in results["cases"]} == {case.suite for case in all_cases(hopper=True)}
+    assert {case["suite"] for case in results["cases"]} == {case.suite for case in all_cases(hopper=False)}
     assert all(case["name"] in table and 0 < case["floor_us"] < case["ours_us"] for case in results["cases"])
     assert "torch BF16" in table and (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from moe_runtime.bench import gemm_trials, layer_trial, mqa_trials
+from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials
 from moe_runtime.bench.trial import Trial
 
 
@@ -17,11 +17,17 @@ class Case:
     name: str
     build: Callable[[torch.device, ModuleType | None], Trial]  # takes `deep_gemm_peer` where that is installed
     draws: int = 1  # seeds to average over
+    sustained: bool = False  # timed over seconds without a pause
+    tenth: str | None = None  # the name of the suite's case with a tenth of the tokens
 
 
 _EXPERT = (4096, 7168), (7168, 2048)  # DeepSeek-V3's (N, K)
 _DENSE = (2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), *_EXPERT
 _MODELS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b": (128, 2048, 768)}
+_OTHER_MODELS = {"olmoe-1b-7b": (64, 2048, 1024), "glm-4.5-air": (128, 4096, 1408)}
+_SHARDS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b/ep8": (16, 2048, 768)}
+_TINY = {"tiny": (16, 256, 128)}
+_TOKENS = 1, 16, 128, 1024, 8192
 
 # Suite, name, trial, the shapes on Hopper, and one that the reference can run in their place.
 _KERNELS: list[tuple[str, str, Callable[..., Trial], list[tuple[int, ...]], tuple[int, ...]]] = [
@@ -88,6 +94,34 @@ _KERNELS: list[tuple[str, str, Callable[..., Trial], list[tuple[int, ...]], tupl
 ]
 
 
+def _model_cases(
+    suite: str, trial: Callable[..., Trial], models: dict[str, tuple[int, int, int]], batches: tuple[int, ...]
+) -> list[Case]:
+    return [
+        Case(
+            suite,
+            f"{model}, {tokens} tokens",
+            partial(trial, *shape, tokens),
+            sustained=suite == "layer-sustained",
+            tenth=f"{model}, {tokens // 10} tokens" if tokens / 10 in batches else None,
+        )
+        for model, shape in models.items()
+        for tokens in batches
+    ]
+
+
+def _dispatched_cases() -> list[Case]:
+    return [
+        Case(
+            "dispatched",
+            f"{model}, {layout}, {tokens} tokens",
+            partial(dispatched_trial.dispatched, *shape, tokens, masked=layout == "masked"),
+        )
+        for model, shape in _SHARDS.items()
+        for layout, tokens in (("masked", 16), ("masked", 128), ("contiguous", 1024), ("contiguous", 8192))
+    ]
+
+
 def all_cases(hopper: bool) -> list[Case]:
     """The published shapes on Hopper; small ones where the reference has to run them."""
     cases = []
@@ -96,7 +130,22 @@ def all_cases(hopper: bool) -> list[Case]:
             # With few groups, where the counts happen to fall between tile edges decides everyone's time.
             draws = 8 if suite == "masked" and shape[0] <= 4 else 1
             cases.append(Case(suite, name.format(*shape), partial(trial, *shape), draws))
-    models, batches = (_MODELS, (1, 16, 128, 1024, 8192)) if hopper else ({"granite-1b": (32, 1024, 512)}, (1, 128))
-    for model, shape in models.items():
-        cases += [Case("layer", f"{model}, {t} tokens", partial(layer_trial.layer, *shape, t)) for t in batches]
-    return cases
+    if not hopper:
+        return [
+            *cases,
+            *_model_cases("layer", layer_trial.layer, {"granite-1b": (32, 1024, 512)}, (1, 128)),
+            *_model_cases("layer-skewed", layer_trial.skewed, _TINY, (16,)),
+            *_model_cases("layer-scaling", layer_trial.alone, _TINY, (80,)),
+            *_model_cases("dispatched", dispatched_trial.dispatched, _TINY, (16,)),
+        ]
+    return [
+        *cases,
+        *_model_cases("layer", layer_trial.layer, _MODELS, _TOKENS),
+        *_model_cases("layer-tokens", layer_trial.layer, _MODELS, (4, 64, 512, 3000)),
+        *_model_cases("layer-skewed", layer_trial.skewed, _MODELS, _TOKENS[1:]),
+        *_model_cases("layer-scaling", layer_trial.alone, _MODELS, (8, 80, 800, 8000)),
+        *_model_cases("layer-models", layer_trial.layer, _OTHER_MODELS, _TOKENS),
+        *_dispatched_cases(),
+        # Last, since it leaves the card hot.
+        *_model_cases("layer-sustained", layer_trial.layer, _MODELS, (128, 8192)),
+    ]

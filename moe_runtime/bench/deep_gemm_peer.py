@@ -14,8 +14,10 @@ from torch import Tensor
 
 from moe_kernels.formats import BLOCK, FP8, PAGE_KEYS, Quantized, round_up
 from moe_runtime.bench import triton_steps as steps
+from moe_runtime.bench.trial import aligned_places
 
 Rivals = dict[str, Callable[[], Tensor]]
+_SWIGLU_ROWS = 16  # in one tile of the activation kernel
 
 
 def _with_and_without_pdl(rivals: Rivals) -> Rivals:
@@ -82,6 +84,53 @@ def masked(x: Quantized, weights: Quantized, counts: Tensor, mean: int) -> Rival
     return _with_and_without_pdl({"DeepGEMM/masked": run})
 
 
+def _zero_rows(shape: tuple[int, ...], device: torch.device) -> Quantized:
+    *lead, rows, width = shape
+    return torch.zeros(shape, dtype=FP8, device=device), torch.zeros(*lead, width // BLOCK, rows, device=device).mT
+
+
+def _mlp(
+    gemm: Callable[..., None], swiglu: Any, live: Tensor, x: Quantized, gate_up: Quantized, down: Quantized
+) -> Callable[[], Tensor]:
+    """`live` tells the activation kernel which rows count."""
+    lead, (_, hidden, width) = x[0].shape[:-1], down[0].shape
+    h, out = (torch.zeros(*lead, n, dtype=torch.bfloat16, device=live.device) for n in (2 * width, hidden))
+    activations = _zero_rows((*lead, width), live.device)
+
+    def run() -> Tensor:
+        gemm(x, gate_up, h)
+        swiglu(h, live, *activations, lead[-1], width, _SWIGLU_ROWS)
+        gemm(activations, down, out)
+        return out
+
+    return run
+
+
+def contiguous_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Rivals:
+    """The rows are moved beforehand, so that every expert starts on a multiple of 128. The result keeps those gaps."""
+    places, padded = aligned_places(counts), counts + -counts % BLOCK
+    rows, ends = int(padded.sum()), (padded.cumsum(0) - padded + counts).int()
+    values, scales = aligned = _zero_rows((rows, x[0].shape[1]), counts.device)
+    values.view(torch.uint8)[places], scales[places] = x[0].view(torch.uint8), x[1]
+    owners = counts.new_full((rows,), -1)
+    owners[places] = torch.arange(len(counts), device=counts.device).repeat_interleave(counts).int()
+    gemm, mean = deep_gemm.m_grouped_fp8_gemm_nt_contiguous, max(1, len(places) // len(counts))
+    gemms = {
+        "DeepGEMM/ids": partial(gemm, grouped_layout=owners),
+        "DeepGEMM/ends": partial(gemm, grouped_layout=ends, use_psum_layout=True, expected_m_for_psum_layout=mean),
+    }
+    swiglu = steps.swiglu_contiguous[down[0].shape[2] // BLOCK, rows // _SWIGLU_ROWS]
+    return _with_and_without_pdl({name: _mlp(g, swiglu, owners, aligned, gate_up, down) for name, g in gemms.items()})
+
+
+def masked_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Rivals:
+    """The host knows only the mean count. The activation's grid covers twice that, and loops over what is left."""
+    mean = max(1, int(counts.sum()) // len(counts))
+    gemm = partial(deep_gemm.fp8_m_grouped_gemm_nt_masked, masked_m=counts, expected_m=mean)
+    swiglu = steps.swiglu_masked[down[0].shape[2] // BLOCK, 2 * mean // _SWIGLU_ROWS + 1, len(counts)]
+    return _with_and_without_pdl({"DeepGEMM/masked": _mlp(gemm, swiglu, counts, x, gate_up, down)})
+
+
 def _pipeline(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized, is_masked: bool
 ) -> Callable[[], Tensor]:
@@ -89,7 +138,7 @@ def _pipeline(
     rows = round_up(tokens, BLOCK) if is_masked else round_up(pairs, BLOCK) + experts * BLOCK
     lead, mean = (experts,) if is_masked else (), max(1, pairs // experts)
     new = partial(torch.zeros, device="cuda")
-    first, second = ((new((*lead, rows, k), dtype=FP8), new((*lead, k // BLOCK, rows)).mT) for k in (hidden, width))
+    first, second = (_zero_rows((*lead, rows, k), x.device) for k in (hidden, width))
     h, y = (new((*lead, rows, n), dtype=x.dtype) for n in (2 * width, hidden))
     counts, ends, slots, places = (new((n,), dtype=torch.int32) for n in (experts, experts, pairs, pairs))
     out = torch.empty_like(x)
@@ -125,10 +174,14 @@ def _one_rank_group() -> Any:
 def _mega(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized) -> Callable[[], Tensor]:
     """The fused Hopper MoE kernel of SGLang's DeepGEMM build."""
     experts, hidden, width = down[0].shape
-    buffer = deep_gemm.get_symm_buffer_for_mega_moe(_one_rank_group(), experts, len(x), ids.shape[1], hidden, width)
     shuffled, out = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down), torch.empty_like(x)
 
+    @functools.cache  # made in the first call, where a shape that it refuses counts as this rival's failure
+    def make_buffer() -> Any:
+        return deep_gemm.get_symm_buffer_for_mega_moe(_one_rank_group(), experts, len(x), ids.shape[1], hidden, width)
+
     def run() -> Tensor:
+        buffer = make_buffer()
         staged = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
         deep_gemm.mega_moe_pre_dispatch_sm90(x, ids, weights, *staged, len(x))
         deep_gemm.fp8_mega_moe(out, *shuffled, buffer)

@@ -7,29 +7,47 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_kernels import dequantize_weights
 from moe_runtime.bench import torch_peer
-from moe_runtime.bench.trial import OURS, Trial, random_fp8, relative_error
+from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights, zipf_routing
+from moe_runtime.bench.trial import OURS, Trial, relative_error
 from moe_runtime.experts import Experts
 
-TOP_K = 8
+_TOLERANCE = 0.055
+_SAMPLE = 64  # tokens
 
 
 def layer(
-    experts: int, hidden: int, intermediate: int, tokens: int, device: torch.device, deep_gemm: ModuleType | None
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    tokens: int,
+    device: torch.device,
+    deep_gemm: ModuleType | None,
+    routing: Callable[[int, int, torch.device], tuple[Tensor, Tensor]] = mild_routing,
+    peers: bool = True,
 ) -> Trial:
-    """From BF16 tokens and mildly skewed routing to BF16 output, with every expert on this rank."""
+    """From BF16 tokens and routing to BF16 output, with every expert on this rank.
+
+    Without `peers`, the BF16 layer runs only on the sample of tokens that is checked.
+    """
     x = torch.randn(tokens, hidden, device=device, dtype=torch.bfloat16)
-    scores, ids = (torch.randn(tokens, experts, device=device) + 0.3 * torch.randn(experts, device=device)).topk(TOP_K)
-    inputs = x, ids.int(), scores.softmax(1)
-    gate_up = random_fp8((experts, 2 * intermediate, hidden), device, weights=True)
-    down = random_fp8((experts, hidden, intermediate), device, weights=True)
-    dense = [torch.stack([dequantize_weights(p).bfloat16() for p in zip(*w, strict=True)]) for w in (gate_up, down)]
-    rivals: dict[str, Callable[[], Tensor]] = {
-        OURS: partial(Experts.from_local(gate_up, down, top_k=TOP_K, max_tokens=tokens), *inputs),
-        "torch BF16": torch_peer.layer(*inputs, *dense),
-        **(deep_gemm.layer(*inputs, gate_up, down) if deep_gemm else {}),
-    }
-    error = partial(relative_error, want=rivals["torch BF16"]().float())
+    ids, router_weights = routing(tokens, experts, device)
+    inputs = x, ids, router_weights
+    gate_up, down, bf16 = model_weights(experts, hidden, intermediate, device)
+    ours = Experts.from_local(gate_up, down, top_k=TOP_K, max_tokens=tokens)
+    rivals: dict[str, Callable[[], Tensor]] = {OURS: partial(ours, *inputs)}
+    if peers:
+        rivals["torch BF16"] = torch_peer.layer(*inputs, *bf16)
+        rivals |= deep_gemm.layer(*inputs, gate_up, down) if deep_gemm else {}
+    step = 1 if peers else -(-tokens // _SAMPLE)
+    checked = slice((tokens - 1) % step, None, step)  # ends on the last token
+    want = torch_peer.layer(x[checked], ids[checked], router_weights[checked], *bf16)().float()
     weights = 3 * hidden * intermediate
-    return Trial(rivals, error, 0.055, 2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * x.numel())
+    work = 2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * x.numel()
+    return Trial(
+        rivals, lambda got: relative_error(got[checked], want), _TOLERANCE, *work, workspace_bytes=ours.workspace_bytes
+    )
+
+
+skewed = partial(layer, routing=zipf_routing)
+alone = partial(layer, peers=False)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from moe_kernels.backend import obstacle
 from moe_kernels.checks import check_choice
 from moe_runtime.bench.cases import Case, all_cases
-from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds
-from moe_runtime.bench.trial import OURS, Trial
+from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds, sustained_microseconds
+from moe_runtime.bench.trial import OURS, Trial, peer_of
 from moe_runtime.version import __version__
 
 
@@ -25,7 +25,9 @@ def _device() -> torch.device:
 def select_cases(suites: list[str], only: str) -> list[Case]:
     cases = all_cases(hopper=obstacle(_device()) is None)
     for suite in suites:
-        check_choice("SUITE", suite, list(dict.fromkeys(case.suite for case in cases)))
+        check_choice("SUITE", suite, list(dict.fromkeys(case.suite for case in all_cases(hopper=True))))
+        if all(case.suite != suite for case in cases):
+            raise ValueError(f"SUITE is {suite!r}; it runs only on the CUDA kernels, and {obstacle(_device())}")
     cases = [case for case in cases if case.suite in suites or not suites]
     if chosen := [case for case in cases if only in case.name]:
         return chosen
@@ -49,12 +51,16 @@ def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
     return errors, failures
 
 
-def _measure(trial: Trial, device: torch.device, hopper: bool, peak: dict[str, float]) -> dict[str, Any]:
+def _measure(
+    trial: Trial, device: torch.device, hopper: bool, peak: dict[str, float], sustained: bool
+) -> dict[str, Any]:
     errors, failures = check_rivals(trial)
-    times = microseconds({name: trial.rivals[name] for name in errors}, device, graphs=hopper)
+    right = {name: trial.rivals[name] for name in errors}
+    times = sustained_microseconds(right) if sustained else microseconds(right, device, graphs=hopper)
     return {
         "floor_us": max(trial.flops / peak["flops"], trial.bytes / peak["bytes"]) * 1e6,
         "host_us": host_microseconds(trial.rivals[OURS]) if hopper else None,
+        "workspace_bytes": trial.workspace_bytes,
         "settings_us": times,
         "errors": errors,
         "failures": failures,
@@ -65,16 +71,18 @@ def _summarise(draws: list[dict[str, Any]]) -> dict[str, Any]:
     """Mean times over the draws of one case, with each peer in its fastest setting."""
     failures = {name: failure for draw in draws for name, failure in draw["failures"].items()}
     right = [name for name in draws[0]["errors"] if name not in failures]
-    times = {name: statistics.mean(draw["settings_us"][name] for draw in draws) for name in right}
+    timed = [name for name in right if name in draws[0]["settings_us"]]
+    times = {name: statistics.mean(draw["settings_us"][name] for draw in draws) for name in timed}
     peers: dict[str, float] = {}
     for name, time in times.items():
         if name != OURS:
-            peer = name.partition("/")[0]
+            peer = peer_of(name)
             peers[peer] = min(time, peers.get(peer, time))
     return {
         "floor_us": statistics.mean(draw["floor_us"] for draw in draws),
         "ours_us": times[OURS],
         "host_us": draws[0]["host_us"],
+        "workspace_bytes": draws[0]["workspace_bytes"],
         "peers_us": peers,
         "speedup": min(peers.values()) / times[OURS] if peers else None,
         "settings_us": times,
@@ -83,20 +91,30 @@ def _summarise(draws: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def _growth(case: Case, result: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, float] | None:
+    """Time and workspace as multiples of those for a tenth of the tokens, if that case has run."""
+    for tenth in earlier:
+        if (tenth["suite"], tenth["name"]) == (case.suite, case.tenth):
+            return {key: result[key] / tenth[key] for key in ("ours_us", "workspace_bytes")}
+    return None
+
+
 def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str, Any]:
     device = _device()
     hopper = obstacle(device) is None
     peer = util.find_spec("deep_gemm")
     has_peer = hopper and peer is not None and peer.name == "deep_gemm"  # not our own stand-in
     deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_peer") if has_peer else None
-    peak, results = ceilings(device, hopper), []
+    peak = ceilings(device, hopper)
+    results: list[dict[str, Any]] = []
     for done, case in enumerate(cases):
         report("Checking and timing", done, len(cases))
         draws = []
         for seed in range(case.draws):
             torch.manual_seed(seed)
-            draws.append(_measure(case.build(device, deep_gemm), device, hopper, peak))
-        results.append({"suite": case.suite, "name": case.name, **_summarise(draws)})
+            draws.append(_measure(case.build(device, deep_gemm), device, hopper, peak, case.sustained))
+        result = {"suite": case.suite, "name": case.name, **_summarise(draws)}
+        results.append({**result, "growth": _growth(case, result, results)})
     if deep_gemm and dist.is_initialized():
         dist.destroy_process_group()
     speedups = {case.suite: [r["speedup"] for r in results if r["suite"] == case.suite] for case in cases}

@@ -1,5 +1,6 @@
 """The timer, and the device's ceilings as measured by it."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,9 +10,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moe_kernels.formats import FP8
+from moe_runtime.bench.trial import peer_of
 
 Rivals = dict[str, Callable[[], Any]]
 _ROUNDS = 11
+_SUSTAINED_SECONDS, _AUDITION_SECONDS = 3.0, 0.05
 
 
 def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
@@ -63,6 +66,38 @@ def microseconds(rivals: Rivals, device: torch.device, graphs: bool) -> dict[str
     """Each rival's median time. They take turns, so that clock drift hits all alike."""
     times = _graph_times(rivals) if graphs else _host_times(rivals, device)
     return {name: statistics.median(times[i :: len(rivals)]) for i, name in enumerate(rivals)}
+
+
+def _back_to_back(graph: torch.cuda.CUDAGraph, seconds: float) -> float:
+    """The mean microseconds of replays that keep the device busy for about this long."""
+
+    def mean(replays: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # the device is busy while the first timed replay is launched
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / replays
+
+    return mean(math.ceil(seconds * 1e6 / mean(2)))
+
+
+def sustained_microseconds(rivals: Rivals) -> dict[str, float]:
+    """The mean time over seconds without a pause, of each peer's fastest setting only.
+
+    Settings are compared there and back, so that falling clocks hit all alike. The first rival, which is ours, is
+    timed last, on the warmest card.
+    """
+    graphs, times = {name: _capture(run) for name, run in rivals.items()}, {}
+    for peer in reversed(dict.fromkeys(map(peer_of, rivals))):
+        short = {name: 0.0 for name in rivals if peer_of(name) == peer}
+        for name in [*short, *reversed(short)] if len(short) > 1 else []:
+            short[name] += _back_to_back(graphs[name], _AUDITION_SECONDS)
+        fastest = min(short, key=short.__getitem__)
+        times[fastest] = _back_to_back(graphs[fastest], _SUSTAINED_SECONDS)
+    return times
 
 
 def host_microseconds(run: Callable[[], Any]) -> float:

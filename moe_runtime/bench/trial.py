@@ -20,6 +20,11 @@ class Trial:
     flops: int
     bytes: int  # each input read once and each output written once
     reset: Callable[[], Any] = lambda: None  # before each rival's check
+    workspace_bytes: int | None = None  # ours
+
+
+def peer_of(rival: str) -> str:
+    return rival.partition("/")[0]
 
 
 def random_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -37,6 +42,13 @@ def random_fp8(shape: tuple[int, ...], device: torch.device, weights: bool = Fal
         return values, (0.5 + torch.rand(*lead, blocks(rows), depth // BLOCK, device=device)) / 140 / depth**0.5
     scales = (0.5 + torch.rand(*lead, depth // BLOCK, round_up(rows, ROW_ALIGNMENT // 4), device=device)) / 140
     return values, scales.mT[..., :rows, :]
+
+
+def aligned_places(counts: Tensor) -> Tensor:
+    """Where rows that are sorted by expert lie once every expert starts on a multiple of 128."""
+    gaps = -counts % BLOCK
+    shifts = (gaps.cumsum(0) - gaps).repeat_interleave(counts)
+    return torch.arange(len(shifts), device=counts.device) + shifts
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

@@ -102,3 +102,55 @@ def combine(y: tl.tensor, dest: tl.tensor, weights: tl.tensor, out: tl.tensor, H
             y + tl.load(dest + token * 8 + k).to(tl.int64) * H + col
         ).to(tl.float32)
     tl.store(out + token * H + col, total.to(tl.bfloat16))
+
+
+@triton.jit
+def swiglu_tile(
+    h: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One block of columns in several rows, so that their scales are neighbours."""
+    block = tl.program_id(0)
+    start, column = row.to(tl.int64)[:, None] * WIDTH, block * 128 + tl.arange(0, 128)[None, :]
+    gate = tl.load(h + 2 * start + column, live[:, None], 0).to(tl.float32)
+    up = tl.load(h + 2 * start + WIDTH + column, live[:, None], 0).to(tl.float32)
+    v = gate * tl.sigmoid(gate) * up
+    scale = tl.maximum(tl.max(tl.abs(v), 1), 1e-10) / 448
+    tl.store(out + start + column, (v * (1 / scale)[:, None]).to(tl.float8e4nv), live[:, None])
+    tl.store(scales + block * rows + row, scale, live)
+
+
+@triton.jit
+def swiglu_contiguous(
+    h: tl.tensor,
+    owners: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    swiglu_tile(h, out, scales, row, tl.load(owners + row) >= 0, rows, WIDTH)
+
+
+@triton.jit
+def swiglu_masked(
+    h: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    expert = tl.program_id(2)
+    count, base = tl.load(counts + expert), expert.to(tl.int64) * rows * WIDTH
+    for first in range(tl.program_id(1) * TILE, count, tl.num_programs(1) * TILE):
+        row = first + tl.arange(0, TILE)
+        swiglu_tile(h + 2 * base, out + base, scales + expert * rows * (WIDTH // 128), row, row < count, rows, WIDTH)

@@ -8,7 +8,10 @@ import typer
 
 from moe_runtime.cli.progress import stages
 
-_SUITES = "dense, contiguous, masked, decode, wgrad, k-grouped, mqa or layer; by default all."
+_SUITES = (
+    "dense, contiguous, masked, decode, wgrad, k-grouped, mqa, layer, layer-tokens, layer-skewed, layer-scaling, "
+    "layer-models, dispatched or layer-sustained; by default all."
+)
 
 
 def bench(
@@ -18,7 +21,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the JSON in place of the table.")] = False,
 ) -> None:
     """Check, then time, the kernels and the layer beside each installed peer and the hardware floor."""
-    from moe_runtime.bench import report, runner
+    from moe_runtime.bench import plots, report, runner
 
     cases = runner.select_cases(suites or [], only)
     output.mkdir(parents=True, exist_ok=True)
@@ -29,5 +32,5 @@ def bench(
         print(json.dumps(results))
     else:
         report.print_tables(results)
-    report.plot(results, output / "bench.png")
+    plots.plot(results, output / "bench.png")
     typer.echo(f"Wrote bench.json and bench.png to {output}", err=True)

@@ -1,0 +1,70 @@
+"""The benchmark's inputs, its choice of settings and its reports."""
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing
+from moe_runtime.bench.dispatched_trial import dispatched
+from moe_runtime.bench.model_inputs import model_weights, zipf_routing
+from moe_runtime.bench.trial import OURS, aligned_places
+
+CPU, SHAPE = torch.device("cpu"), (8, 128, 128)
+
+
+def test_a_case_has_the_same_inputs_after_any_other():
+    def output(*batches):
+        model_weights.cache_clear()
+        for tokens in batches:
+            torch.manual_seed(0)
+            trial = layer_trial.layer(*SHAPE, tokens, CPU, None)
+        return trial.rivals[OURS]()
+
+    assert torch.equal(output(4), output(9, 4))
+
+
+def test_zipf_routing_is_skewed_and_repeats_no_expert():
+    torch.manual_seed(0)
+    ids, _ = zipf_routing(1024, 128, CPU)
+    assert ids.sort().values.diff().min() > 0 and ids.flatten().bincount().max() > 14 * ids.numel() / 128
+
+
+def test_aligned_places_skip_empty_experts():
+    assert aligned_places(torch.tensor([2, 0, 128, 1], dtype=torch.int32)).tolist() == [0, 1, *range(128, 257)]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_check_of_dispatched_rows_sees_wrong_rows(masked):
+    torch.manual_seed(0)
+    trial = dispatched(*SHAPE, 8, CPU, None, masked)
+    got = trial.rivals[OURS]()
+    assert trial.error(got) < trial.tolerance
+    got[..., :4, :] = 0
+    assert trial.error(got) > trial.tolerance
+
+
+def test_a_sustained_run_times_each_peer_in_its_fastest_setting(monkeypatch):
+    monkeypatch.setattr(timing, "_capture", lambda run: run)
+    monkeypatch.setattr(timing, "_back_to_back", lambda graph, seconds: graph())
+    rivals = {OURS: lambda: 1, "a/slow": lambda: 4, "a/fast": lambda: 2, "b": lambda: 3}
+    assert timing.sustained_microseconds(rivals) == {OURS: 1, "a/fast": 2, "b": 3}
+
+
+def test_scaling_reports_growth_and_one_suite_gets_a_wide_plot(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(runner, "_device", lambda: CPU)
+    monkeypatch.setattr(runner, "ceilings", lambda *_: {"flops": 1e12, "bytes": 1e11})
+    results = runner.run(cases._model_cases("layer-scaling", layer_trial.alone, {"m": SHAPE}, (8, 80)), lambda *_: None)
+    small, large = results["cases"]
+    assert small["growth"] is None and not large["peers_us"]
+    assert large["growth"]["workspace_bytes"] == large["workspace_bytes"] / small["workspace_bytes"]
+    report.print_tables(results)
+    assert f"{large['growth']['ours_us']:.2f}x the time" in capsys.readouterr().out
+    plots.plot(results, tmp_path / "plot.png")
+    height, width, _ = imread(tmp_path / "plot.png").shape
+    assert width > 2 * height
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without Hopper")
+def test_a_suite_that_needs_hopper_says_so():
+    with pytest.raises(ValueError, match="'layer-sustained'; it runs only on the CUDA kernels"):
+        runner.select_cases(["layer-sustained"], "")
