@@ -70,7 +70,15 @@ def generate(
         "seconds": seconds,
         "tokens_per_second": tokens / seconds,
         "ranks": [
-            {"rank": rank, "device": r.device, "experts": r.experts, "prompts": len(r.tokens), "rows": r.rows}
+            {
+                "rank": rank,
+                "device": r.device,
+                "experts": r.experts,
+                "prompts": len(r.tokens),
+                "rows": r.rows,
+                "replayed_steps": r.replayed_steps,
+                "eager_reason": r.eager_reason,
+            }
             for rank, r in enumerate(results)
         ],
     }

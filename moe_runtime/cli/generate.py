@@ -34,5 +34,11 @@ def generate(
     table = Table("Rank", "Device", "Experts a layer", "Prompts", "Rows computed", "Load", box=None, pad_edge=False)
     total = sum(rank["rows"] for rank in result["ranks"])
     for rank in result["ranks"]:
-        table.add_row(*map(str, rank.values()), f"{rank['rows'] / total:.0%}")
+        cells = (str(rank[key]) for key in ("rank", "device", "experts", "prompts", "rows"))
+        table.add_row(*cells, f"{rank['rows'] / total:.0%}")
     Console().print(table)
+    first = result["ranks"][0]
+    if first["eager_reason"] is None:
+        print(f"{first['replayed_steps']} steps replayed from a CUDA graph")
+    elif first["device"] != "cpu":
+        print(f"No CUDA graph: {first['eager_reason']}")
