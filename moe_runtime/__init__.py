@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 
 from moe_runtime.version import __version__
 
-__all__ = ["Experts", "PeerError", "Workspace", "__version__", "expert_mlp", "parallelize", "use_layout"]
+__all__ = [
+    "Experts",
+    "PeerError",
+    "Workspace",
+    "__version__",
+    "expert_mlp",
+    "parallelize",
+    "select_experts",
+    "use_layout",
+]
 
 # Each name loads on first use, so that the command handles Ctrl-C before it spends seconds importing torch.
 _HOMES = {
@@ -14,11 +23,13 @@ _HOMES = {
     "Workspace": "moe_scheduling",
     "expert_mlp": "moe_runtime.mlp",
     "parallelize": "moe_runtime.models",
+    "select_experts": "moe_kernels",
     "use_layout": "moe_runtime.models",
 }
 
 if TYPE_CHECKING:
     from moe_dispatch import PeerError
+    from moe_kernels import select_experts
     from moe_runtime.experts import Experts
     from moe_runtime.mlp import expert_mlp
     from moe_runtime.models import parallelize, use_layout

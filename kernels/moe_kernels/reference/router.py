@@ -1,0 +1,55 @@
+"""Chooses each token's experts from the router's logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rule(NamedTuple):
+    top_k: int
+    sigmoid: bool  # else softmax
+    groups: int  # 1 where all groups take part
+    top_groups: int
+    renormalize: bool
+    scale: float
+
+
+def _scores(logits: Tensor, rule: Rule) -> Tensor:
+    logits = logits.float().contiguous()
+    if not rule.sigmoid:
+        return logits.softmax(1)
+    # The CPU's own sigmoid rounds by an element's place in the batch. The limit keeps the gradient finite.
+    return 1 / (1 + (-logits.clamp(min=-87)).exp())
+
+
+def _order(values: Tensor) -> Tensor:
+    """The best first. NaN is above all, and of equal values the earlier wins."""
+    return values.sort(dim=1, descending=True, stable=True).indices
+
+
+def weigh(logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+    """The weights of the chosen experts. Differentiable."""
+    weights = _scores(logits, rule).gather(1, ids.long())
+    if rule.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * rule.scale
+
+
+@torch.no_grad()
+def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor) -> None:
+    """Fills the contiguous `ids` and `weights`, [T, k], with each token's best expert first.
+
+    With a bias, experts compete by score plus bias, and groups by the sum of their two best. Without, both compete by
+    their best logit: that is the order of the scores, less the ties that rounding would add.
+    """
+    values = logits.float() if bias is None else _scores(logits, rule) + bias.float()
+    if rule.groups == 1:
+        ids.copy_(_order(values)[:, : rule.top_k])
+    else:
+        size = values.shape[1] // rule.groups
+        leaders = values.unflatten(1, (rule.groups, size)).topk(1 if bias is None else min(size, 2)).values
+        groups = _order(leaders.sum(2))[:, : rule.top_groups].sort().values
+        members = (groups[:, :, None] * size + torch.arange(size, device=values.device)).flatten(1)
+        ids.copy_(members.gather(1, _order(values.gather(1, members))[:, : rule.top_k]))
+    weights.copy_(weigh(logits, ids, rule))

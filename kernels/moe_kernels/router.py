@@ -1,0 +1,107 @@
+"""The router's last step: from logits to each token's experts and their weights."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_kernels.backend import kernels_for
+from moe_kernels.checks import check_choice, check_size, check_tensor
+from moe_kernels.formats import FLOATS
+from moe_kernels.reference.router import Rule, weigh
+
+
+def _check_rule(
+    experts: int, top_k: Any, scoring: Any, groups: Any, top_groups: Any, renormalize: Any, scale: Any
+) -> Rule:
+    check_size("top_k", top_k)
+    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    check_size("groups", groups)
+    top_groups = groups if top_groups is None else top_groups
+    check_size("top_groups", top_groups)
+    if experts % groups:
+        raise ValueError(f"groups is {groups}; it must divide the number of experts, {experts}")
+    if top_groups > groups:
+        raise ValueError(f"top_groups is {top_groups}; it may not exceed groups, {groups}")
+    if top_k > (candidates := experts // groups * top_groups):
+        raise ValueError(f"top_k is {top_k}; it may not exceed the number of experts to choose from, {candidates}")
+    if not isinstance(renormalize, bool):
+        raise TypeError(f"renormalize is {renormalize!r}; it must be True or False")
+    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        raise TypeError(f"scale is {scale!r}; it must be a number")
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"scale is {scale}; it must be finite in FP32")
+    if top_groups == groups:
+        groups = top_groups = 1
+    return Rule(top_k, scoring == "sigmoid", groups, top_groups, renormalize, float(scale))
+
+
+_known_rule = functools.lru_cache(256, typed=True)(_check_rule)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+        ctx.mark_dirty(weights)
+        ctx.save_for_backward(logits, ids)
+        ctx.rule = rule
+        return weights
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        logits, ids = ctx.saved_tensors
+        with torch.enable_grad():
+            logits = logits.detach().requires_grad_()
+            return None, *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient), None, None
+
+
+def _select(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    tokens, experts = check_tensor("logits", logits, FLOATS, ("T", "E")).shape
+    device = logits.device
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (experts,), device=device)
+    try:
+        rule = _known_rule(experts, *options)
+    except TypeError:  # the cache's own, for an option without a hash, would not name it
+        rule = None
+    rule = rule or _check_rule(experts, *options)
+    ids = torch.empty(tokens, rule.top_k, dtype=torch.int32, device=device)
+    weights = torch.empty(tokens, rule.top_k, dtype=torch.float32, device=device)
+    kernels_for(device).select_experts(logits, bias, rule, ids, weights)
+    if logits.requires_grad and torch.is_grad_enabled():
+        weights = _WithGradient.apply(weights, logits, ids, rule)
+    return ids, weights
+
+
+def select_experts(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's best experts, in one launch. Ties go to the lower id, and NaN is above every number.
+
+    Args:
+        logits: [T, E].
+        top_k: k, the experts that a token gets.
+        scoring: "softmax" or "sigmoid", which turns the logits into scores.
+        bias: [E]. Added to the scores for choosing, and not for the weights.
+        groups: The number of equal, consecutive groups of experts. A group's score is its best expert's, or with a
+            bias the sum of its two best.
+        top_groups: The best groups, from which a token's experts come. None is all.
+        renormalize: Divide a token's weights by their sum.
+        scale: Multiplies the weights last.
+
+    Returns:
+        Distinct int32 ids, the best first, and FP32 weights that are differentiable in the logits. Both are [T, k].
+    """
+    select = torch.compiler.disable(_select) if torch.compiler.is_compiling() else _select
+    return select(logits, bias, top_k, scoring, groups, top_groups, renormalize, scale)
