@@ -10,6 +10,8 @@ from torch.distributed import ProcessGroup
 
 from moe_kernels.formats import FLOATS
 from moe_runtime.experts import Experts
+from moe_runtime.fused_router import fuse_router_of
+from moe_runtime.stock import is_silu
 from moe_scheduling.config import is_masked
 from moe_scheduling.workspace import Workspace
 
@@ -29,7 +31,6 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
 
 def _unsupported(module: Any) -> str | None:
     """What this experts module has that the runtime does not compute."""
-    from transformers.activations import ACT2FN
     from transformers.integrations.moe import _default_apply_gate
 
     activation = getattr(module, "act_fn", None)
@@ -43,9 +44,7 @@ def _unsupported(module: Any) -> str | None:
         "a norm after each expert": getattr(module, "has_post_expert_norm", False),
         "a gate function of its own": getattr(module._apply_gate, "__func__", None) is not _default_apply_gate,
         f"the activation {getattr(activation, '__name__', type(activation).__name__)}": (
-            activation is not None
-            and activation is not nn.functional.silu
-            and type(activation) not in (nn.SiLU, type(ACT2FN["silu"]))
+            activation is not None and not is_silu(activation)
         ),
         "quantised weights": any(w is not None and w.dtype not in FLOATS for w in weights),
         "weights that are sharded already": (
@@ -81,15 +80,19 @@ def _top_k(module: Any) -> int:
     raise ValueError(f"{type(module.config).__name__} names no number of experts a token; pass top_k")
 
 
-def parallelize(model: Model, group: ProcessGroup | None = None, **options: Any) -> Model:
+def parallelize(model: Model, group: ProcessGroup | None = None, *, fuse_router: bool = True, **options: Any) -> Model:
     """Replaces the model's expert weights by this rank's share in FP8, and returns the model.
 
     `options` go to each layer's `Experts`. All layers share one workspace, and `top_k` comes from the model's
     configuration. A model that is refused is left as it was.
+
+    With `fuse_router`, the routers that `select_experts` reproduces call it.
     """
     from transformers.integrations.moe import ExpertsInterface
 
     modules = experts_modules(model)
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    blocks = [parents.get(module, module) for module in modules]
     if options.get("workspace") is None:
         options["workspace"] = Workspace()
     if "top_k" not in options:
@@ -97,11 +100,13 @@ def parallelize(model: Model, group: ProcessGroup | None = None, **options: Any)
     layers = [Experts.from_weights(module.gate_up_proj, module.down_proj, group, **options) for module in modules]
 
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
-    for module, layer in zip(modules, layers, strict=True):
+    for block, module, layer in zip(blocks, modules, layers, strict=True):
         del module.gate_up_proj, module.down_proj
         module.parallel = layer
         module.config = copy.copy(module.config)  # other models may share the original
         module.config._experts_implementation_internal = _IMPLEMENTATION
+        if fuse_router:
+            fuse_router_of(block)
     if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
         model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
     return model

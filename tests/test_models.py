@@ -1,3 +1,6 @@
+import copy
+from functools import partial, wraps
+
 import pytest
 import torch
 
@@ -79,3 +82,96 @@ def test_parallelizing_twice_and_saving_are_refused(tmp_path):
         parallelize(model)
     with pytest.raises(RuntimeError, match="save it before parallelize"):
         model.save_pretrained(tmp_path)
+
+
+def blocks_of(model):
+    return [module for module in model.modules() if "experts" in dict(module.named_children())]
+
+
+def router_of(block):
+    return block.router if hasattr(block, "router") else block.gate
+
+
+def routes(block, x):
+    """The logits, each expert's weight, and whether the router is fused."""
+    out = router_of(block)(x)
+    logits, weights, ids = out if out[0].is_floating_point() else out[::-1]
+    return logits, torch.zeros_like(logits).float().scatter(1, ids.long(), weights.float()), ids.dtype == torch.int32
+
+
+V3 = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_tok": 6, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    "family, changes",
+    [
+        *((family, {}) for family in FAMILIES),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("deepseek_v2", {"topk_method": "greedy", "routed_scaling_factor": 16.0}),
+        ("deepseek_v2", V3),
+        ("deepseek_v3", V3),
+        ("glm4_moe", {"norm_topk_prob": False, "n_group": 1}),
+    ],
+)
+@torch.no_grad()
+def test_each_familys_fused_router_matches_its_own(device, family, changes):
+    model, x = tiny_model(family, **changes).to(device), torch.randn(50, 128).to(device)
+    block = blocks_of(model)[-1]
+    for bias in router_of(block).buffers():
+        bias.copy_(torch.randn(bias.shape) / 4)
+    logits, weights, _ = routes(block, x)
+    got = routes(blocks_of(parallelize(model, max_tokens=8))[-1], x)
+    assert got[2] and torch.equal(got[0], logits)
+    torch.testing.assert_close(got[1], weights)
+
+
+def test_a_fused_router_keeps_its_keys_logits_and_gradient():
+    fused, plain, tokens = tiny_model("qwen3_moe"), tiny_model("qwen3_moe"), torch.arange(9)[None]
+    fused(tokens, output_router_logits=True)  # transformers leaves its recording hooks on the routers
+    parallelize(fused), parallelize(plain, fuse_router=False)
+    assert [routes(blocks_of(model)[0], torch.randn(1, 128))[2] for model in (fused, plain)] == [True, False]
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    got, want = (model(tokens, output_router_logits=True) for model in (fused, plain))
+    assert len(got.router_logits) == 2 and torch.equal(got.router_logits[0], want.router_logits[0])
+    assert all(error(got[name].detach(), want[name].detach()) < 0.01 for name in ("logits", "aux_loss"))
+    assert torch.autograd.grad(got.router_logits[0].sum(), blocks_of(fused)[0].gate.weight)[0].any()
+
+
+def test_a_deep_copy_uses_its_own_router():
+    model, tokens = parallelize(tiny_model("deepseek_v3").bfloat16()), torch.arange(9)[None]
+    want, twin = model(tokens).logits, copy.deepcopy(model)
+    blocks_of(model)[0].gate.weight.data.neg_()
+    assert torch.equal(twin(tokens).logits, want) and not torch.equal(model(tokens).logits, want)
+
+
+def subclass(module):
+    module.__class__ = type(type(module).__name__, (type(module),), {})
+
+
+def override(module):
+    module.forward = partial(type(module).forward, module)
+
+
+CHANGES = {
+    "subclass": subclass,
+    "forward": override,
+    "hook": lambda module: module.register_forward_hook(lambda *call: None),
+    "pre_hook": lambda module: module.register_forward_pre_hook(lambda *call: None),
+}
+
+
+@pytest.mark.parametrize("part, change", [*(("gate", change) for change in CHANGES), ("", "subclass"), ("", "forward")])
+def test_a_changed_router_or_block_keeps_its_routing(part, change):
+    model = tiny_model("mixtral")
+    CHANGES[change](blocks_of(model)[0].get_submodule(part))
+    assert [routes(block, torch.randn(1, 128))[2] for block in blocks_of(parallelize(model))] == [False, True]
+
+
+def test_a_router_that_computes_something_else_is_left_alone(monkeypatch):
+    model = tiny_model("mixtral")
+    kind = type(blocks_of(model)[0].gate)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", wraps(forward)(lambda self, x: forward(self, 2 * x)))
+    too_few_in_a_group = tiny_model("deepseek_v3", num_experts_per_tok=4)
+    for each in model, too_few_in_a_group:
+        assert not routes(blocks_of(parallelize(each))[0], torch.randn(1, 128))[2]

@@ -29,8 +29,10 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 6},
     "mixtral": {"num_local_experts": 6},
     "olmoe": {"num_experts": 6},
+    "qwen2_moe": {"num_experts": 6, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 200},
     "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 128},
     "glm4_moe": GROUPED,
+    "deepseek_v2": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16, "topk_method": "group_limited_greedy"},
     "deepseek_v3": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16},
 }
 
