@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from moe_kernels.formats import FLOATS
 from moe_runtime.experts import Experts
 from moe_runtime.fused_router import fuse_router_of
+from moe_runtime.fused_shared import drop_shared_expert, shared_weights_of
 from moe_runtime.stock import is_silu
 from moe_scheduling.config import is_masked
 from moe_scheduling.workspace import Workspace
@@ -21,8 +22,8 @@ _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts",
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    return module.parallel(hidden_states, top_k_index, top_k_weights)
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **shared: Any) -> Tensor:
+    return module.parallel(hidden_states, top_k_index, top_k_weights, **shared)
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
@@ -80,13 +81,21 @@ def _top_k(module: Any) -> int:
     raise ValueError(f"{type(module.config).__name__} names no number of experts a token; pass top_k")
 
 
-def parallelize(model: Model, group: ProcessGroup | None = None, *, fuse_router: bool = True, **options: Any) -> Model:
+def parallelize(
+    model: Model,
+    group: ProcessGroup | None = None,
+    *,
+    fuse_router: bool = True,
+    fuse_shared: bool = False,
+    **options: Any,
+) -> Model:
     """Replaces the model's expert weights by this rank's share in FP8, and returns the model.
 
     `options` go to each layer's `Experts`. All layers share one workspace, and `top_k` comes from the model's
     configuration. A model that is refused is left as it was.
 
-    With `fuse_router`, the routers that `select_experts` reproduces call it.
+    With `fuse_router`, the routers that `select_experts` reproduces call it. With `fuse_shared`, the shared
+    experts that the layer reproduces move into it, and are FP8 too.
     """
     from transformers.integrations.moe import ExpertsInterface
 
@@ -97,7 +106,13 @@ def parallelize(model: Model, group: ProcessGroup | None = None, *, fuse_router:
         options["workspace"] = Workspace()
     if "top_k" not in options:
         options["top_k"] = max(map(_top_k, modules))
-    layers = [Experts.from_weights(module.gate_up_proj, module.down_proj, group, **options) for module in modules]
+    layers, absorbing = [], []
+    for block, module in zip(blocks, modules, strict=True):
+        shared: dict[str, Any] = {}
+        if fuse_shared and (weights := shared_weights_of(block)):
+            shared["shared"] = weights
+            absorbing.append(block)
+        layers.append(Experts.from_weights(module.gate_up_proj, module.down_proj, group, **shared, **options))
 
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
     for block, module, layer in zip(blocks, modules, layers, strict=True):
@@ -107,6 +122,8 @@ def parallelize(model: Model, group: ProcessGroup | None = None, *, fuse_router:
         module.config._experts_implementation_internal = _IMPLEMENTATION
         if fuse_router:
             fuse_router_of(block)
+    for block in absorbing:  # after the routers, which stay as they are under a replaced `forward`
+        drop_shared_expert(block)
     if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
         model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
     return model

@@ -186,6 +186,7 @@ def test_a_graph_replays_on_new_logits(experts, top_k, biased, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_large_strides_reach_past_32_bits():
     store = torch.empty(2**31 + 8, dtype=torch.bfloat16, device=CUDA)
     for shape, strides in ((3, 8), (2**30, 1)), ((8, 3), (1, 2**30)):
