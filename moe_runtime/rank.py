@@ -63,7 +63,7 @@ class Rank:
 
     def shard(self, max_tokens: int, max_decode_tokens: int) -> None:
         limits = {"max_tokens": max_tokens, "max_decode_tokens": max_decode_tokens}
-        parallelize(self._model, self._group, device=self._device, **limits).to(self._device)
+        parallelize(self._model, self._group, device=self._device, fuse_shared=True, **limits).to(self._device)
         self._layers = layers_of(self._model)
         self._layers[0].warmup()
 

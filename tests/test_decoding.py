@@ -54,7 +54,7 @@ def replaying(monkeypatch, device):
 
 def make_model(family, device, group=None, **changes):
     limits = {"max_tokens": 64, "max_decode_tokens": len(PROMPTS)}
-    return parallelize(tiny_model(family, **changes).to(device), group, **limits)
+    return parallelize(tiny_model(family, **changes).to(device), group, fuse_shared=True, **limits)
 
 
 def rows_of(model):
