@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,7 +63,7 @@ class Rank:
             raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
 
     def shard(self, max_tokens: int, max_decode_tokens: int) -> None:
-        limits = {"max_tokens": max_tokens, "max_decode_tokens": max_decode_tokens}
+        limits: dict[str, Any] = {"max_tokens": max_tokens, "max_decode_tokens": max_decode_tokens}
         parallelize(self._model, self._group, device=self._device, fuse_shared=True, **limits).to(self._device)
         self._layers = layers_of(self._model)
         self._layers[0].warmup()
