@@ -1,27 +1,29 @@
 """The layer: dispatch, the experts' computation, combine."""
 
 import contextlib
-import itertools
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moe_dispatch.interface import Batch, Dispatcher, bad_id_error
+from moe_dispatch.interface import Batch, Dispatcher
 from moe_dispatch.link import PeerError
-from moe_kernels.checks import check_size, check_tensor, values_of
-from moe_kernels.formats import FLOATS, INTEGERS
-from moe_runtime.mlp import Operand, run_experts
+from moe_kernels.checks import check_size, values_of
+from moe_runtime import exchange
+from moe_runtime.mlp import Operand
+from moe_runtime.shared_expert import check_shared, pieces_of
 from moe_runtime.torch_guards import forward_only, not_compiled
 from moe_runtime.transport import Transport, rank_and_size
 from moe_runtime.weights import ExpertWeights, check_weights, select
 from moe_scheduling.config import LayerConfig, is_masked
 from moe_scheduling.workspace import Workspace, check_workspace
 
+_META = torch.device("meta")
+
 
 class Experts(nn.Module):
-    """The routed experts of one MoE layer, spread over the ranks of a group.
+    """The experts of one MoE layer, spread over the ranks of a group.
 
     With a group, every rank builds its layers, warms them up and calls them in the same order and layout.
 
@@ -37,6 +39,7 @@ class Experts(nn.Module):
         placement: A list of expert ids for each rank. By default each rank has an even, consecutive share.
         workspace: Scratch memory, best shared by all of a model's layers.
         batch_invariant: Give a token the same bits for any batch, rank count and placement, on the CPU too.
+        shared_intermediate: The width of a shared expert, which every token visits on its own rank; 0 is none.
         timeout: Seconds to wait for a peer before raising `PeerError`.
         device: Where the weights live; "meta" allocates nothing until they are loaded.
     """
@@ -56,12 +59,15 @@ class Experts(nn.Module):
         placement: Any = None,
         workspace: Workspace | None = None,
         batch_invariant: bool = False,
+        shared_intermediate: int = 0,
         timeout: float = 300.0,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         limits = top_k, max_tokens, max_decode_tokens
-        self._config = LayerConfig(num_experts, hidden, intermediate, *limits, bool(batch_invariant))
+        self._config = LayerConfig(
+            num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate
+        )
         self._transport = Transport(self._config, group, dispatcher, placement, timeout)
         self.layout = layout
         self.workspace = Workspace() if workspace is None else check_workspace(workspace)
@@ -71,17 +77,33 @@ class Experts(nn.Module):
         self._weights = ExpertWeights(self._config, self._transport.local_experts, device)
 
     @classmethod
-    def from_weights(cls, gate_up: Operand, down: Operand, group: ProcessGroup | None = None, **options: Any) -> Self:
+    def from_weights(
+        cls,
+        gate_up: Operand,
+        down: Operand,
+        group: ProcessGroup | None = None,
+        *,
+        shared: tuple[Operand, Operand] | None = None,
+        **options: Any,
+    ) -> Self:
         """A layer with a copy of this rank's share of gate_up [E, 2I, H] (gate rows first) and down [E, H, I].
 
         Each is a float tensor, or (values, scales) in 128x128 blocks, which are kept bit for bit.
+        `shared` is a shared expert's gate_up [2W, H] and down [H, W].
         """
         gate_up, down = check_weights(gate_up, down, ["E"])
         values = values_of(down)
         experts, hidden, intermediate = values.shape
+        if shared is not None:
+            if not isinstance(shared, tuple | list) or len(shared) != 2:
+                raise TypeError(f"shared has type {type(shared).__name__}; it must be a (gate_up, down) pair or None")
+            shared = check_shared(*shared, hidden, intermediate, options.get("shared_intermediate"))
+            options["shared_intermediate"] = values_of(shared[1]).shape[1]
         layer = cls(experts, hidden, intermediate, group, **{"device": values.device, **options})
         if not values.is_meta:
             layer.load_weights(gate_up, down)
+            if shared is not None:
+                layer.load_shared(*shared)
         return layer
 
     @classmethod
@@ -96,7 +118,8 @@ class Experts(nn.Module):
     ) -> Self:
         """A layer on this rank's shards, in the order of `local_experts`. (values, scales) pairs are not copied.
 
-        `num_experts` is needed where the ranks' shards differ in size.
+        `num_experts` is needed where the ranks' shards differ in size. With `shared_intermediate` the shards end
+        with the shared expert, cut into experts of the others' size.
         """
         gate_up, down = check_weights(gate_up, down, ["local experts"])
         device = values_of(gate_up).device
@@ -106,10 +129,11 @@ class Experts(nn.Module):
             raise TypeError("from_local takes no device; the layer lives where its shards are")
         count, hidden, intermediate = values_of(down).shape
         if num_experts is None:
-            num_experts = count * rank_and_size(group)[1]
+            check_size("shared_intermediate", width := options.get("shared_intermediate", 0), least=0)
+            num_experts = (count - -(-width // max(intermediate, 1))) * rank_and_size(group)[1]
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             layer = cls(num_experts, hidden, intermediate, group, device="meta", **options)
-        check_weights(gate_up, down, [len(layer.local_experts)])
+        check_weights(gate_up, down, [len(layer._weights.experts)])
         layer._weights.alias(gate_up, down)
         return layer
 
@@ -126,6 +150,7 @@ class Experts(nn.Module):
     def extra_repr(self) -> str:
         config = self._config
         sizes = f"hidden={config.hidden}, intermediate={config.intermediate}, top_k={config.top_k}"
+        sizes += f", shared_intermediate={config.shared_intermediate}" if config.shared else ""
         return f"{len(self.local_experts)} of {config.num_experts} experts, {sizes}"
 
     def load_weights(self, gate_up: Operand, down: Operand) -> None:
@@ -144,6 +169,16 @@ class Experts(nn.Module):
         if expert in self.local_experts:
             self._weights.load(self.local_experts.index(expert), gate_up, down)
 
+    def load_shared(self, gate_up: Operand, down: Operand) -> None:
+        """Loads the shared expert's gate_up [2W, H] and down [H, W] in place, on every rank."""
+        sizes = self._config
+        if not sizes.shared:
+            raise ValueError("the layer has no shared expert; build it with shared_intermediate")
+        pair = check_shared(gate_up, down, sizes.hidden, sizes.intermediate, sizes.shared_intermediate)
+        gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), (sizes.shared,))
+        for piece in range(sizes.shared):
+            self._weights.load(len(self.local_experts) + piece, select(gate_up, piece), select(down, piece))
+
     def _prepare_load(self, gate_up: Any, down: Any, *leads: tuple[int, ...]) -> tuple[Operand, Operand]:
         """Checks the weights, and moves a layer from the meta device to theirs."""
         sizes = self._config
@@ -156,7 +191,7 @@ class Experts(nn.Module):
 
     def warmup(self) -> None:
         """Compiles the kernels, allocates the workspace and connects to the peers now, not in the first call."""
-        self._run(self._dispatcher(), self._no_tokens(masked=True))
+        exchange.run(self._no_tokens(masked=True), self._dispatcher(), self._weights, self.workspace)
 
     def check(self) -> None:
         """Waits for the device, and raises what it has recorded: a bad id, or a peer's refusal or silence."""
@@ -167,7 +202,15 @@ class Experts(nn.Module):
                 raise error
 
     @not_compiled
-    def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor, layout: str | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        router_weights: Tensor,
+        layout: str | None = None,
+        *,
+        shared_weights: Tensor | None = None,
+    ) -> Tensor:
         """Each token's weighted sum over its experts.
 
         Args:
@@ -175,72 +218,42 @@ class Experts(nn.Module):
             expert_ids: [T, k], int32 or int64. -1 contributes nothing; a repeated id counts each time.
             router_weights: [T, k].
             layout: Overrides the layer's.
+            shared_weights: [T]. They multiply the shared expert's output, which is otherwise added as it is.
 
         Returns:
             [T, H], in x's dtype.
         """
         masked = is_masked(self.layout if layout is None else layout)
-        dispatcher = self._dispatcher()
+        weights: Any = self._modules["_weights"]  # as an attribute it would take a microsecond
+        has_peers = self._transport.has_peers
+        dispatcher = self._dispatcher(weights)
+        inputs = (x, expert_ids, router_weights, *(() if shared_weights is None else (shared_weights,)))
+        # A recorded error takes the full path, which raises it.
+        key = None if has_peers or dispatcher.has_fault() else exchange.key_of(inputs, dispatcher, weights)
+        if (out := exchange.replay(key, inputs, dispatcher.device, self.workspace)) is not None:
+            return forward_only(out, *inputs)
+
+        batch = Batch(x, expert_ids, router_weights, masked, shared_weights=shared_weights)
         try:
-            self._check_call(dispatcher, x, expert_ids, router_weights, masked)
+            exchange.check_batch(batch, dispatcher, weights, has_peers)
         except (TypeError, ValueError):
-            if self._transport.has_peers:  # they are waiting for this rank
+            if has_peers:  # they are waiting for this rank
                 with contextlib.suppress(PeerError):
-                    self._run(dispatcher, self._no_tokens(masked, refused=True))
+                    exchange.run(self._no_tokens(masked, refused=True), dispatcher, weights, self.workspace)
             raise
         # An error from an earlier call is raised after this one's exchange, for the same reason.
         recorded = dispatcher.take_error()
-        out = self._run(dispatcher, Batch(x, expert_ids, router_weights, masked))
+        out = exchange.run(batch, dispatcher, weights, self.workspace, key)
         if error := recorded or (None if x.is_cuda else dispatcher.take_error()):
             raise error
-        return forward_only(out, x, router_weights)
+        return forward_only(out, *inputs)
 
-    def _dispatcher(self) -> Dispatcher:
-        if self._weights.device.type == "meta":
+    def _dispatcher(self, weights: ExpertWeights | None = None) -> Dispatcher:
+        device = (self._weights if weights is None else weights).device
+        if device == _META:
             raise ValueError("the layer is on the meta device; load its weights with load_weights or load_expert")
-        return self._transport.on(self._weights.device)
+        return self._transport.on(device)
 
     def _no_tokens(self, masked: bool = False, refused: bool = False) -> Batch:
         x = torch.empty(0, self._config.hidden, dtype=torch.bfloat16, device=self._weights.device)
         return Batch(x, x.new_empty(0, 1, dtype=torch.int32), x.new_empty(0, 1), masked, refused=refused)
-
-    def _check_call(self, dispatcher: Dispatcher, x: Any, ids: Any, weights: Any, masked: bool) -> None:
-        config, device = self._config, dispatcher.device
-        if missing := self._weights.missing:
-            raise ValueError(f"experts {sorted(missing)} have no weights; load them with load_weights or load_expert")
-        check_tensor("x", x, FLOATS, ("T", config.hidden), device=device)
-        check_tensor("expert_ids", ids, INTEGERS, (len(x), "k"), device=device)
-        check_tensor("router_weights", weights, FLOATS, ids.shape, device=device)
-        if ids.shape[1] > config.top_k:
-            raise ValueError(f"expert_ids has {ids.shape[1]} slots a token; top_k allows {config.top_k}")
-        if not x.is_cuda and len(wrong := ids[(ids < -1) | (ids >= config.num_experts)]):
-            raise bad_id_error(int(wrong[0]), config.num_experts)
-        if not self._transport.has_peers:
-            return
-        if masked and len(x) > config.max_decode_tokens:
-            raise ValueError(
-                f"x has {len(x)} tokens; max_decode_tokens allows a masked call {config.max_decode_tokens}"
-            )
-        if not masked and x.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("layout is 'contiguous' in a CUDA graph's capture; with a group it must be 'masked'")
-
-    @torch.no_grad()
-    def _run(self, dispatcher: Dispatcher, whole: Batch) -> Tensor:
-        out = whole.x.new_empty(whole.x.shape)
-        gate_up, down = self._weights.operands()
-        limit = dispatcher.token_limit(whole.masked)
-        for start in itertools.count(0, limit):
-            batch, target = whole, out
-            if start or len(out) > limit:
-                x, ids, weights, target = (t[start : start + limit] for t in (whole.x, whole.ids, whole.weights, out))
-                batch = Batch(x, ids, weights, whole.masked, more=start + limit < len(out))
-            with self.workspace._lease(dispatcher.device) as arena:
-                got = dispatcher.dispatch(batch, arena)
-                y = arena.rows(got.rows[0].shape, torch.bfloat16)
-                run_experts(
-                    got.rows, gate_up, down, got.counts, got.row_weights, y, arena, self._config.batch_invariant
-                )
-                dispatcher.combine(y, got, target, arena)
-            if not got.more:
-                break
-        return out

@@ -1,6 +1,7 @@
 """Gives the routers of known transformers models a `forward` that calls `select_experts`.
 
-The module itself stays, with its class and tensors: state dicts and `output_router_logits` rely on them.
+The module itself stays, with its class and tensors: state dicts and `output_router_logits` rely on them. Its results
+keep their types too, for hooks that are added later.
 """
 
 import copy
@@ -21,12 +22,13 @@ Forward = Callable[[Any, Tensor], Routed]
 
 def _route(router: Any, logits: Tensor, **options: Any) -> Routed:
     logits = logits.flatten(0, -2) if logits.dim() > 1 else logits[None]
-    ids, weights = select_experts(logits, router.top_k, **options)
+    ids, weights = select_experts(logits, router.top_k, ids_dtype=torch.int64, **options)
     return logits, weights, ids
 
 
 def _qwen(router: Any, hidden_states: Tensor) -> Routed:
-    return _route(router, linear(hidden_states, router.weight), renormalize=bool(router.norm_topk_prob))
+    logits = linear(hidden_states, router.weight)
+    return _route(router, logits, renormalize=bool(router.norm_topk_prob), weights_dtype=logits.dtype)
 
 
 def _mixtral(router: Any, hidden_states: Tensor) -> Routed:
@@ -34,7 +36,7 @@ def _mixtral(router: Any, hidden_states: Tensor) -> Routed:
 
 
 def _granite(router: Any, hidden_states: Tensor) -> Routed:
-    return _route(router, linear(hidden_states, router.weight).float())
+    return _route(router, linear(hidden_states, router.weight).float(), weights_dtype=hidden_states.dtype)
 
 
 def _granite_ids_first(router: Any, hidden_states: Tensor) -> Routed:
@@ -90,14 +92,16 @@ def _reproduces(forward: Forward, router: Any) -> bool:
     try:
         with torch.autocast("cpu", enabled=False):
             got, want = forward(trial, x), trial.forward(x)
-        kinds = [[(t.shape, t.is_floating_point()) for t in routed] for routed in (got, want)]
+            trial._parameters["weight"] = trial.weight.bfloat16()
+            halves = forward(trial, x.bfloat16()), trial.forward(x.bfloat16())
+        kinds = [[(t.shape, t.dtype) for t in (*a, *b)] for a, b in zip((got, want), halves, strict=True)]
         return kinds[0] == kinds[1] and torch.allclose(_by_expert(got), _by_expert(want), rtol=1e-4, atol=1e-7)
     except Exception:  # another attribute, signature or result, or sizes that `select_experts` refuses
         return False
 
 
 def fuse_router_of(block: nn.Module) -> None:
-    """Does nothing unless the block and its router are known: other code may count on int64 ids."""
+    """Does nothing unless the block and its router are known."""
     if not stock_name(block) or "forward" in vars(block):
         return
     for router in block.children():

@@ -1,34 +1,20 @@
 """The experts' computation on rows that are already dispatched."""
 
+from collections.abc import Hashable
 from contextlib import nullcontext
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from moe_kernels import checks, quantize_weights
+from moe_kernels import checks, quantize_weights, recording, repeats
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import BLOCK, GateUp, Quantized, split_gate_up
+from moe_kernels.formats import BLOCK, PROGRESS_WORDS, GateUp, Layout, Quantized, split_gate_up
 from moe_runtime.torch_guards import forward_only, not_compiled
 from moe_scheduling.arena import Arena
 from moe_scheduling.workspace import Workspace, check_workspace
 
 Operand = Tensor | Quantized
-
-
-def run_experts(
-    rows: Quantized,
-    gate_up: GateUp,
-    down: Quantized,
-    counts: Tensor,
-    row_weights: Tensor | None,
-    out: Tensor,
-    arena: Arena,
-    batch_invariant: bool = False,
-) -> None:
-    """Both GEMMs, on arguments that are known to be right."""
-    kernels = kernels_for(out.device)
-    activations = arena.quantized((*out.shape[:-1], down[0].shape[2]))
-    kernels.grouped_swiglu(rows, gate_up, counts, row_weights, activations, batch_invariant)
-    kernels.grouped_gemm(activations, down, counts, out, batch_invariant)
 
 
 def _quantized(weights: Operand) -> Quantized:
@@ -44,6 +30,8 @@ def expert_mlp(
     row_weights: Tensor | None = None,
     out: Tensor | None = None,
     workspace: Workspace | None = None,
+    *,
+    expected_rows: int | None = None,
 ) -> Tensor:
     """`(silu(rows @ gate.T) * (rows @ up.T) * row_weights) @ down.T`, each row with its expert's weights, in FP8.
 
@@ -56,42 +44,70 @@ def expert_mlp(
         row_weights: [R] or [E, capacity].
         out: BF16, shaped as the rows.
         workspace: Holds the intermediate results, and grows as needed. Without one torch's allocator does.
+        expected_rows: An expert's likely rows, where most are padding. It picks the kernel, and changes no result.
 
     Returns:
         BF16, shaped as the rows. Rows past the counts are not written.
     """
+    parts = tuple(gate_up) if checks.is_separate(gate_up) else (gate_up,)
+    if expected_rows is not None:
+        checks.check_size("expected_rows", expected_rows, least=0)
+    key = None
+    if isinstance(workspace, Workspace) and isinstance(out, Tensor) and out.is_cuda:
+        optional = () if row_weights is None else (row_weights,)
+        key = repeats.key_of(("expert_mlp", len(parts), expected_rows), rows, *parts, down, counts, out, *optional)
+    if workspace is None or out is None or key is None or not workspace._replay(key, out.device):
+        out = _check_and_run(rows, parts, down, counts, row_weights, out, workspace, expected_rows, key)
+    return forward_only(out, rows, *parts, down, row_weights)
+
+
+def _check_and_run(
+    rows: Operand,
+    gate_up: tuple[Any, ...],
+    down: Operand,
+    counts: Tensor,
+    row_weights: Tensor | None,
+    out: Tensor | None,
+    workspace: Workspace | None,
+    expected_rows: int | None,
+    key: Hashable,
+) -> Tensor:
     rows = checks.check_operand("rows", rows, ("R", "H"), ("E", "capacity", "H"))
     values = checks.values_of(rows)
     hidden, device = values.shape[-1], values.device
     down = checks.check_operand("down", down, ("E", hidden, "I"), block_rows=BLOCK, device=device)
     experts, _, intermediate = checks.values_of(down).shape
-    if checks.is_separate(gate_up):
-        named, height = {"gate": gate_up[0], "up": gate_up[1]}, intermediate
-    else:
-        named, height = {"gate_up": gate_up}, 2 * intermediate  # type: ignore[dict-item]
+    names, height = (("gate", "up"), intermediate) if len(gate_up) == 2 else (("gate_up",), 2 * intermediate)
     parts = [
         checks.check_operand(name, part, (experts, height, hidden), block_rows=BLOCK, device=device)
-        for name, part in named.items()
+        for name, part in zip(names, gate_up, strict=True)
     ]
     nbytes = Workspace.bytes_for_rows(values.shape[:-1].numel(), hidden, intermediate)
-    counts = checks.check_counts(counts, values, experts)
+    int32_counts = checks.check_counts(counts, values, experts)
     fp32_weights = checks.check_row_weights(row_weights, values)
     out = checks.check_out(out, values.shape, device)
     if workspace is not None:
         check_workspace(workspace).reserve(nbytes)
 
-    first, *second = map(_quantized, parts)
-    halves = GateUp(first, second[0]) if second else split_gate_up(first)
-    with nullcontext(Arena(0, device)) if workspace is None else workspace._lease(device) as arena:
-        quantized = _quantized_rows(rows, counts, arena)
-        run_experts(quantized, halves, _quantized(down), counts, fp32_weights, out.detach(), arena)
-    return forward_only(out, rows, *parts, down, row_weights)
+    lease = nullcontext(Arena(0, device)) if workspace is None else workspace._lease(device)
+    with lease as arena, recording.record() as recorded:
+        if int32_counts is not counts or (row_weights is not None and row_weights.dtype != torch.float32):
+            recording.spoil()
+        first, *second = map(_quantized, parts)
+        weights = GateUp(first, second[0]) if second else split_gate_up(first), _quantized(down)
+        quantized, progress = _quantized_rows(rows, int32_counts, arena), arena.dense((PROGRESS_WORDS,))
+        layout = Layout(quantized, int32_counts, fp32_weights, progress, expected_rows)
+        kernels_for(device).run_experts(layout, weights, arena.quantized((*out.shape[:-1], intermediate)), out.detach())
+        arena.remember(key, recorded)
+    return out
 
 
 def _quantized_rows(rows: Operand, counts: Tensor, arena: Arena) -> Quantized:
     if not isinstance(rows, Tensor):
         return rows
     values, scales = arena.quantized(rows.shape)
-    flat = values.flatten(0, -2), scales.flatten(0, -2)
-    kernels_for(rows.device).spread_rows(rows.flatten(0, -2), flat, counts=counts if rows.dim() == 3 else None)
+    source, target = rows.flatten(0, -2), (values.flatten(0, -2), scales.flatten(0, -2))
+    if source.data_ptr() != rows.data_ptr():
+        recording.spoil()
+    kernels_for(rows.device).spread_rows(source, target, counts=counts if rows.dim() == 3 else None)
     return values, scales

@@ -1,6 +1,6 @@
 """One rank's FP8 expert weights: their storage, and loading into it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import torch
@@ -37,7 +37,8 @@ class ExpertWeights(nn.Module):
 
     def __init__(self, config: LayerConfig, experts: list[int], device: torch.device) -> None:
         super().__init__()
-        self.experts = experts
+        self.shared = list(range(config.num_experts, config.num_experts + config.shared))
+        self.experts = experts = experts + self.shared
         self.missing = set(experts)  # those with no weights yet
         self._shapes = {
             "gate_up": (len(experts), 2 * config.intermediate, config.hidden),
@@ -49,7 +50,11 @@ class ExpertWeights(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.down_values.device
+        return self._buffers["down_values"].device  # type: ignore[union-attr]
+
+    def places(self) -> tuple[Hashable, ...]:
+        """Changes when the weights move."""
+        return tuple([(buffer.data_ptr(), buffer.stride()) for buffer in self._buffers.values() if buffer is not None])
 
     def operands(self) -> tuple[GateUp, Quantized]:
         return split_gate_up(self._pair("gate_up")), self._pair("down")

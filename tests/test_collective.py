@@ -39,6 +39,20 @@ def _matches_one_rank(group, device):
             assert error(got, alone(*batch)) < ROUNDING, (layout, counts)
             assert same_bits(got, shared(*batch, layout=layout))
         shared.check()
+    _shared_expert(group, device, batch_invariant=False)
+
+
+def _shared_expert(group, device, batch_invariant):
+    weights, shared = float_weights(E, H, WIDTH, device), [w[0] for w in float_weights(1, H, 200, device)]
+    options = {"shared": shared, "batch_invariant": batch_invariant, **LIMITS}
+    spread = Experts.from_weights(*weights, group, dispatcher="collective", **options)
+    alone = Experts.from_weights(*weights, **options)
+    for layout, counts, top_k in [("contiguous", (150, 0, 9), K), ("masked", (16, 3, 0), K), ("masked", (2, 3, 4), 1)]:
+        batch = own_tokens(group, device, counts, top_k=top_k)
+        gate = batch[2][:, 0] if top_k == K else None
+        got, want = spread(*batch, layout, shared_weights=gate), alone(*batch, shared_weights=gate)
+        assert error(got, want) <= (0 if batch_invariant else ROUNDING), (layout, counts)
+    spread.check()
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -60,6 +74,7 @@ def _batch_invariant(group, device):
         ]:
             batch = own_tokens(group, device, counts, 200, top_k=top_k)
             assert same_bits(shared(*batch, layout=layout), alone(*batch))
+    _shared_expert(group, device, batch_invariant=True)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -18,7 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler, launch
-from moe_kernels.native import dense, gemm, mqa, runs, wgrad
+from moe_kernels.native import dense, gemm, layout, mlp, mqa, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +53,21 @@ def test_every_skinny_tile_has_its_kernel():
 
 
 @pytest.mark.parametrize(
-    "program, launcher", [("gemm", gemm), ("skinny", dense), ("wgrad", wgrad), ("mqa_64x128", mqa), ("runs", runs)]
+    "program, launcher",
+    [
+        ("gemm", gemm),
+        ("skinny", dense),
+        ("wgrad", wgrad),
+        ("mqa_64x128", mqa),
+        ("runs", runs),
+        ("mlp", mlp),
+        ("lay_out", layout),
+    ],
 )
 def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, launcher, monkeypatch):
     size = launcher._PARAMS.size + (launch.SCRATCH.size if launcher is wgrad else 0)
     source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
-    header = {"gemm.cu": "gemm_layout.cuh", "wgrad.cu": "wgrad_layout.cuh"}.get(source, source)  # quicker
+    header = source.replace(".cu", "_layout.cuh") if program in ("gemm", "wgrad", "mlp") else source  # quicker
     text = f'#include "{header}"\nstatic_assert(sizeof(Params) == {size});'
     monkeypatch.setitem(compiler._sources(), "size.cu", text.encode())
     assert compiler.compile_program(compiler.Program("size.cu", macros))[0].startswith(b"\x7fELF")

@@ -66,7 +66,7 @@ def test_a_repeated_id_counts_each_time_at_the_limit(device):
     x, ids, weights = tokens(64, H, E, K, device, torch.float32)
     once = layer(x, ids[:, :1].fill_(2), weights[:, :1].fill_(1))
     assert error(layer(x, ids.fill_(2), weights.fill_(1)), K * once) < 1e-2
-    assert layer.workspace._idle[device][0].arena.used == layer.workspace_bytes == layer.workspace.nbytes
+    assert layer.workspace._idle[device][0].arena.used <= layer.workspace_bytes == layer.workspace.nbytes
 
 
 def test_garbage_elsewhere_leaves_a_token_alone(device):

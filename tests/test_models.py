@@ -96,7 +96,8 @@ def routes(block, x):
     """The logits, each expert's weight, and whether the router is fused."""
     out = router_of(block)(x)
     logits, weights, ids = out if out[0].is_floating_point() else out[::-1]
-    return logits, torch.zeros_like(logits).float().scatter(1, ids.long(), weights.float()), ids.dtype == torch.int32
+    fused = getattr(router_of(block).forward, "func", routes).__module__ == "moe_runtime.fused_router"
+    return logits, torch.zeros_like(logits).float().scatter(1, ids, weights.float()), fused
 
 
 V3 = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_tok": 6, "moe_intermediate_size": 8}
@@ -122,7 +123,7 @@ def test_each_familys_fused_router_matches_its_own(device, family, changes):
     logits, weights, _ = routes(block, x)
     got = routes(blocks_of(parallelize(model, max_tokens=8))[-1], x)
     assert got[2] and torch.equal(got[0], logits)
-    torch.testing.assert_close(got[1], weights)
+    torch.testing.assert_close(got[1], weights, rtol=1e-5, atol=1e-6)
 
 
 def test_a_fused_router_keeps_its_keys_logits_and_gradient():
@@ -175,3 +176,65 @@ def test_a_router_that_computes_something_else_is_left_alone(monkeypatch):
     too_few_in_a_group = tiny_model("deepseek_v3", num_experts_per_tok=4)
     for each in model, too_few_in_a_group:
         assert not routes(blocks_of(parallelize(each))[0], torch.randn(1, 128))[2]
+
+
+def shared_keys(module):
+    return [key for key in module.state_dict() if "shared_expert." in key or "shared_experts." in key]
+
+
+@pytest.mark.parametrize(
+    "family, changes",
+    [("qwen2_moe", {}), ("glm4_moe", {}), ("deepseek_v2", {"n_shared_experts": 2}), ("deepseek_v3", {})],
+)
+@torch.no_grad()
+def test_a_fused_shared_expert_matches_its_own(device, family, changes):
+    model, x = tiny_model(family, **changes).to(device), torch.randn(2, 9, 128).to(device)
+    block = blocks_of(model)[-1]
+    want = block(x)
+    assert shared_keys(model) and not shared_keys(parallelize(model, fuse_shared=True, max_tokens=64))
+    assert error(block(x), want) < FP8_ERROR and routes(block, x[0])[2]
+    assert model.generate(torch.arange(4, device=device)[None], max_new_tokens=2, min_new_tokens=2).shape == (1, 6)
+
+
+def test_a_copy_of_a_block_with_a_fused_shared_expert_is_its_own():
+    block, x = blocks_of(parallelize(tiny_model("qwen2_moe"), fuse_shared=True))[0], torch.randn(1, 5, 128)
+    want, twin = block(x), copy.deepcopy(block)
+    block.shared_expert_gate.weight.data.neg_()
+    assert torch.equal(twin(x), want) and not torch.equal(block(x), want)
+
+
+@pytest.mark.parametrize(
+    "part, change",
+    [
+        ("", override),
+        ("experts", CHANGES["hook"]),
+        ("shared_expert", subclass),
+        ("shared_expert", lambda mlp: setattr(mlp, "act_fn", torch.nn.GELU())),
+        ("shared_expert.up_proj", subclass),
+        ("shared_expert.up_proj", CHANGES["pre_hook"]),
+        ("shared_expert.down_proj", lambda linear: setattr(linear, "bias", torch.nn.Parameter(torch.ones(128)))),
+    ],
+)
+@torch.no_grad()
+def test_a_shared_expert_that_the_layer_does_not_reproduce_runs_as_before(part, change):
+    model, x = tiny_model("qwen2_moe"), torch.randn(1, 9, 128)
+    changed, other = blocks_of(model)
+    change(changed.get_submodule(part))
+    want = changed(x)
+    parallelize(model, fuse_shared=True)
+    assert shared_keys(changed) and not shared_keys(other) and error(changed(x), want) < FP8_ERROR
+
+
+def test_shared_experts_stay_by_default_and_need_not_exist():
+    assert shared_keys(parallelize(tiny_model("qwen2_moe")))
+    tokens = torch.arange(5)[None]
+    asked, plain = (parallelize(tiny_model("mixtral"), fuse_shared=fuse)(tokens).logits for fuse in (True, False))
+    assert torch.equal(asked, plain)
+
+
+def test_a_refusal_leaves_routers_and_shared_experts_whole():
+    model, tokens = tiny_model("qwen2_moe"), torch.arange(5)[None]
+    want = model(tokens).logits
+    with pytest.raises(ValueError, match="max_tokens is 0"):
+        parallelize(model, fuse_shared=True, max_tokens=0)
+    assert torch.equal(model(tokens).logits, want) and not routes(blocks_of(model)[0], torch.randn(1, 128))[2]

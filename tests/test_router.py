@@ -75,6 +75,17 @@ def test_it_matches_the_oracle(device, experts, top_k, biased, options):
     assert check(logits[:0], top_k, bias, **options) == 0
 
 
+@every_case
+def test_other_types_hold_the_same_results(device, experts, top_k, biased, options):
+    logits, bias = inputs(9, experts, biased, device)
+    ids, weights = select_experts(logits, top_k, bias=bias, **options)
+    for dtype in DTYPES:
+        got = select_experts(logits, top_k, bias=bias, ids_dtype=torch.int64, weights_dtype=dtype, **options)
+        assert same_bits(got[0], ids.long()) and same_bits(got[1], weights.to(dtype))
+    with pytest.raises(ValueError, match=r"ids_dtype is torch\.int8"):
+        select_experts(logits, top_k, ids_dtype=torch.int8)
+
+
 def test_random_shapes_match_the_oracle(device):
     compared = total = 0
     for seed in range(400 if device.type == "cuda" else 40):

@@ -4,7 +4,7 @@ import torch
 from helpers import same_bits, strided
 from moe_kernels import quantize
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import empty_quantized, empty_rows
+from moe_kernels.formats import PROGRESS_WORDS, Layout, Slots, empty_quantized, empty_rows
 
 SHAPES = [(0, 2, 4), (1, 1, 1), (7, 3, 5), (300, 8, 128), (1100, 11, 3), (40, 2, 700)]  # tokens, slots, groups
 
@@ -53,6 +53,31 @@ def test_spread_copies_each_token_and_weight_to_its_rows(device, slots, hidden, 
     for got, want in zip(out, quantize(x[token]), strict=True):
         assert same_bits(got.view(torch.uint8)[rows], want)
     assert torch.equal(row_weights[rows], weights[token, slot].float())
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("shared", [0, 2])
+@pytest.mark.parametrize("tokens, slots, groups", [*SHAPES, (256, 8, 9), (3, 300, 5), (5, 0, 2)])
+def test_lay_out_gives_each_slot_its_row(device, tokens, slots, groups, shared, gathers):
+    hidden, rows = 4200 if tokens < 10 else 40, tokens * (slots + shared)
+    x, weights = torch.randn(tokens, hidden, device=device).bfloat16(), torch.rand(tokens, slots + 1, device=device)
+    ids, new = torch.randint(-1, groups, (tokens, slots), device=device), torch.empty(0, device=device).int().new_full
+    values = empty_quantized((tokens if gathers else rows, hidden), device)
+    tables = new((groups + shared,), -9), torch.zeros(rows, device=device), new((PROGRESS_WORDS,), -9)
+    out, positions = (
+        Layout(values, *tables, sources=new((rows,), 0) if gathers else None),
+        new((tokens, slots + shared), -9),
+    )
+    kernels_for(device).lay_out(x, Slots(ids, weights[:, :-1], shared, weights[:, -1]), out, positions, None, None)
+
+    ids = torch.cat([ids, torch.arange(groups, groups + shared, device=device).expand(tokens, -1)], 1)
+    want_positions, want_counts = route(ids, groups + shared)
+    assert torch.equal(positions, want_positions) and torch.equal(out.counts, want_counts) and not out.progress.any()
+    token, slot = (positions >= 0).nonzero(as_tuple=True)
+    used = positions[token, slot]
+    assert torch.equal(out.row_weights[used], weights[token, slot.clamp(max=slots)])
+    for got, want in zip(values, quantize(x[token]), strict=True):
+        assert same_bits(got.view(torch.uint8)[out.sources[used] if gathers else used], want)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

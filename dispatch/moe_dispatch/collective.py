@@ -15,7 +15,7 @@ from torch import Tensor
 from moe_dispatch.interface import Batch, Dispatched, Dispatcher, Fault, layout_bytes
 from moe_dispatch.link import Link, PeerError
 from moe_dispatch.message import Messages, message_bytes, pack_routing
-from moe_kernels.formats import ROW_ALIGNMENT, round_up
+from moe_kernels.formats import ROW_ALIGNMENT, Slots, round_up
 from moe_scheduling.arena import Arena, dense_bytes, mlp_bytes, rows_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.placement import Placement
@@ -48,10 +48,16 @@ def _reply_width(config: LayerConfig) -> int:
 class CollectiveDispatcher(Dispatcher):
     def __init__(self, config: LayerConfig, placement: Placement, link: Link, device: torch.device) -> None:
         link.check_device(device)
-        super().__init__(config, len(placement.experts_by_rank[link.rank]), device)
+        local = len(placement.experts_by_rank[link.rank])
+        super().__init__(config, local, device)
         self._link = link
         self._owners = torch.tensor(placement.owners(), dtype=torch.int32, device=device)
-        self._local_indices = torch.tensor(placement.local_indices(link.rank), dtype=torch.int32, device=device)
+        # Each rank's copy of the shared expert has ids of its own, so that only the token's own rank applies it.
+        first = config.num_experts + link.rank * config.shared
+        indices = placement.local_indices(link.rank) + [-1] * (link.size * config.shared)
+        indices[first : first + config.shared] = range(local, local + config.shared)
+        self._local_indices = torch.tensor(indices, dtype=torch.int32, device=device)
+        self._shared_ids = torch.arange(first, first + config.shared, dtype=torch.int32, device=device)
         self._ranks = torch.arange(link.size, dtype=torch.int32, device=device)
         self._refusing_peer = Fault(device)  # a rank that refuses sends -2 - rank as an id
 
@@ -61,16 +67,16 @@ class CollectiveDispatcher(Dispatcher):
 
         def total(tokens: int, messages: int, rows: int) -> int:
             replies = rows if config.batch_invariant else messages
-            tables = dense_bytes(tokens * ranks) + dense_bytes(tokens * config.top_k) + 2 * dense_bytes(ranks)
+            tables = dense_bytes(tokens * ranks) + dense_bytes(tokens * config.slots) + 2 * dense_bytes(ranks)
             wire = rows_bytes(messages, message_bytes(config), torch.uint8)
             wire += rows_bytes(replies, config.hidden, torch.bfloat16)
             experts = layout_bytes(messages, rows, config) + mlp_bytes(rows, config.hidden, config.intermediate)
             return tables + 2 * wire + experts
 
-        prefill, decode, top_k = config.max_tokens, config.max_decode_tokens, config.top_k
+        prefill, decode, slots = config.max_tokens, config.max_decode_tokens, config.slots
         return max(
-            total(prefill, prefill * min(ranks, top_k), prefill * top_k),
-            total(decode, decode * ranks, decode * ranks * top_k),
+            total(prefill, prefill * min(ranks, slots), prefill * slots),
+            total(decode, decode * ranks, decode * ranks * slots),
         )
 
     def token_limit(self, masked: bool) -> int:
@@ -83,13 +89,13 @@ class CollectiveDispatcher(Dispatcher):
     def dispatch(self, batch: Batch, arena: Arena) -> Dispatched:
         config, ranks = self.config, self._link.size
         capacity = config.max_decode_tokens if batch.masked else 0
-        owners = self.kernels.look_up(batch.ids, self._owners, self._bad_id.word)
+        owners, ids, weights = self._slots_of(batch)
         destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, -1)
         message_positions, message_counts = self._route_to_ranks(destinations, capacity, arena)
 
         if batch.masked:
             messages = _Sizes([capacity] * ranks, [capacity] * ranks)
-            slots, more = _Sizes([capacity * config.top_k] * ranks, [capacity * config.top_k] * ranks), False
+            slots, more = _Sizes([capacity * config.slots] * ranks, [capacity * config.slots] * ranks), False
             slot_positions = self._padded_slot_positions(owners, message_positions) if config.batch_invariant else None
         else:
             slot_positions, slot_counts = self._route_to_ranks(owners, 0, arena)
@@ -103,13 +109,15 @@ class CollectiveDispatcher(Dispatcher):
             outbox.ids.fill_(-1)
             if batch.refused:
                 outbox.ids[::capacity, 0] = torch.where(self._ranks == self._link.rank, -1, -2 - self._link.rank)
-        routing = pack_routing(batch.ids.masked_fill(owners < 0, -1), batch.weights, config)
+        routing = pack_routing(ids, weights, config)
         self.kernels.spread_rows((routing, None), (outbox.routing, None), message_positions)
         self.kernels.spread_rows(batch.x, outbox.rows, message_positions)
         self._link.all_to_all(inbox.buffer, outbox.buffer, messages.received, messages.sent)
 
         local_ids = self.kernels.look_up(inbox.ids, self._local_indices, self._refusing_peer.word)
-        dispatched = self._lay_out(inbox.rows, local_ids, inbox.weights, sum(slots.received), arena)
+        # The masked layout has room for every rank's slots, but with even routing gets as many as one rank sends.
+        expected = -(-capacity * config.slots // max(len(self._load), 1)) if batch.masked else None
+        dispatched = self._lay_out(inbox.rows, Slots(local_ids, inbox.weights), sum(slots.received), arena, expected)
         dispatched.more = more
         if config.batch_invariant and slot_positions is not None:
             dispatched.handle = _Handle(batch.masked, slots, slot_positions)
@@ -130,16 +138,30 @@ class CollectiveDispatcher(Dispatcher):
         self._link.all_to_all(inbox, outbox, handle.replies.sent, handle.replies.received)
         self.kernels.combine_rows(inbox[:, :hidden], handle.positions, out)
 
+    def _slots_of(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each slot's rank, id and weight, the shared expert's too. A bad id becomes -1."""
+        owners = self.kernels.look_up(batch.ids, self._owners, self._bad_id.word)
+        ids = batch.ids.masked_fill(owners < 0, -1)
+        if not self.config.shared:
+            return owners, ids, batch.weights
+        shared_ids = self._shared_ids.expand(len(ids), -1)
+        shared_weights = batch.weights.new_ones(len(ids)) if batch.shared_weights is None else batch.shared_weights
+        return (
+            torch.cat([owners, torch.full_like(shared_ids, self._link.rank)], 1),
+            torch.cat([ids, shared_ids], 1),
+            torch.cat([batch.weights, shared_weights[:, None].expand(shared_ids.shape)], 1),
+        )
+
     def _route_to_ranks(self, ranks: Tensor, capacity: int, arena: Arena) -> tuple[Tensor, Tensor]:
         positions, counts = arena.dense(ranks.shape), arena.dense(self._ranks.shape)
         self.kernels.route(ranks, positions, counts, capacity)
         return positions, counts
 
     def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:
-        """Where each slot's reply lies when every message gets `top_k` rows back."""
+        """Where each slot's reply lies when every message gets a row back for each slot."""
         messages = message_positions.gather(1, owners.clamp(min=0).long())
         slots = torch.arange(owners.shape[1], dtype=torch.int32, device=self.device)
-        return torch.where(owners < 0, -1, messages * self.config.top_k + slots)
+        return torch.where(owners < 0, -1, messages * self.config.slots + slots)
 
     def _exchange_sizes(self, messages: Tensor, slots: Tensor, batch: Batch) -> tuple[_Sizes, _Sizes, bool]:
         """Tells each rank what is coming. The contiguous layout's one wait for the device."""

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_kernels import tiles
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import Quantized
-from moe_scheduling.arena import Arena, dense_bytes, quantized_bytes
+from moe_kernels.formats import PROGRESS_WORDS, Layout, Quantized, Slots
+from moe_scheduling.arena import PROGRESS_BYTES, Arena, dense_bytes, quantized_bytes
 from moe_scheduling.config import LayerConfig
 
 
@@ -23,16 +24,16 @@ class Batch:
     masked: bool = False
     more: bool = False  # this rank has further chunks
     refused: bool = False  # this rank's input was bad: it brings no tokens, and tells the others
+    shared_weights: Tensor | None = None  # [T]
 
 
 @dataclass
 class Dispatched:
     """The rows for this rank's experts, sorted by expert, then by source rank, token and slot."""
 
-    rows: Quantized  # [R, H]; those past the sum of the counts are garbage
-    counts: Tensor  # [local experts]
-    row_weights: Tensor  # [R]
-    positions: Tensor  # [arrived tokens, k]: each slot's row, or -1
+    layout: Layout
+    rows: int  # that the layout has room for
+    positions: Tensor  # [arrived tokens, slots]: each slot's row, or -1
     more: bool = False  # some rank has further chunks
     handle: Any = None  # what the transport's combine needs beside this
 
@@ -43,6 +44,9 @@ class Fault:
     def __init__(self, device: torch.device) -> None:
         self.word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self._view = self.word.numpy()
+
+    def __bool__(self) -> bool:
+        return bool(self._view[0])
 
     def take(self) -> int:
         """The id, once; else 0, which is never a bad one."""
@@ -57,8 +61,10 @@ def bad_id_error(value: int, experts: int) -> ValueError:
 
 def layout_bytes(tokens: int, rows: int, config: LayerConfig) -> int:
     """What `Dispatcher._lay_out` takes."""
-    tables = dense_bytes(tokens * config.top_k) + dense_bytes(config.num_experts) + dense_bytes(rows)
-    return tables + quantized_bytes(rows, config.hidden)
+    tables = (
+        dense_bytes(tokens * config.slots) + dense_bytes(config.num_experts + config.shared) + 2 * dense_bytes(rows)
+    )
+    return tables + PROGRESS_BYTES + quantized_bytes(rows, config.hidden)
 
 
 class Dispatcher(ABC):
@@ -66,8 +72,10 @@ class Dispatcher(ABC):
 
     def __init__(self, config: LayerConfig, local_experts: int, device: torch.device) -> None:
         self.config, self.device = config, device
+        self.identity = object()  # stands for this dispatcher in keys, without keeping its memory alive
         self.kernels = kernels_for(device)  # compiles now, never inside an exchange
-        self.load = torch.zeros(local_experts, dtype=torch.int64, device=device)  # rows so far, by local expert
+        self._load = torch.zeros(local_experts + config.shared, dtype=torch.int64, device=device)
+        self.load = self._load[:local_experts]  # rows so far, by local expert
         self._bad_id = Fault(device)
 
     @abstractmethod
@@ -82,15 +90,31 @@ class Dispatcher(ABC):
     def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
         """Sums the experts' outputs, BF16 [R, H], into the batch's `out` [T, H]."""
 
+    def has_fault(self) -> bool:
+        """Whether the device has recorded a bad id."""
+        return bool(self._bad_id)
+
     def take_error(self) -> Exception | None:
         """What the device has recorded so far, once."""
         value = self._bad_id.take()
         return bad_id_error(value, self.config.num_experts) if value else None
 
-    def _lay_out(self, x: Tensor | Quantized, ids: Tensor, weights: Tensor, rows: int, arena: Arena) -> Dispatched:
-        """Copies tokens to their experts' rows, of which there are at most `rows`. The ids are local."""
-        positions, counts = arena.dense(ids.shape), arena.dense(self.load.shape)
-        out, row_weights = arena.quantized((rows, self.config.hidden)), arena.dense((rows,), torch.float32)
-        self.kernels.route(ids, positions, counts, fault=self._bad_id.word, load=self.load)
-        self.kernels.spread_rows(x, out, positions, (weights, row_weights))
-        return Dispatched(out, counts, row_weights, positions)
+    def _lay_out(
+        self, x: Tensor | Quantized, slots: Slots, rows: int, arena: Arena, expected_rows: int | None = None
+    ) -> Dispatched:
+        """Gives each slot a row, of which there are at most `rows`. The ids are local."""
+        (tokens, each), experts, config = slots.ids.shape, len(self._load), self.config
+        mean = tiles.mean_rows(rows, experts, expected_rows)
+        gathers = tokens < rows and tiles.gathers(mean, config.hidden, config.intermediate)
+        layout = Layout(
+            rows=arena.quantized((tokens if gathers else rows, config.hidden)),
+            counts=arena.dense((experts,)),
+            row_weights=arena.dense((rows,), torch.float32),
+            progress=arena.dense((PROGRESS_WORDS,)),
+            expected_rows=expected_rows,
+            cleared=True,
+            sources=arena.dense((rows,)) if gathers else None,
+        )
+        positions = arena.dense((tokens, each + slots.shared))
+        self.kernels.lay_out(x, slots, layout, positions, self._bad_id.word, self._load)
+        return Dispatched(layout, rows, positions)

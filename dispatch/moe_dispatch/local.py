@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.interface import Batch, Dispatched, Dispatcher, layout_bytes
+from moe_kernels.formats import Slots
 from moe_scheduling.arena import Arena, mlp_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.placement import Placement
@@ -22,7 +23,7 @@ class LocalDispatcher(Dispatcher):
     @staticmethod
     def workspace_bytes(config: LayerConfig) -> int:
         tokens = _token_limit(config)
-        rows = tokens * config.top_k
+        rows = tokens * config.slots
         return layout_bytes(tokens, rows, config) + mlp_bytes(rows, config.hidden, config.intermediate)
 
     def token_limit(self, masked: bool) -> int:
@@ -32,7 +33,8 @@ class LocalDispatcher(Dispatcher):
         ids = batch.ids
         if self._reordering is not None:
             ids = self.kernels.look_up(ids, self._reordering, self._bad_id.word)
-        dispatched = self._lay_out(batch.x, ids, batch.weights, ids.numel(), arena)
+        slots = Slots(ids, batch.weights, self.config.shared, batch.shared_weights)
+        dispatched = self._lay_out(batch.x, slots, ids.numel() + len(ids) * slots.shared, arena)
         dispatched.more = batch.more
         return dispatched
 

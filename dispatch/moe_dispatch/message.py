@@ -9,7 +9,7 @@ from moe_scheduling.config import LayerConfig
 
 def _offsets(config: LayerConfig) -> tuple[int, int, int]:
     routing = round_up(config.hidden, ROW_ALIGNMENT)
-    scales = routing + round_up(8 * config.top_k, ROW_ALIGNMENT)
+    scales = routing + round_up(8 * config.slots, ROW_ALIGNMENT)
     return routing, scales, round_up(scales + 4 * blocks(config.hidden), ROW_ALIGNMENT)
 
 
@@ -28,8 +28,8 @@ class Messages:
             buffer[:, scales : scales + 4 * blocks(config.hidden)].view(torch.float32),
         )
         self.routing = buffer[:, routing:scales]
-        self.ids = self.routing[:, : 4 * config.top_k].view(torch.int32)
-        self.weights = self.routing[:, 4 * config.top_k : 8 * config.top_k].view(torch.float32)
+        self.ids = self.routing[:, : 4 * config.slots].view(torch.int32)
+        self.weights = self.routing[:, 4 * config.slots : 8 * config.slots].view(torch.float32)
 
 
 def pack_routing(ids: Tensor, weights: Tensor, config: LayerConfig) -> Tensor:
@@ -38,5 +38,5 @@ def pack_routing(ids: Tensor, weights: Tensor, config: LayerConfig) -> Tensor:
     words = torch.full((len(ids), (scales - routing) // 4), -1, dtype=torch.int32, device=ids.device)
     slots = ids.shape[1]
     words[:, :slots] = ids
-    words.view(torch.float32)[:, config.top_k : config.top_k + slots] = weights
+    words.view(torch.float32)[:, config.slots : config.slots + slots] = weights
     return words.view(torch.uint8)

@@ -22,7 +22,7 @@ def check_size(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
 
 
-def check_choice(name: str, value: Any, allowed: Sequence[str | int]) -> None:
+def check_choice(name: str, value: Any, allowed: Sequence[object]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_kernels import recording
+
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
@@ -13,6 +15,7 @@ BLOCK = 128
 ROW_ALIGNMENT = 16  # bytes; the copy engine and vector accesses need it
 INDEXER_HEADS, INDEXER_DEPTHS = (32, 64), (32, 64, 128)
 PAGE_KEYS = 64
+PROGRESS_WORDS = 513  # int32 counters that the launch of both GEMMs needs; mirrors progress.cuh
 
 Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
 Launch = Callable[[], None]  # repeats a call's work on the same tensors
@@ -24,6 +27,27 @@ class GateUp(NamedTuple):
     gate: Quantized
     up: Quantized
     up_offset: int = 0  # the first up row's place in its block of scales; only a fused tensor has one
+
+
+class Slots(NamedTuple):
+    """Where each token goes. After its own slots it has `shared` more, one for each of the last experts."""
+
+    ids: Tensor  # [T, k], int32 or int64
+    weights: Tensor  # [T, k]
+    shared: int = 0
+    shared_weights: Tensor | None = None  # [T]; None is 1
+
+
+class Layout(NamedTuple):
+    """Rows by expert: contiguous [R, H], or masked [E, capacity, H]. Those past the counts are garbage."""
+
+    rows: Quantized  # with `sources`, the tokens that they stand for
+    counts: Tensor  # int32 [E]
+    row_weights: Tensor | None  # FP32, one for each row
+    progress: Tensor  # int32 [PROGRESS_WORDS]: scratch memory
+    expected_rows: int | None = None  # an expert's mean, where the tensors' sizes overstate it
+    cleared: bool = False  # `progress` holds zeros, as after `lay_out`
+    sources: Tensor | None = None  # int32 [R]: each row's token
 
 
 class Runs(NamedTuple):
@@ -61,6 +85,7 @@ def split_gate_up(fused: Quantized) -> GateUp:
 
 def empty_rows(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A new tensor with aligned rows."""
+    recording.spoil()
     pitch = round_up(shape[-1], ROW_ALIGNMENT // dtype.itemsize)
     padded = torch.empty((*shape[:-1], pitch), dtype=dtype, device=device)
     return padded if pitch == shape[-1] else padded[..., : shape[-1]]
@@ -82,6 +107,13 @@ def has_aligned_rows(tensor: Tensor) -> bool:
 def has_aligned_ends(tensor: Tensor) -> bool:
     """Whether the copy engine can write it: that stores whole runs of 16 bytes, also past a row's end."""
     return has_aligned_rows(tensor) and tensor.shape[-1] * tensor.itemsize % ROW_ALIGNMENT == 0
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """The tensor itself, or else a copy."""
+    if not tensor.is_contiguous():
+        recording.spoil()
+    return tensor.contiguous()
 
 
 def with_aligned_rows(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_kernels.backend import kernels_for
 from moe_kernels.checks import check_choice, check_size, check_tensor
-from moe_kernels.formats import FLOATS
+from moe_kernels.formats import FLOATS, INTEGERS
 from moe_kernels.reference.router import Rule, weigh
 
 
@@ -55,10 +55,12 @@ class _WithGradient(torch.autograd.Function):
         logits, ids = ctx.saved_tensors
         with torch.enable_grad():
             logits = logits.detach().requires_grad_()
-            return None, *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient), None, None
+            return None, *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), None, None
 
 
-def _select(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+def _select(
+    logits: Tensor, bias: Tensor | None, ids_dtype: torch.dtype, weights_dtype: torch.dtype, *options: Any
+) -> tuple[Tensor, Tensor]:
     tokens, experts = check_tensor("logits", logits, FLOATS, ("T", "E")).shape
     device = logits.device
     if bias is not None:
@@ -68,8 +70,10 @@ def _select(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor,
     except TypeError:  # the cache's own, for an option without a hash, would not name it
         rule = None
     rule = rule or _check_rule(experts, *options)
-    ids = torch.empty(tokens, rule.top_k, dtype=torch.int32, device=device)
-    weights = torch.empty(tokens, rule.top_k, dtype=torch.float32, device=device)
+    check_choice("ids_dtype", ids_dtype, INTEGERS)
+    check_choice("weights_dtype", weights_dtype, FLOATS)
+    ids = torch.empty(tokens, rule.top_k, dtype=ids_dtype, device=device)
+    weights = torch.empty(tokens, rule.top_k, dtype=weights_dtype, device=device)
     kernels_for(device).select_experts(logits, bias, rule, ids, weights)
     if logits.requires_grad and torch.is_grad_enabled():
         weights = _WithGradient.apply(weights, logits, ids, rule)
@@ -86,6 +90,8 @@ def select_experts(
     top_groups: int | None = None,
     renormalize: bool = True,
     scale: float = 1.0,
+    ids_dtype: torch.dtype = torch.int32,
+    weights_dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
     """Each token's best experts, in one launch. Ties go to the lower id, and NaN is above every number.
 
@@ -99,9 +105,10 @@ def select_experts(
         top_groups: The best groups, from which a token's experts come. None is all.
         renormalize: Divide a token's weights by their sum.
         scale: Multiplies the weights last.
+        ids_dtype, weights_dtype: The results' types. Weights are computed in FP32, and rounded once.
 
     Returns:
-        Distinct int32 ids, the best first, and FP32 weights that are differentiable in the logits. Both are [T, k].
+        Distinct ids, the best first, and weights that are differentiable in the logits. Both are [T, k].
     """
     select = torch.compiler.disable(_select) if torch.compiler.is_compiling() else _select
-    return select(logits, bias, top_k, scoring, groups, top_groups, renormalize, scale)
+    return select(logits, bias, ids_dtype, weights_dtype, top_k, scoring, groups, top_groups, renormalize, scale)

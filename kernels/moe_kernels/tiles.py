@@ -3,13 +3,15 @@
 import functools
 from typing import NamedTuple
 
-from moe_kernels.formats import BLOCK, round_up
+from moe_kernels.formats import BLOCK, PROGRESS_WORDS, round_up
 
 WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of gemm.cu
 GRADIENT_WIDTHS = (128, 120, 112)  # columns in a tile of wgrad.cu
 # skinny.cu's kernels: a warpgroup's weight rows, and the blocks of K in a stage
 PRODUCTS = ((16, 4), (32, 4), (32, 2), (48, 2), (64, 2), (64, 1), (96, 1), (128, 1))
 
+_MLP_MEAN_ROWS = 80  # of an expert, at most
+_MLP_CAPACITY = 1 << 16  # keeps mlp.cu's sums within 32 bits, whatever the counts
 _SKINNY_ROWS = 256  # at most
 _RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny.cu's
 _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
@@ -35,6 +37,41 @@ def rows_read_once(k_blocks: int) -> int:
     A marked block that is fetched ahead is often gone before a tall tile gets to it, and is then read twice.
     """
     return 64 if reads_ahead(k_blocks) else 256
+
+
+def mean_rows(rows: int, experts: int, expected: int | None) -> float:
+    """An expert's share of `rows`, unless the caller expects fewer."""
+    share = rows / max(experts, 1)
+    return share if expected is None else min(share, expected)
+
+
+def _whole_blocks(hidden: int, intermediate: int) -> bool:
+    return intermediate > 0 and not hidden % BLOCK and not intermediate % BLOCK
+
+
+def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: int) -> bool:
+    """Whether mlp.cu runs both GEMMs. With more rows gemm.cu's taller tiles pay."""
+    fits = 0 < experts < PROGRESS_WORDS and capacity <= _MLP_CAPACITY and _whole_blocks(hidden, intermediate)
+    return fits and mean <= _MLP_MEAN_ROWS
+
+
+def fused_reads_ahead(mean: float) -> bool:
+    """As `reads_ahead`, for mlp.cu. It loses in short launches, and where experts have several tiles of rows."""
+    return 2 < mean <= 32
+
+
+def first_gemm_tiles(mean: float, experts: int, intermediate: int) -> int:
+    """How many tiles of mlp.cu the first GEMM has at most, if the mean is right."""
+    rows = max(round(mean * experts), 1)
+    return min(rows, experts + rows // 64) * (intermediate // BLOCK)
+
+
+def gathers(mean: float, hidden: int, intermediate: int) -> bool:
+    """Whether the first GEMM finds its rows among the tokens, which saves copying them.
+
+    That slows tall tiles by 9%, so it pays only while memory sets the pace, or a row meets few weights.
+    """
+    return _whole_blocks(hidden, intermediate) and (mean <= 192 or intermediate <= 1024)
 
 
 class Skinny(NamedTuple):

@@ -52,7 +52,8 @@ def dispatched(
     gate_up, down, bf16 = model_weights(experts, hidden, intermediate, device)
     inputs = rows, gate_up, down, counts
     out = torch.full(rows[0].shape, torch.nan, dtype=torch.bfloat16, device=device)
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: partial(expert_mlp, *inputs, out=out, workspace=Workspace())}
+    ours = partial(expert_mlp, *inputs, out=out, workspace=Workspace(), expected_rows=total // experts)
+    rivals: dict[str, Callable[[], Tensor]] = {OURS: ours}
     if deep_gemm:
         rivals |= (deep_gemm.masked_mlp if masked else deep_gemm.contiguous_mlp)(*inputs)
     want, weights = _in_bf16(rows, counts, *bf16), 3 * hidden * intermediate

@@ -1,13 +1,16 @@
 """Carves one call's buffers out of a block of memory."""
 
 import math
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import FP8, ROW_ALIGNMENT, Quantized, blocks, empty_rows, round_up
+from moe_kernels import recording
+from moe_kernels.formats import FP8, PROGRESS_WORDS, ROW_ALIGNMENT, Quantized, blocks, empty_rows, round_up
 
 _BUFFER_ALIGNMENT = 256
+_MOST_REPLAYS = 8192
 
 
 def rows_bytes(rows: int, width: int, dtype: torch.dtype) -> int:
@@ -25,6 +28,9 @@ def quantized_bytes(rows: int, width: int) -> int:
     return rows_bytes(rows, width, FP8) + dense_bytes(rows * blocks(width))
 
 
+PROGRESS_BYTES = dense_bytes(PROGRESS_WORDS)
+
+
 def mlp_bytes(rows: int, hidden: int, intermediate: int) -> int:
     """What the experts take for `rows` FP8 rows: the first GEMM's output and the second's."""
     return quantized_bytes(rows, intermediate) + rows_bytes(rows, hidden, torch.bfloat16)
@@ -36,14 +42,29 @@ class Arena:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes, self.device = nbytes, device
         self.used = 0  # exceeds nbytes after an overflow
+        self.replays: dict[Hashable, Callable[[int, Sequence[int]], None]] = {}  # of calls that used this block
         with torch.inference_mode(False):  # so that calls outside inference mode can write to it
             self.block = torch.empty(round_up(nbytes, _BUFFER_ALIGNMENT), dtype=torch.uint8, device=device)
             types = torch.uint8, FP8, torch.bfloat16, torch.int32, torch.float32
             self._typed = {dtype: self.block.view(dtype) for dtype in types}
 
+    def remember(self, key: Hashable, recorded: recording.Recording, addresses: Sequence[int] = ()) -> None:
+        """Keeps a call's launches, if they can stand for it. `addresses` are of the tensors that may move."""
+        if key is None or not recorded.complete or not recorded.launches:
+            return
+        if not all(addresses) or len(set(addresses)) < len(addresses):
+            return
+        from moe_kernels.jit.launch import loaded
+        from moe_kernels.jit.replay import Replay
+
+        if len(self.replays) >= _MOST_REPLAYS:
+            self.replays.clear()
+        self.replays[key] = Replay(loaded(self.device.index), recorded, addresses)
+
     def _take(self, nbytes: int, shape: tuple[int, ...], pitch: int, dtype: torch.dtype) -> Tensor | None:
         start, self.used = self.used, self.used + nbytes
         if self.used > self.nbytes:
+            recording.spoil()
             return None
         strides = (math.prod(shape[-2:-1]) * pitch, pitch, 1)[-len(shape) :]
         return self._typed[dtype].as_strided(shape, strides, start // dtype.itemsize)

@@ -18,11 +18,22 @@ class LayerConfig:
     max_tokens: int
     max_decode_tokens: int
     batch_invariant: bool
+    shared_intermediate: int = 0
 
     def __post_init__(self) -> None:
         for field in fields(self):
             if field.type is int:
-                check_size(field.name, getattr(self, field.name))
+                check_size(field.name, getattr(self, field.name), least=int(field.default != 0))
+
+    @property
+    def shared(self) -> int:
+        """The experts that the shared expert is cut into. They follow each rank's own, and every token visits them."""
+        return -(-self.shared_intermediate // self.intermediate)
+
+    @property
+    def slots(self) -> int:
+        """The most rows that a token takes."""
+        return self.top_k + self.shared
 
 
 def is_masked(layout: str) -> bool:

@@ -1,7 +1,7 @@
 """Scratch memory that layers share and CUDA graphs can rely on."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from moe_kernels.checks import check_size
-from moe_scheduling.arena import Arena, quantized_bytes
+from moe_scheduling.arena import PROGRESS_BYTES, Arena, quantized_bytes
 
 
 @dataclass
 class _Slot:
     arena: Arena
     stream: torch.cuda.Stream | None = None  # of the last call
+    raw_stream: int | None = None  # its handle, which is quicker to get
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -53,7 +54,7 @@ class Workspace:
         check_size("rows", rows, least=0)
         check_size("hidden", hidden)
         check_size("intermediate", intermediate)
-        return quantized_bytes(rows, hidden) + quantized_bytes(rows, intermediate)
+        return quantized_bytes(rows, hidden) + quantized_bytes(rows, intermediate) + PROGRESS_BYTES
 
     def reserve(self, nbytes: int) -> None:
         """Makes later calls' slots at least this large."""
@@ -71,23 +72,45 @@ class Workspace:
             slot = _Slot(Arena(self._nbytes, device))
         try:
             if device.type == "cuda":
-                self._follow_last_call(slot, torch.cuda.current_stream(device))
+                self._follow_last_call(slot, device)
             slot.arena.used = 0
             yield slot.arena
         finally:
             with self._lock:
                 idle.append(slot)
 
-    def _follow_last_call(self, slot: _Slot, stream: torch.cuda.Stream) -> None:
-        capturing = torch.cuda.is_current_stream_capturing()
+    def _replay(self, key: Hashable, device: torch.device, addresses: Sequence[int] = ()) -> bool:
+        """Repeats the launches that the next slot's arena remembers for `key`, if it does."""
+        with self._lock:
+            idle = self._idle.get(device)
+            if not idle or (replay := idle[-1].arena.replays.get(key)) is None or idle[-1].arena.nbytes < self._nbytes:
+                return False
+            slot = idle.pop()
+        try:
+            replay(self._follow_last_call(slot, device), addresses)
+        finally:
+            with self._lock:
+                idle.append(slot)
+        return True
+
+    def _follow_last_call(self, slot: _Slot, device: torch.device) -> int:
+        """Returns the current stream's handle."""
+        capturing, raw_stream = (
+            torch.cuda.is_current_stream_capturing(),
+            torch._C._cuda_getCurrentRawStream(device.index),
+        )
         if capturing:
             self._captured.add(slot.arena)
-        if slot.stream is not None and slot.stream != stream:
+        if raw_stream == slot.raw_stream:
+            return raw_stream
+        stream = torch.cuda.current_stream(device)
+        if slot.stream is not None:
             if _is_capturing(slot.stream) == capturing:  # a capture cannot wait for work outside it
                 stream.wait_stream(slot.stream)
             if not capturing:
                 slot.arena.block.record_stream(stream)
-        slot.stream = stream
+        slot.stream, slot.raw_stream = stream, raw_stream
+        return raw_stream
 
 
 def check_workspace(workspace: Any) -> Workspace:

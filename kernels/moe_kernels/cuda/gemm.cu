@@ -5,14 +5,15 @@
 // rows and width, so one binary serves all shapes and batches.
 //
 // Defined by the host: EPILOGUE, a type in gemm_epilogues.cuh, and UP_STRADDLES, true where the up rows of a
-// fused gate_up do not start on a block of scales. Only Swapped can scale such rows.
+// fused gate_up do not start on a block of scales. Only Swapped can scale such rows. With GATHERS_ROWS the rows
+// are found among the tokens, by `Params::x`.
 #include "gemm_loads.cuh"
 #include "gemm_multiply.cuh"
 #include "gemm_schedule.cuh"
 #include "gemm_stores.cuh"
 
 using Epilogue = EPILOGUE;
-constexpr bool kStraddles = UP_STRADDLES;
+constexpr bool kStraddles = UP_STRADDLES, kGathers = GATHERS_ROWS;
 using Units = ExpertUnits<kStraddles ? kShortRows : kTileRows, Epilogue::kGated>;
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ Params p) {
@@ -25,7 +26,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped
       for (int i = 0; i < (Epilogue::kGated ? 2 : kWidths); ++i) prefetch(p.w_map[i]);
     }
     if (warp == 7 && elected()) prefetch(p.x_slab_map), prefetch(p.x_map);
-    shared().stage_barriers.init(warp, 0, 1 + 32, 2 * kMathWarps);  // the copy warp, and each lane that copies scales
+    shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers), 2 * kMathWarps);  // the copy engine, and lanes that copy
     shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3);
     shared().strip_barriers.init(warp, 4, kMathWarps, 1);
   }
@@ -41,8 +42,8 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped
   if (warp >= kMathWarps) give_up_registers<56>();
   if (warp == kScheduleWarp) schedule_tiles<Units>(p);
   else await_cluster();
-  if (uniform(warp) == kScaleWarp) load_scales<Epilogue>(p);
-  if (uniform(warp) == kCopyWarp) load_operands<Epilogue>(p);
+  if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);
+  if (uniform(warp) == kCopyWarp) load_operands<Epilogue, kGathers>(p);
   if (uniform(warp) < kMathWarps) {
     take_registers<224>();
     MathWarp<Epilogue, kStraddles>{warp}.run(p);

@@ -1,5 +1,5 @@
-// The ways in which the eight math warps hold a tile. All add (x scale * w scale) * product block by
-// block with the same roundings, so a row has the same bits whichever holds it.
+// How the eight math warps hold a tile of many rows; swapped.cuh holds few. All add (x scale * w scale) * product
+// block by block with the same roundings, so a row has the same bits whichever holds it.
 #pragma once
 #include "gemm_rings.cuh"
 #include "product.cuh"
@@ -44,51 +44,8 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
       for (auto& run : scales.of) asm volatile("" : "+f"(run[0]), "+f"(run[1]));  // now, not among the sums
       if (part == PARTS - 1) meanwhile();
       finish_product(product);
-      if (part == PARTS - 1) stage.release_in_pair();
+      if (part == PARTS - 1) stage.release();
       scales.add(product, sum[part]);
-    }
-  }
-};
-
-// Operands swapped: ROWS rows on the instruction's N side, so a few rows cost a few rows' work.
-// Each warp has 16 weight rows of both halves. With STRADDLES the up half crosses a block of scales.
-template <int ROWS, bool STRADDLES> struct Swapped {
-  static constexpr int kValues = ROWS / 2;
-  static constexpr bool kTall = false;
-  float sum[2][kValues] = {};
-  u32 lane = fresh_lane_index();
-
-  DEVICE int row_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
-  DEVICE int column_of(int i, u32 warp) const { return warp * 16 + lane / 4 + i / 2 % 2 * 8; }
-
-  DEVICE void start(const Tile&) {}
-  DEVICE void load_scales(const Pipeline&, u32) {}  // add_block does
-
-  template <class Work> DEVICE void add_block(const Params& p, const Pipeline& stage, u32 warp, Work meanwhile) {
-    float product[2][kValues], w[2][2];
-    float2 x[ROWS / 8];
-#pragma unroll
-    for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(row_of(4 * j)));
-    const float2 both = load_float2(stage.w_scale(0));
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      w[0][r] = both.x;
-      w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + column_of(2 * r, warp)) / kBlock)) : both.y;
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      start_product(product[half], stage.w_matrix(half * kBlock + warp / 4 * 64), stage.x_matrix(0));
-    meanwhile();
-    finish_product(product[0]);
-    finish_product(product[1]);
-    stage.release_in_pair();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const float scale = __fmul_rn(i % 2 ? x[i / 4].y : x[i / 4].x, w[half][i / 2 % 2]);
-        sum[half][i] = __fmaf_rn(scale, product[half][i], sum[half][i]);
-      }
     }
   }
 };

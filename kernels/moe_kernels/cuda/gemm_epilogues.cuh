@@ -37,18 +37,7 @@ struct StoreBf16 {
 
   template <int ROWS, bool S>
   static DEVICE void store(const Params& p, const Tile& tile, Outbox&, u32 warp, const Swapped<ROWS, S>& acc) {
-    const int first = tile.column + acc.column_of(0, warp);
-    const int end = min(p.columns, tile.column + tile.width);
-    u8* corner = p.out.at(tile.group, tile.row) + 2 * first;
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) {
-      u16* to = reinterpret_cast<u16*>(corner + acc.row_of(i) * p.out.row_stride);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int column = half * kBlock + i / 2 % 2 * 8;
-        if (acc.row_of(i) < tile.rows && first + column < end) to[column] = pack_bf16(acc.sum[half][i], 0.f);
-      }
-    }
+    store_bf16(p, tile, warp, acc);
   }
 };
 
@@ -67,22 +56,6 @@ struct StoreSwiglu {
 
   static DEVICE Span span_of(const Params& p, const Tile& tile) {
     return {tile.kind == kFullWidth, tile.column, p.columns, false};
-  }
-
-  // silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function call, not two.
-  static DEVICE float activate(float gate, float up) {
-    const float half = __fmul_rn(0.5f, gate);
-    float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-    return __fmul_rn(__fmaf_rn(half, tanh, half), up);
-  }
-
-  static DEVICE float weight_of(const Params& p, const Tile& tile, int row) {
-    return p.row_weights.data && row < tile.rows ? *p.row_weights.at(tile.group, tile.row + row) : 1.f;
-  }
-
-  static DEVICE void store_scale(const Params& p, const Tile& tile, int row, float scale, float weight) {
-    if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column / kBlock) = __fmul_rn(scale, weight);
   }
 
   static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kBlock, 2>& acc) {
@@ -108,39 +81,9 @@ struct StoreSwiglu {
     });
   }
 
-  // A row's block is spread over all math warps. They pool their peaks in the strip that Outbox leaves alone.
+  // The peaks go in the strip that Outbox leaves alone.
   template <int ROWS, bool S>
   static DEVICE void store(const Params& p, const Tile& tile, Outbox&, u32 warp, const Swapped<ROWS, S>& acc) {
-    auto peaks = reinterpret_cast<float(*)[kMathWarps]>(shared().strips[1]);
-    float* inverses = peaks[kTileRows];
-    const int own_row = threadIdx.x;
-    const float weight = weight_of(p, tile, own_row);
-    float h[ROWS / 2];
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) h[i] = activate(acc.sum[0][i], acc.sum[1][i]);
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) {
-      if (i & 2) continue;
-      const float peak = max_across_lanes<4, 32>(fmaxf(fabsf(h[i]), fabsf(h[i + 2])));
-      if (lane_index() < 4) peaks[acc.row_of(i)][warp] = peak;
-    }
-    sync_threads_among<kMathWarps * 32>();
-    if (own_row < ROWS) {
-      float peak = 0.f;
-#pragma unroll
-      for (int w = 0; w < kMathWarps; ++w) peak = fmaxf(peak, peaks[own_row][w]);
-      const BlockScale block(peak);
-      inverses[own_row] = block.inverse;
-      store_scale(p, tile, own_row, block.scale, weight);
-    }
-    sync_threads_among<kMathWarps * 32>();
-    const int first = tile.column + acc.column_of(0, warp);
-    u8* corner = p.out.at(tile.group, tile.row) + first;
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) {
-      const int row = acc.row_of(i), column = i / 2 % 2 * 8;
-      const u8 value = pack_fp8(__fmul_rn(h[i], inverses[row]), 0.f);
-      if (row < tile.rows && first + column < p.columns) corner[row * p.out.row_stride + column] = value;
-    }
+    store_swiglu(p, tile, warp, acc, weight_of(p, tile, threadIdx.x), *reinterpret_cast<Peaks*>(shared().strips[1]));
   }
 };

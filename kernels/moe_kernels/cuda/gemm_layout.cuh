@@ -1,6 +1,7 @@
 // The grouped GEMM's arguments, its unit of work and its shared memory.
 #pragma once
-#include "slabs.cuh"
+#include "gather.cuh"
+#include "swapped.cuh"
 
 // A tile has 256, 192, 160 or 128 weight rows; mirrors tiles.WIDTHS.
 constexpr int kWidths = 4, kFullWidth = 256;
@@ -29,12 +30,12 @@ struct Params {
   int rows_read_once;  // the weights of an expert with up to this many rows leave L2 first
   u32 column_tiles[kWidths];  // that cover the output, at each width
   float tile_costs[kWidths], short_tile_cost;  // in any one unit
+  Rows x;  // in place of the maps, if the kernel gathers
 };
 
 template <bool GATED> DEVICE u32 full_width_tiles(const Params& p) { return p.column_tiles[GATED ? kWidths - 1 : 0]; }
 
 constexpr int kTileRows = 128;  // at most
-constexpr int kShortRows = 64;  // the most in a short tile
 
 // Some rows of one expert times two halves of weight rows. A cluster is a pair of CTAs.
 struct alignas(16) Tile {
@@ -63,7 +64,7 @@ DEVICE Tile uniform(const Tile& t) {
 // one more to cover the same wait for memory.
 constexpr int kWideStages = 4, kNarrowStages = 5, kNarrowWidth = 160;
 static_assert(kNarrowStages * (kTileRows + kNarrowWidth) <= kWideStages * (kTileRows + kFullWidth));
-constexpr int kQueuedTiles = 4, kMathWarps = 8;
+constexpr int kQueuedTiles = 4;
 
 struct Shared {
   u8 operands[kWideStages * (kTileRows + kFullWidth)][kBlock];

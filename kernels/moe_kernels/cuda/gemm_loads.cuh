@@ -19,12 +19,12 @@ template <class Epilogue> DEVICE void prefetch_operands(const Params& p) {
 
   const u32 tile = gridDim.x - 1 - blockIdx.x, row_tiles = (p.capacity + kTileRows - 1u) / kTileRows;
   const u32 group = small_quotient(tile, row_tiles);
-  if (tile < kMostRowTiles && group < (p.masked ? p.runs : 1)) fetch(p.x_map, (tile - group * row_tiles) * kTileRows, group);
+  if (!p.x.sources && tile < kMostRowTiles && group < (p.masked ? p.runs : 1)) fetch(p.x_map, (tile - group * row_tiles) * kTileRows, group);
 }
 
 // Narrow tiles wait for their weights, so the time from a free stage to its copy counts. The whole warp runs the loop,
 // which lets the compiler keep it in the uniform registers that the copy engine reads.
-template <class Epilogue> DEVICE void load_operands(const Params& p) {
+template <class Epilogue, bool GATHERS> DEVICE void load_operands(const Params& p) {
   Pipeline stage;
   for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) {
     const Tile tile = uniform(queue.front());
@@ -39,8 +39,10 @@ template <class Epilogue> DEVICE void load_operands(const Params& p) {
     }
     stage.fit(narrow);
     const bool tall = tile.rows > kShortRows;
-    const u32 bytes = (tile.width + (tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * kBlock;
+    const u32 bytes = (tile.width + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * kBlock;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
+    auto source = [&](int row) { return GATHERS ? p.x.source_of(tile.row + kShortRows, tile.rows - kShortRows, row + lane_index()) : 0; };
+    Gather<8, GATHERS> lower(p.x.data, tile.rows - kShortRows, source(0), source(32), fresh_lane_index());
 #pragma unroll 1
     for (int byte = 0; byte < p.k_blocks * kBlock; byte += kBlock, stage.advance()) {
       auto load_half = [&](auto load, u32 half) {
@@ -51,9 +53,9 @@ template <class Epilogue> DEVICE void load_operands(const Params& p) {
       if (elected()) {
         if (tile.shares_weights) load_half(load_box_for_pair, blockIdx.x % 2);
         else load_half(load_box, 0), load_half(load_box, 1);
-        if (tall) {
+        if (tall && !GATHERS) {
           load_box(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
-        } else {
+        } else if (!GATHERS) {
 #pragma unroll 1
           for (int row = 0; row < tile.rows; row += kSlabRows)
             load_box(stage.x(row), p.x_slab_map, {byte, tile.row + row, tile.group}, stage.full(), x_policy);
@@ -61,13 +63,13 @@ template <class Epilogue> DEVICE void load_operands(const Params& p) {
         stage.full().arrive_expecting(bytes);
       }
       __syncwarp();
+      if (GATHERS) lower.copy_block(stage.x(kShortRows), p.x.pitch), stage.full().arrive_after_copies();
     }
   }
 }
 
 // Copies of single floats take scales of any strides, so callers need no transpose.
-// Rows past the tile's end repeat its last: they reach only results that are never stored.
-template <class Epilogue> DEVICE void load_scales(const Params& p) {
+template <class Epilogue, bool GATHERS> DEVICE void load_scales(const Params& p) {
   constexpr int kRows = kTileRows / 32;  // of each lane
   const int w_index = min(lane_index(), 2);
   Pipeline stage;
@@ -75,13 +77,20 @@ template <class Epilogue> DEVICE void load_scales(const Params& p) {
     const Tile tile = queue.front();
     stage.fit(!Epilogue::kGated && uniform(tile.narrow_stages));
     const float* x[kRows];
+    int sources[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) x[i] = p.x_scales.at(tile.group, tile.row + min(32 * i + lane_index(), max(tile.rows - 1, 0)));
+    for (int i = 0; i < kRows; ++i) {
+      const int row = 32 * i + lane_index();
+      sources[i] = GATHERS ? p.x.source_of(tile.row, tile.rows, row) : tile.row + min(row, max(tile.rows - 1, 0));
+      x[i] = p.x_scales.at(tile.group, sources[i]);
+    }
+    Gather<8, GATHERS> upper(p.x.data, GATHERS ? uniform(tile.rows) : 0, sources[0], sources[1], fresh_lane_index());
     const float* w = Epilogue::weight_scale(p, tile, w_index);
     const i64 x_step = p.x_scales.column_stride, w_step = p.w_scales[w_index > 0].column_stride;
 #pragma unroll 1
     for (int left = p.k_blocks; left > 0; --left, stage.advance()) {
       stage.await_empty();
+      if (GATHERS) upper.copy_block(stage.x(), p.x.pitch);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) copy_float_if(true, stage.x_scale(32 * i + lane_index()), x[i]), x[i] += x_step;
       copy_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;

@@ -32,7 +32,7 @@ struct Pipeline {
   DEVICE void connect_pair() {
     pair_empty = __shfl_sync(kAllLanes, barrier(shared().stage_barriers.empty, 0).in_cta(lane_index() % 2), lane_index());
   }
-  DEVICE void release_in_pair() const { if (lane_index() < 2) arrive_across_cluster(pair_empty + slot * sizeof(u64)); }
+  DEVICE void release() const { if (lane_index() < 2) arrive_across_cluster(pair_empty + slot * sizeof(u64)); }
 
   DEVICE u32 x(int row = 0) const { return address + row * kBlock; }
   DEVICE u32 w(int row) const { return x(kTileRows + row); }

@@ -100,6 +100,10 @@ DEVICE void copy_float_if(bool wanted, u32 to, const float* from) {
                ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
 }
 
+DEVICE void copy_chunk(u32 to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 DEVICE void await_float_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE float load_float(u32 address) {
@@ -124,6 +128,11 @@ DEVICE void store_float2(u32 address, float low, float high) {
 
 DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+DEVICE void store_transposed_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 

@@ -7,9 +7,10 @@ struct Params {
   const u8* logits;
   const u8* bias;  // optional
   int* ids;
-  float* weights;
+  u8* weights;
   i64 tokens, token_stride, expert_stride, bias_stride;  // strides in bytes
-  Type logits_type, bias_type;
+  Type logits_type, bias_type, weights_type;
+  int id_words;  // 2 for int64
   int top_k, groups, top_groups, group_size;
   int lane_bits;  // a group lies in 2^lane_bits lanes
   int sigmoid, renormalize;
@@ -71,8 +72,8 @@ struct Token {
 
   // `next` gives every lane the best expert that it has not given before.
   template <class Next> DEVICE void write(Next next) const {
-    int* ids = p.ids + index * p.top_k;
-    float* weights = p.weights + index * p.top_k;
+    const i64 before = index * p.top_k;
+    auto id_at = [&](int slot) { return p.ids + (before + slot) * p.id_words; };
     float weight = 0.f, sum = 0.f;
 #pragma unroll 1
     for (int first = 0; first < p.top_k; first += 32) {
@@ -85,14 +86,16 @@ struct Token {
       }
       if (slot < p.top_k) {
         weight = score(logit(mine)), sum = __fadd_rn(sum, weight);
-        ids[slot] = mine;
-        if (p.top_k > 32) weights[slot] = weight;
+        id_at(slot)[p.id_words - 1] = 0, *id_at(slot) = mine;
       }
     }
     const float inverse = p.renormalize ? reciprocal(sum_across_lanes(sum) + 1e-20f) : 1.f;
 #pragma unroll 1
-    for (int slot = lane_index(); slot < p.top_k; slot += 32)
-      weights[slot] = (p.top_k > 32 ? weights[slot] : weight) * inverse * p.scale;
+    for (int slot = lane_index(); slot < p.top_k; slot += 32) {
+      const float value = (p.top_k > 32 ? score(logit(*id_at(slot))) : weight) * inverse * p.scale;
+      if (p.weights_type == kFp32) reinterpret_cast<float*>(p.weights)[before + slot] = value;
+      else reinterpret_cast<u16*>(p.weights)[before + slot] = narrow(value, p.weights_type);
+    }
   }
 };
 

@@ -1,21 +1,13 @@
-// Kernels on ids. An id outside [-1, limit) counts as -1 and is written to `fault`, a word that the host can read.
-#include "common.cuh"
-
-struct Ids {
-  const void* data;
-  i64* fault;  // optional
-  int size, limit, are_64_bit, unused;
-
-  template <class Id> DEVICE Id at(int index) const { return index < size ? static_cast<const Id*>(data)[index] : -1; }
-  template <class Id> DEVICE int checked(Id id) const { return id >= 0 && id < limit ? int(id) : -1; }
-  DEVICE void report(i64 id) const { if (fault && (id < -1 || id >= limit)) *fault = id; }
-};
+// Kernels on ids.
+#include "ids.cuh"
+#include "progress.cuh"
 
 struct RouteParams {
   Ids ids;
   int* positions;
   int* counts;
   u64* load;     // optional running total of the counts
+  int* progress;  // optional: cleared for mlp.cu
   int capacity;  // 0 packs the groups; otherwise group g starts at g * capacity
 };
 
@@ -37,34 +29,43 @@ template <class Id> DEVICE void route_group(const RouteParams& p) {
     }
   };
 
+  auto position_of = [&](int index) -> int& { return p.positions[p.ids.shared ? index + index / p.ids.slots * p.ids.shared : index]; };
+
+  const int shared = group - p.ids.limit, bound = min(group, p.ids.limit);
   int below = 0, equal = 0;
-  for_each_id([&](int, Id id) { below += id >= 0 && id < group, equal += id == group; });
+  for_each_id([&](int, Id id) { below += id >= 0 && id < bound, equal += id == group; });
   below = __reduce_add_sync(kAllLanes, below), equal = __reduce_add_sync(kAllLanes, equal);
   if (lane == 0) warp_below[warp] = below, warp_equal[warp] = equal;
   __syncthreads();
   below = lane < warps ? warp_below[lane] : 0, equal = lane < warps ? warp_equal[lane] : 0;
-  const int count = __reduce_add_sync(kAllLanes, equal);
+  const int count = shared < 0 ? __reduce_add_sync(kAllLanes, equal) : p.ids.tokens;
   int next = p.capacity ? group * p.capacity : __reduce_add_sync(kAllLanes, below);
-  next += __reduce_add_sync(kAllLanes, lane < warp ? equal : 0);
   if (threadIdx.x == 0) {
     p.counts[group] = count;
     if (p.load) atomicAdd(p.load + group, u64(count));
   }
 
-  for_each_id([&](int index, Id id) {
-    const u32 ours = __ballot_sync(kAllLanes, id == group);
-    if (id == group) p.positions[index] = next + __popc(ours & ((1u << lane) - 1));
-    next += __popc(ours);
-  });
+  if (shared < 0) {
+    next += __reduce_add_sync(kAllLanes, lane < warp ? equal : 0);
+    for_each_id([&](int index, Id id) {
+      const u32 ours = __ballot_sync(kAllLanes, id == group);
+      if (id == group) position_of(index) = next + __popc(ours & ((1u << lane) - 1));
+      next += __popc(ours);
+    });
+  } else {
+    for (int token = threadIdx.x; token < count; token += blockDim.x)
+      p.positions[token * (p.ids.slots + p.ids.shared) + p.ids.slots + shared] = next + shared * count + token;
+  }
   // The slots that belong to no group are shared out among all CTAs.
   for (int index = group * blockDim.x + threadIdx.x; index < p.ids.size; index += gridDim.x * blockDim.x) {
     const Id id = p.ids.at<Id>(index);
-    if (p.ids.checked(id) < 0) p.positions[index] = -1, p.ids.report(id);
+    if (p.ids.checked(id) < 0) position_of(index) = -1, p.ids.report(id);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(1024) route(const __grid_constant__ RouteParams p) {
   await_previous_kernel();
+  if (p.progress && blockIdx.x == 0) clear_progress(p.progress);
   if (p.ids.are_64_bit) route_group<i64>(p); else route_group<int>(p);
 }
 

@@ -1,21 +1,8 @@
 // Kernels that stream rows: quantisation, permutation and combine.
-// FP8 outputs have rows that start on 16 bytes and are padded to 16 bytes, so every store is a whole vector.
-#include "elements.cuh"
+#include "spread.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kBatch = 8;  // slots whose loads are in flight together
-
-DEVICE float peak_of(const float (&v)[16]) {
-  float peak = 0.f;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) peak = fmaxf(peak, fabsf(v[i]));
-  return peak;
-}
-
-DEVICE uint4 encode_run(const BlockScale& block, const float (&v)[16]) {
-  auto word = [&](int i) { return block.encode(v[i], v[i + 1]) | u32(block.encode(v[i + 2], v[i + 3])) << 16; };
-  return {word(0), word(4), word(8), word(12)};
-}
 
 // Splits the flat thread index into a row and one of its `runs` runs; in 32 bits where that will do.
 struct Place {
@@ -28,58 +15,38 @@ struct Place {
 };
 
 struct SpreadParams {
-  View<const u8> x;  // strides in bytes
-  View<const float> x_scales;  // only beside kBytes, and optional
-  View<const u8> weights;      // [rows, slots], strides in bytes; optional
-  View<u8> out;
-  View<float> out_scales;
-  float* out_weights;
+  Spread spread;
   const int* positions;  // [rows, slots]; null: each row stays where it is
   const int* counts;     // optional: of each `capacity` rows, only so many are live
-  int rows, columns, slots, capacity;
-  Type x_type, weights_type;
+  int capacity;
 };
 
-// Reads each row once, quantises it in 1x128 blocks unless it is bytes already, and writes it to each of its positions.
+// Reads each row once, and writes it to each of its positions.
 extern "C" __global__ void __launch_bounds__(kThreads) spread_rows(const __grid_constant__ SpreadParams p) {
-  const int runs = ceil_div(p.columns, kBlock) * 8;
+  const Spread& s = p.spread;
+  const int runs = ceil_div(s.columns, kBlock) * 8;
   const Place at(runs);
-  const int column = at.run * 16;
   await_previous_kernel();
-  const bool live = at.row < p.rows && (!p.counts || at.row % p.capacity < p.counts[at.row / p.capacity]);
-  const int count = live ? p.columns - column : 0;
-  const int* positions = p.positions + i64(at.row) * p.slots;
+  const bool live = at.row < s.rows && (!p.counts || at.row % p.capacity < p.counts[at.row / p.capacity]);
+  const int count = live ? s.columns - at.run * 16 : 0;
+  const int* positions = p.positions + i64(at.row) * s.slots;
+  const bool stays = !p.positions || s.out_sources;
+  const int copies = stays ? min(s.slots, 1) : s.slots;
   int to[kBatch];
   auto load_positions = [&](int first) {
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) to[j] = !live || first + j >= p.slots ? -1 : p.positions ? positions[first + j] : at.row;
+    for (int j = 0; j < kBatch; ++j) to[j] = !live || first + j >= copies ? -1 : stays ? at.row : positions[first + j];
   };
   load_positions(0);
-
-  uint4 values = {};
-  float scale = 0.f;
-  if (p.x_type == kBytes) {
-    if (count > 0) values = *reinterpret_cast<const uint4*>(p.x.at(0, at.row, column));
-    if (count > 0 && p.x_scales.data) scale = *p.x_scales.at(0, at.row, at.run / 8);
-  } else {
-    float v[16];
-    load_run(v, p.x.at(0, at.row, column), p.x.column_stride, count, p.x_type);
-    const BlockScale block(max_across_lanes<1, 8>(peak_of(v)));
-    values = encode_run(block, v), scale = block.scale;
-  }
-
-  for (int first = 0; first < p.slots && count > 0; load_positions(first += kBatch)) {
+  const Run run = s.read(at.row, at.run, count);
+  for (int first = 0; first < copies && count > 0; load_positions(first += kBatch)) {
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      if (to[j] < 0) continue;
-      *reinterpret_cast<uint4*>(p.out.at(0, to[j]) + column) = values;
-      if (at.run % 8 == 0 && p.out_scales.data) *p.out_scales.at(0, to[j], at.run / 8) = scale;
-    }
+    for (int j = 0; j < kBatch; ++j) if (to[j] >= 0) s.write(to[j], at.run, run);
   }
-  if (!live || !p.weights.data) return;
-  for (int slot = at.run; slot < p.slots; slot += runs) {
-    const float weight = load_element(p.weights.at(0, at.row, slot), p.weights_type);
-    if (positions[slot] >= 0) p.out_weights[positions[slot]] = weight;
+  if (!live || !s.out_weights) return;
+  for (int slot = at.run; slot < s.slots; slot += runs) {
+    const float weight = s.weight(at.row, slot);
+    if (positions[slot] >= 0) s.note(positions[slot], at.row, weight);
   }
 }
 
@@ -126,6 +93,7 @@ struct CombineParams {
 };
 
 // Sums each token's rows in FP32, in the order of its slots. The bounds leave registers for a whole batch.
+// Rows are marked to leave L2 first, so that they do not push out those that the GEMM has left there.
 extern "C" __global__ void __launch_bounds__(kThreads, 4) combine_rows(const __grid_constant__ CombineParams p) {
   const Place at(ceil_div(p.columns, 8));
   await_previous_kernel();
@@ -138,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) combine_rows(const __g
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) from[j] = first + j < p.slots ? positions[first + j] : -1;
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) bits[j] = from[j] < 0 ? uint4{} : reinterpret_cast<const uint4*>(p.y.at(0, from[j]))[at.run];
+    for (int j = 0; j < kBatch; ++j) bits[j] = from[j] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(p.y.at(0, from[j])) + at.run);
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       float v[8];

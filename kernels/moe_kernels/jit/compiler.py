@@ -30,11 +30,15 @@ class Program:
 
 # What a layer runs. These are compiled together, so that no call inside an exchange waits for a compiler.
 LAYER_PROGRAMS = {
-    "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false")),
-    "swiglu": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false")),
-    "swiglu_straddling": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=true")),
+    "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false", "GATHERS_ROWS=false")),
+    "swiglu": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false", "GATHERS_ROWS=false")),
+    "swiglu_gathering": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false", "GATHERS_ROWS=true")),
+    "swiglu_straddling": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=true", "GATHERS_ROWS=false")),
+    "mlp": Program("mlp.cu"),
+    "lay_out": Program("lay_out.cu"),
     "rows": Program("rows.cu"),
     "routing": Program("routing.cu"),
+    "router": Program("router.cu"),
 }
 # All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 PROGRAMS = {

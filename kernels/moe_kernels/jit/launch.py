@@ -13,6 +13,7 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
+from moe_kernels import recording
 from moe_kernels.formats import Launch
 from moe_kernels.jit.compiler import LAYER_PROGRAMS, cached_binary, checked
 
@@ -55,7 +56,7 @@ class Device:
             binaries = dict(zip(LAYER_PROGRAMS, pool.map(cached_binary, LAYER_PROGRAMS), strict=True))
         self._modules = {name: self._call(cu.cuModuleLoadData, binary) for name, binary in binaries.items()}
         self._function = functools.cache(self._find_function)
-        self._target = functools.lru_cache(1024)(self._make_target)
+        self.target = functools.lru_cache(1024)(self._make_target)
         self._encoded_map = functools.lru_cache(4096)(self._encode_map)
 
     def sms(self, limit: int | None) -> int:
@@ -106,14 +107,14 @@ class Device:
         With `scratch_bytes` the struct's last field is left out of `params`. It points to that much memory, with any
         contents, which torch's allocator lends to each launch; for 0 bytes it is null.
         """
-        index, context = self.index, self._context_id
+        index = self.index
         latest: tuple[Any, ...] = None, None
 
         def prepare(stream: int, scratch: int) -> tuple[Any, ...]:
             whole = params if scratch_bytes is None else params + SCRATCH.pack(scratch)
             pointers = ctypes.c_char_p(whole)  # read as an array of one
-            target = self._target(program, kernel, ctas, threads, shared_bytes, stream)
-            return stream, scratch, (*target, ctypes.addressof(pointers), 0), pointers
+            target = self.target(program, kernel, ctas, threads, shared_bytes, stream)
+            return stream, scratch, [(*target, ctypes.addressof(pointers), 0)], pointers
 
         def again() -> None:
             nonlocal latest
@@ -123,16 +124,25 @@ class Device:
                 prepared = latest  # another thread may replace it
                 if prepared[0] != stream or prepared[1] != scratch:
                     prepared = latest = prepare(stream, scratch)
-                if int(cu.cuCtxGetCurrent()[1]) != context:
-                    self._call(cu.cuLaunchKernelEx, *prepared[2])
-                elif (result := cu.cuLaunchKernelEx(*prepared[2]))[0]:
-                    checked(result)
+                self.launch_all(prepared[2])
             finally:
                 if scratch:
                     torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
         again()
+        if recorded := recording.current.get():
+            recorded.launches.append((program, kernel, params, ctas, threads, shared_bytes))
+            recorded.complete &= scratch_bytes is None
         return again
+
+    def launch_all(self, calls: list[tuple[Any, ...]]) -> None:
+        """Each call is a `target`'s two parts, the address of a pointer to the kernel's struct, and 0."""
+        in_context = int(cu.cuCtxGetCurrent()[1]) == self._context_id
+        for call in calls:
+            if not in_context:
+                self._call(cu.cuLaunchKernelEx, *call)
+            elif (result := cu.cuLaunchKernelEx(*call))[0]:
+                checked(result)
 
     def tensor_map(self, tensor: Tensor, box_rows: int, box_floats: int = 0, reads_ahead: bool = True) -> bytes:
         """Describes an aligned 2-D or 3-D tensor as bytes, to be copied in swizzled boxes of `box_rows` x 128.

@@ -2,7 +2,10 @@
 
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
+from moe_kernels.native.layout import lay_out
+from moe_kernels.native.mlp import run_experts
 from moe_kernels.native.mqa import mqa_logits
+from moe_kernels.native.router import select_experts
 from moe_kernels.native.routing import look_up, route, tick
 from moe_kernels.native.rows import combine_rows, quantize_blocks, spread_rows
 from moe_kernels.native.runs import find_runs
@@ -14,10 +17,13 @@ __all__ = [
     "find_runs",
     "grouped_gemm",
     "grouped_swiglu",
+    "lay_out",
     "look_up",
     "mqa_logits",
     "quantize_blocks",
     "route",
+    "run_experts",
+    "select_experts",
     "spread_rows",
     "tick",
     "weight_gradient",

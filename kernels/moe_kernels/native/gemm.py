@@ -5,10 +5,11 @@ import struct
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, has_aligned_ends, with_aligned_rows
+from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, contiguous, has_aligned_ends, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
-_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f36x")
+ROWS = "2QI4x"  # the struct format of Rows in gather.cuh
+_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f4x" + ROWS + "8x")
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
@@ -22,6 +23,7 @@ def _launch(
     out_scales: Tensor | None = None,
     row_weights: Tensor | None = None,
     max_sms: int | None = None,
+    sources: Tensor | None = None,
 ) -> Launch | None:
     sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
     runs = 1 if sizes is None else len(sizes)
@@ -50,7 +52,7 @@ def _launch(
         *view(None if row_weights is None else row_weights.unsqueeze(-1)),
         *map(pointer, (sizes, starts, owners)),
         runs,
-        rows.shape[-2],
+        out.shape[-2],
         rows.dim() == 3,
         out.shape[-1],
         k_blocks,
@@ -59,6 +61,9 @@ def _launch(
         tiles.rows_read_once(k_blocks),
         *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
         *tiles.tile_costs(k_blocks),
+        pointer(rows),
+        pointer(sources),
+        0 if sources is None else rows.stride(0),
     )
     launch = device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
     return launch if rows is x[0] and first is halves.gate[0] else None
@@ -72,7 +77,7 @@ def grouped_gemm(
     batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> Launch | None:
-    dense = out if out.stride(-1) == 1 else out.contiguous()
+    dense = out if out.stride(-1) == 1 else contiguous(out)
     launch = _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
     if dense is out:
         return launch
@@ -87,5 +92,7 @@ def grouped_swiglu(
     row_weights: Tensor | None,
     out: Quantized,
     batch_invariant: bool = False,
+    sources: Tensor | None = None,
 ) -> None:
-    _launch("swiglu_straddling" if weights.up_offset else "swiglu", x, weights, counts, *out, row_weights)
+    program = "swiglu_straddling" if weights.up_offset else "swiglu" if sources is None else "swiglu_gathering"
+    _launch(program, x, weights, counts, *out, row_weights, sources=sources)

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_kernels.jit.launch import TYPES, loaded
 from moe_kernels.reference.router import Rule
 
-_PARAMS = struct.Struct("4Q4q9if")
+_PARAMS = struct.Struct("4Q4q11if")
 _WARPS = 4
 _SCORES_A_LANE = (4, 8, 16)
 
@@ -43,6 +43,8 @@ def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor,
         0 if bias is None else bias.stride(0) * bias.itemsize,
         TYPES[logits.dtype],
         0 if bias is None else TYPES[bias.dtype],
+        TYPES[weights.dtype],
+        ids.itemsize // 4,
         top_k,
         groups,
         top_groups,

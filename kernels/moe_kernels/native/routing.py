@@ -5,17 +5,20 @@ import struct
 import torch
 from torch import Tensor
 
+from moe_kernels import recording
+from moe_kernels.formats import contiguous
 from moe_kernels.jit.launch import loaded, pointer
 
-_IDS = "2Q3i4x"
-_ROUTE = struct.Struct(_IDS + "3Qi4x")
-_LOOK_UP = struct.Struct(_IDS + "2Q")
+IDS = "2Q6i"  # the struct format of Ids in ids.cuh
+_ROUTE = struct.Struct(IDS + "4Qi4x")
+_LOOK_UP = struct.Struct(IDS + "2Q")
 _TICK = struct.Struct("2Q")
 _IDS_A_WARP = 256  # in one step of `route`
 
 
-def _ids(ids: Tensor, limit: int, fault: Tensor | None) -> tuple[int, ...]:
-    return ids.data_ptr(), pointer(fault), ids.numel(), limit, ids.dtype == torch.int64
+def pack_ids(ids: Tensor, limit: int, fault: Tensor | None, shared: int = 0) -> tuple[int, ...]:
+    """The fields of Ids, for contiguous ids."""
+    return ids.data_ptr(), pointer(fault), ids.numel(), limit, ids.dtype == torch.int64, len(ids), ids.shape[-1], shared
 
 
 def route(
@@ -25,21 +28,26 @@ def route(
     capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
+    shared: int = 0,
+    progress: Tensor | None = None,
 ) -> None:
     if not len(counts):
+        recording.spoil()
         positions.fill_(-1)
         return
-    ids = ids.contiguous()
-    params = _ROUTE.pack(*_ids(ids, len(counts), fault), pointer(positions), pointer(counts), pointer(load), capacity)
+    ids = contiguous(ids)
+    tables = map(pointer, (positions, counts, load, progress))
+    params = _ROUTE.pack(*pack_ids(ids, len(counts) - shared, fault, shared), *tables, capacity)
     warps = min(max(-(-ids.numel() // _IDS_A_WARP), 1), 32)
     loaded(ids.get_device()).launch("routing", "route", params, len(counts), 32 * warps)
 
 
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
+    recording.spoil()
     ids = ids.contiguous()
     out = torch.empty(ids.shape, dtype=torch.int32, device=ids.device)
     if ids.numel():
-        params = _LOOK_UP.pack(*_ids(ids, len(table), fault), pointer(table), pointer(out))
+        params = _LOOK_UP.pack(*pack_ids(ids, len(table), fault), pointer(table), pointer(out))
         loaded(ids.get_device()).launch("routing", "look_up", params, -(-ids.numel() // 256), 256)
     return out
 

@@ -8,7 +8,8 @@ from moe_kernels.formats import Quantized, blocks
 from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
 from moe_kernels.reference.rows import Rows
 
-_SPREAD = struct.Struct(VIEW * 5 + "3Q6i")
+SPREAD = VIEW * 6 + "2Q7i4x"  # the struct format of Spread in spread.cuh
+_SPREAD = struct.Struct(SPREAD + "2Qi4x")
 _BLOCKS = struct.Struct(VIEW * 3 + "3i4x")
 _COMBINE = struct.Struct(VIEW * 2 + "Q4i")
 _THREADS = 256
@@ -19,33 +20,47 @@ def _launch(kernel: str, params: bytes, on: Tensor, threads: int) -> None:
         loaded(on.get_device()).launch("rows", kernel, params, -(-threads // _THREADS), _THREADS)
 
 
+def pack_spread(
+    x: Tensor | Rows,
+    out: Rows,
+    slots: int,
+    weights: tuple[Tensor, Tensor] | None,
+    shared_weights: Tensor | None,
+    sources: Tensor | None,
+) -> tuple[int, ...]:
+    """The fields of Spread."""
+    values, scales = (x, None) if isinstance(x, Tensor) else x
+    routed, target = weights or (None, None)
+    return (
+        *view(values, in_bytes=True),
+        *view(scales),
+        *view(routed, in_bytes=True),
+        *view(None if shared_weights is None else shared_weights.unsqueeze(-1), in_bytes=True),
+        *view(out[0]),
+        *view(out[1]),
+        pointer(target),
+        pointer(sources),
+        *values.shape,
+        slots,
+        0 if routed is None else routed.shape[1],
+        *(0 if tensor is None else TYPES[tensor.dtype] for tensor in (values, routed, shared_weights)),
+    )
+
+
 def spread_rows(
     x: Tensor | Rows,
     out: Rows,
     positions: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
+    shared_weights: Tensor | None = None,
+    sources: Tensor | None = None,
 ) -> None:
-    values, scales = (x, None) if isinstance(x, Tensor) else x
-    source_weights, target_weights = weights or (None, None)
-    rows, columns = values.shape
-    params = _SPREAD.pack(
-        *view(values, in_bytes=True),
-        *view(scales),
-        *view(source_weights, in_bytes=True),
-        *view(out[0]),
-        *view(out[1]),
-        pointer(target_weights),
-        pointer(positions),
-        pointer(counts),
-        rows,
-        columns,
-        1 if positions is None else positions.shape[1],
-        0 if counts is None else rows // max(len(counts), 1),
-        TYPES[values.dtype],
-        0 if source_weights is None else TYPES[source_weights.dtype],
-    )
-    _launch("spread_rows", params, values, rows * blocks(columns) * 8)
+    rows, columns = (x if isinstance(x, Tensor) else x[0]).shape
+    spread = pack_spread(x, out, 1 if positions is None else positions.shape[1], weights, shared_weights, sources)
+    capacity = 0 if counts is None else rows // max(len(counts), 1)
+    params = _SPREAD.pack(*spread, pointer(positions), pointer(counts), capacity)
+    _launch("spread_rows", params, out[0], rows * blocks(columns) * 8)
 
 
 def quantize_blocks(x: Tensor, out: Quantized) -> None:

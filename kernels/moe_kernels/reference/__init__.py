@@ -1,7 +1,10 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
 from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
+from moe_kernels.reference.layout import lay_out
+from moe_kernels.reference.mlp import run_experts
 from moe_kernels.reference.mqa import mqa_logits
+from moe_kernels.reference.router import select_experts
 from moe_kernels.reference.routing import look_up, route, tick
 from moe_kernels.reference.rows import combine_rows, quantize_blocks, spread_rows
 from moe_kernels.reference.runs import find_runs
@@ -13,10 +16,13 @@ __all__ = [
     "find_runs",
     "grouped_gemm",
     "grouped_swiglu",
+    "lay_out",
     "look_up",
     "mqa_logits",
     "quantize_blocks",
     "route",
+    "run_experts",
+    "select_experts",
     "spread_rows",
     "tick",
     "weight_gradient",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def _checked(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
+def checked_ids(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
     wrong = (ids < -1) | (ids >= limit)
     if fault is not None and wrong.any():
         fault.fill_(int(ids[wrong][0]))
@@ -28,7 +28,7 @@ def route(
     Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
     The counts are also added to the int64 `load`.
     """
-    ordered, order = _checked(ids, len(counts), fault).flatten().sort(stable=True)
+    ordered, order = checked_ids(ids, len(counts), fault).flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(counts) + 1, device=ids.device))
     counts.copy_(starts.diff())
     place = torch.arange(len(ordered), device=ids.device)
@@ -40,7 +40,7 @@ def route(
 
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
     """`table[ids]` for an int32 table, with -1 for -1."""
-    ids = _checked(ids, len(table), fault)
+    ids = checked_ids(ids, len(table), fault)
     return table[ids].masked_fill(ids < 0, -1).contiguous()
 
 

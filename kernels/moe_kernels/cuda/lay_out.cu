@@ -1,0 +1,97 @@
+// `route` and `spread_rows` in one launch, for so few slots that every CTA can afford to look at them all.
+#include "ids.cuh"
+#include "progress.cuh"
+#include "spread.cuh"
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+constexpr int kMostSlots = 2048;  // of all tokens; mirrors native.layout._MOST_SLOTS
+constexpr u32 kUnused = ~0u;
+
+// Mirrors native.layout._PARAMS.
+struct Params {
+  Ids ids;
+  Spread spread;
+  int* positions;
+  int* counts;
+  u64* load;  // optional running total of the counts
+  int* progress;
+  int counting_ctas, pieces;  // the other CTAs each take one piece of one token
+};
+
+// A slot's key is its id and then its index, so its position is the number of smaller keys.
+__shared__ alignas(16) u32 keys[kMostSlots];
+__shared__ int own_positions[kThreads];  // a token has no more slots
+
+DEVICE int keys_below(u32 key, int size) {
+  int below = 0;
+  for (int first = 0; first < size; first += 128) {
+    const uint4 four = reinterpret_cast<const uint4*>(keys + first)[lane_index()];
+    below += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
+  }
+  return __reduce_add_sync(kAllLanes, below);
+}
+
+// `meanwhile` runs while the ids are on their way.
+template <class Id, class Work> DEVICE void make_keys(const Ids& ids, int size, Work meanwhile) {
+  constexpr int kEach = kMostSlots / kThreads;
+  const u32 slots = ids.slots + ids.shared;
+  Id own[kEach];
+  int shared[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (i * kThreads >= size) break;
+    const int index = i * kThreads + threadIdx.x, token = small_quotient(index, slots);
+    shared[i] = index < size ? index - token * int(slots) - ids.slots : -1;
+    own[i] = ids.at<Id>(index < size && shared[i] < 0 ? index - token * ids.shared : ids.size);
+  }
+  meanwhile();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (i * kThreads >= size) break;
+    const int index = i * kThreads + threadIdx.x, id = shared[i] < 0 ? ids.checked(own[i]) : ids.limit + shared[i];
+    keys[index] = id < 0 ? kUnused : id * kMostSlots + index;
+    if (blockIdx.x == 0) ids.report(own[i]);
+  }
+  __syncthreads();
+}
+
+template <class Id> DEVICE void lay_out_rows(const Params& p) {
+  const Spread& s = p.spread;
+  const int size = s.rows * s.slots, warp = uniform(threadIdx.x / 32), part = int(blockIdx.x) - p.counting_ctas;
+  const int token = small_quotient(max(part, 0), p.pieces), piece = part - token * p.pieces, run = piece * kThreads + threadIdx.x;
+  const int count = part < 0 ? 0 : s.columns - run * 16;
+  float weight = 0.f;
+  Run values;
+  make_keys<Id>(p.ids, size, [&] {
+    if (piece == 0 && threadIdx.x < s.slots) weight = s.weight(token, threadIdx.x);
+    if (part >= 0) values = s.read(token, run, count);
+    if (count > 0 && s.out_sources) s.write(token, run, values);
+  });
+
+  if (part < 0) {
+    const int group = blockIdx.x * kWarps + warp;
+    if (blockIdx.x == 0) clear_progress(p.progress);
+    if (group >= p.ids.limit + p.ids.shared) return;
+    const int rows = keys_below((group + 1) * kMostSlots, size) - keys_below(group * kMostSlots, size);
+    if (lane_index() == 0) p.counts[group] = rows;
+    if (lane_index() == 0 && p.load && rows) atomicAdd(p.load + group, u64(rows));
+    return;
+  }
+  for (int slot = warp; slot < s.slots; slot += kWarps) {
+    const u32 key = keys[token * s.slots + slot];
+    const int position = keys_below(key, size);
+    if (lane_index() == 0) own_positions[slot] = key == kUnused ? -1 : position;
+  }
+  __syncthreads();
+  if (piece == 0 && threadIdx.x < s.slots) {
+    const int position = p.positions[token * s.slots + threadIdx.x] = own_positions[threadIdx.x];
+    if (position >= 0) s.note(position, token, weight);
+  }
+  for (int slot = 0; slot < s.slots && count > 0 && !s.out_sources; ++slot)
+    if (own_positions[slot] >= 0) s.write(own_positions[slot], run, values);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Params p) {
+  await_previous_kernel();
+  if (p.ids.are_64_bit) lay_out_rows<i64>(p); else lay_out_rows<int>(p);
+}

@@ -1,0 +1,62 @@
+// What spreading tokens to their rows takes, whether their positions are given or worked out on the way.
+// FP8 outputs have rows that start on 16 bytes and are padded to 16 bytes, so every store is a whole vector.
+#pragma once
+#include "elements.cuh"
+
+DEVICE float peak_of(const float (&v)[16]) {
+  float peak = 0.f;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) peak = fmaxf(peak, fabsf(v[i]));
+  return peak;
+}
+
+DEVICE uint4 encode_run(const BlockScale& block, const float (&v)[16]) {
+  auto word = [&](int i) { return block.encode(v[i], v[i + 1]) | u32(block.encode(v[i + 2], v[i + 3])) << 16; };
+  return {word(0), word(4), word(8), word(12)};
+}
+
+// Sixteen values of a row, and their block's scale.
+struct Run {
+  uint4 values;
+  float scale;
+};
+
+// Mirrors native.rows.pack_spread. Strides of bytes are in bytes.
+struct Spread {
+  View<const u8> x;
+  View<const float> x_scales;  // only beside kBytes, and optional
+  View<const u8> weights[2];   // optional: of the routed slots, and of all of a token's later ones
+  View<u8> out;
+  View<float> out_scales;
+  float* out_weights;
+  int* out_sources;  // optional. With it a token keeps its row, and its positions only name it.
+  int rows, columns, slots, routed_slots;
+  Type x_type, weights_types[2];
+
+  // Quantises in 1x128 blocks, unless x is bytes already. The whole warp calls it; `count` values are left in the row.
+  DEVICE Run read(int row, int run, int count) const {
+    if (x_type == kBytes) {
+      if (count <= 0) return {};
+      return {*reinterpret_cast<const uint4*>(x.at(0, row, run * 16)), x_scales.data ? *x_scales.at(0, row, run / 8) : 0.f};
+    }
+    float v[16];
+    load_run(v, x.at(0, row, run * 16), x.column_stride, count, x_type);
+    const BlockScale block(max_across_lanes<1, 8>(peak_of(v)));
+    return {encode_run(block, v), block.scale};
+  }
+
+  DEVICE void write(int row, int run, const Run& what) const {
+    *reinterpret_cast<uint4*>(out.at(0, row) + run * 16) = what.values;
+    if (run % 8 == 0 && out_scales.data) *out_scales.at(0, row, run / 8) = what.scale;
+  }
+
+  DEVICE void note(int position, int token, float weight) const {
+    out_weights[position] = weight;
+    if (out_sources) out_sources[position] = token;
+  }
+
+  DEVICE float weight(int row, int slot) const {
+    const bool shared = slot >= routed_slots;
+    return weights[shared].data ? load_element(weights[shared].at(0, row, shared ? 0 : slot), weights_types[shared]) : 1.f;
+  }
+};

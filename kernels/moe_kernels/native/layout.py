@@ -1,0 +1,35 @@
+"""Launches cuda/lay_out.cu, or for many slots `route` and `spread_rows`."""
+
+import struct
+
+from torch import Tensor
+
+from moe_kernels.formats import Layout, Quantized, Slots, contiguous
+from moe_kernels.jit.launch import loaded, pointer
+from moe_kernels.native.routing import IDS, pack_ids, route
+from moe_kernels.native.rows import SPREAD, pack_spread, spread_rows
+
+_PARAMS = struct.Struct(IDS + SPREAD + "4Q2i")
+_THREADS, _WARPS = 256, 8
+_MOST_SLOTS, _MOST_EXPERTS = 2048, 1 << 20  # a slot's index and its id share 31 bits
+
+
+def lay_out(
+    x: Tensor | Quantized, slots: Slots, out: Layout, positions: Tensor, fault: Tensor | None, load: Tensor | None
+) -> None:
+    (tokens, each), experts = positions.shape, len(out.counts)
+    weights = None if out.row_weights is None else (slots.weights, out.row_weights)
+    if not (0 < tokens * each <= _MOST_SLOTS and each <= _THREADS and 0 < experts <= _MOST_EXPERTS):
+        route(slots.ids, positions, out.counts, 0, fault, load, slots.shared, out.progress)
+        spread_rows(x, out.rows, positions, weights, None, slots.shared_weights, out.sources)
+        return
+    ids = contiguous(slots.ids)
+    counting_ctas, pieces = -(-experts // _WARPS), -(-out.rows[0].shape[1] // (16 * _THREADS))
+    params = _PARAMS.pack(
+        *pack_ids(ids, experts - slots.shared, fault, slots.shared),
+        *pack_spread(x, out.rows, each, weights, slots.shared_weights, out.sources),
+        *map(pointer, (positions, out.counts, load, out.progress)),
+        counting_ctas,
+        pieces,
+    )
+    loaded(ids.get_device()).launch("lay_out", "lay_out", params, counting_ctas + tokens * pieces, _THREADS)

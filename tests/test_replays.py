@@ -1,0 +1,127 @@
+"""A layer's call that is like an earlier one repeats that one's launches."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+from helpers import CUDA, capture, float_weights, fp8_weights, same_bits, strided, tokens
+from moe_kernels import quantize
+from moe_runtime import Experts, Workspace, expert_mlp
+from moe_runtime.bench.timing import host_microseconds
+
+pytestmark = pytest.mark.gpu
+E, H, WIDTH, K = 6, 256, 128, 3
+
+
+def remembered(workspace):
+    return len(workspace._idle[CUDA][-1].arena.replays)
+
+
+def checked(layer, *batch, **options):
+    return copy.deepcopy(layer)(*batch, **options)
+
+
+def churn():
+    """Overwrites the memory that the allocator has taken back."""
+    return [torch.full((size,), 255, dtype=torch.uint8, device=CUDA) for size in (512, 4096, 1 << 16, 1 << 20) * 8]
+
+
+@pytest.mark.parametrize("count", [1, 200, 900])
+@pytest.mark.parametrize("hidden, width", [(H, WIDTH), (100, 72)])
+def test_inputs_may_lie_anywhere(count, hidden, width):
+    layer = Experts.from_local(*float_weights(E + 1, hidden, width, CUDA), top_k=K, shared_intermediate=width)
+    calls = [(tokens(count, hidden, E, K, CUDA), torch.rand(count, device=CUDA)) for _ in range(4)]
+    shifted = torch.randn(count * hidden + 1, device=CUDA).bfloat16()[1:].view(count, hidden)
+    calls.append(((shifted, *calls[0][0][1:]), calls[0][1]))
+    got = [layer(*batch, shared_weights=gate) for batch, gate in calls]
+    assert remembered(layer.workspace) == 1
+    for out, (batch, gate) in zip(got, calls, strict=True):
+        assert same_bits(out, checked(layer, *batch, shared_weights=gate))
+
+
+def test_a_call_that_copies_is_not_remembered():
+    weights = fp8_weights(E, H, WIDTH, CUDA)
+    unaligned = [(strided(values.view(torch.uint8)).view(values.dtype), scales) for values, scales in weights]
+    plain, unreserved = (Experts.from_local(*weights, top_k=K) for _ in range(2))
+    unreserved.workspace = Workspace(4096)
+    for layer, change in [
+        (Experts.from_local(*weights, top_k=K), strided),
+        (Experts.from_local(*unaligned, top_k=K), torch.clone),
+        (Experts.from_weights(*weights, top_k=K, placement=[[5, 0, 3, 1, 2, 4]]), torch.clone),
+        (Experts.from_local(*weights, top_k=K, max_tokens=7, max_decode_tokens=7), torch.clone),
+        (unreserved, torch.clone),
+    ]:
+        for count in (20, 20, 900, 900):
+            x, ids, routed = tokens(count, H, E, K, CUDA)
+            assert same_bits(layer(x, change(ids), routed), plain(x, ids, routed))
+            churn()
+        assert remembered(layer.workspace) == 0
+
+
+def test_inputs_at_one_address_are_not_confused():
+    layer, (x, ids, _) = Experts.from_local(*fp8_weights(E, H, WIDTH, CUDA)), tokens(1, H, E, K, CUDA)
+    layer(x, ids, x[:, :K])
+    elsewhere = torch.rand_like(x)[:, :K]
+    assert same_bits(layer(x, ids, elsewhere), checked(layer, x, ids, elsewhere))
+
+
+def test_new_weights_are_used_wherever_they_lie():
+    layer, other = (Experts.from_weights(*fp8_weights(E, H, WIDTH, CUDA), top_k=K) for _ in range(2))
+    batch, kept = tokens(9, H, E, K, CUDA), list(layer.buffers())
+    layer(*batch)
+    layer.load_state_dict(other.state_dict(), assign=True)
+    assert same_bits(layer(*batch), other(*batch)) and kept[0] is not next(layer.buffers())
+    layer.cpu()(*(t.cpu() for t in batch))
+    churn()
+    assert same_bits(layer.cuda()(*batch), other(*batch))
+    layer.to("meta").to_empty(device=CUDA)
+    with pytest.raises(ValueError, match="have no weights"):
+        layer(*batch)
+
+
+def test_a_replay_follows_a_grown_workspace_and_keeps_no_layer_alive():
+    workspace, batch = Workspace(), tokens(9, H, E, K, CUDA)
+    layer = Experts.from_weights(*fp8_weights(E, H, WIDTH, CUDA), top_k=K, max_tokens=16, workspace=workspace)
+    want = layer(*batch)
+    graph, replayed = capture(lambda: layer(*batch))  # noqa: F821
+    workspace.reserve(2 * workspace.nbytes)
+    assert same_bits(layer(*batch), want) and workspace._idle[CUDA][-1].arena.nbytes == workspace.nbytes
+    churn()
+    graph.replay()
+    assert same_bits(replayed, want)
+    alive = [weakref.ref(buffer) for buffer in layer.buffers()]
+    del layer
+    gc.collect()
+    assert not any(reference() is not None for reference in alive)
+
+
+def test_expert_mlp_reads_its_inputs_anew():
+    workspace, out = Workspace(), torch.empty(E, 40, H, dtype=torch.bfloat16, device=CUDA)
+    rows, weights = torch.randn(E, 40, H, device=CUDA), float_weights(E, H, WIDTH, CUDA)
+    pairs, counts, row_weights = fp8_weights(E, H, WIDTH, CUDA), torch.full((E,), 40, device=CUDA), rows[..., 0].abs()
+    for args, is_remembered in [
+        ((rows, *pairs, counts.int(), row_weights), True),
+        ((quantize(rows), *pairs, counts.int(), None), True),
+        ((rows, *weights, counts.int(), row_weights), False),
+        ((rows, *pairs, counts, row_weights), False),
+        ((rows, *pairs, counts.int(), row_weights.half()), False),
+        ((strided(rows), *pairs, counts.int(), row_weights), False),
+    ]:
+        before = remembered(workspace) if workspace._idle else 0
+        for _ in range(3):
+            args[3].random_(41), rows.normal_(), weights[1].normal_()
+            want = expert_mlp(*args, torch.zeros_like(out))
+            churn()
+            assert same_bits(expert_mlp(*args, out.zero_(), workspace), want)
+        assert remembered(workspace) == before + is_remembered
+
+
+def test_a_replay_is_much_quicker_than_a_checked_call():
+    layer, (x, ids, weights) = Experts.from_local(*fp8_weights(E, H, WIDTH, CUDA)), tokens(9, H, E, K, CUDA)
+    apart = strided(ids)
+    replay, full = (host_microseconds(lambda: layer(x, which, weights)) for which in (ids, apart))  # noqa: B023
+    print(f"layer: {replay:.1f} us repeated, {full:.1f} checked")
+    assert replay < 0.5 * full
