@@ -19,8 +19,6 @@ from moe_runtime.weights import ExpertWeights, check_weights, select
 from moe_scheduling.config import LayerConfig, is_masked
 from moe_scheduling.workspace import Workspace, check_workspace
 
-_META = torch.device("meta")
-
 
 class Experts(nn.Module):
     """The experts of one MoE layer, spread over the ranks of a group.
@@ -250,7 +248,7 @@ class Experts(nn.Module):
 
     def _dispatcher(self, weights: ExpertWeights | None = None) -> Dispatcher:
         device = (self._weights if weights is None else weights).device
-        if device == _META:
+        if device.type == "meta":
             raise ValueError("the layer is on the meta device; load its weights with load_weights or load_expert")
         return self._transport.on(device)
 

@@ -96,10 +96,15 @@ def _check_and_run(
         first, *second = map(_quantized, parts)
         weights = GateUp(first, second[0]) if second else split_gate_up(first), _quantized(down)
         quantized, progress = _quantized_rows(rows, int32_counts, arena), arena.dense((PROGRESS_WORDS,))
-        layout = Layout(quantized, int32_counts, fp32_weights, progress, expected_rows)
+        in_place = any(_share_storage(out, tensor) for tensor in (*quantized, fp32_weights) if tensor is not None)
+        layout = Layout(quantized, int32_counts, fp32_weights, progress, expected_rows, in_place=in_place)
         kernels_for(device).run_experts(layout, weights, arena.quantized((*out.shape[:-1], intermediate)), out.detach())
         arena.remember(key, recorded)
     return out
+
+
+def _share_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def _quantized_rows(rows: Operand, counts: Tensor, arena: Arena) -> Quantized:

@@ -1,6 +1,6 @@
 """One rank's FP8 expert weights: their storage, and loading into it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -34,6 +34,7 @@ class ExpertWeights(nn.Module):
     gate_up_scales: Tensor
     down_values: Tensor
     down_scales: Tensor
+    shared: Sequence[int] = ()  # the ids of the shared expert's pieces, which come last
 
     def __init__(self, config: LayerConfig, experts: list[int], device: torch.device) -> None:
         super().__init__()

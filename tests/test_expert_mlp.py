@@ -43,6 +43,16 @@ def test_both_layouts_match_fp32_and_each_other(device, hidden, intermediate):
         assert same_bits(out[live], got) and not out[~live].any()
 
 
+def test_the_output_may_reuse_the_rows_memory(device):
+    experts = 256 if device.type == "cuda" else 4  # so many that the first are done before the last begin
+    weights, counts = fp8_weights(experts, 512, 128, device), torch.full((experts,), 16, device=device)
+    values, scales = quantize(torch.randn(16 * experts, 512, device=device))
+    want = expert_mlp((values, scales), *weights, counts)
+    out = torch.empty_like(want)
+    inside = out.view(values.dtype).view(2, *values.shape)[0].copy_(values)
+    assert same_bits(expert_mlp((inside, scales), *weights, counts, out=out), want)
+
+
 def test_every_form_of_the_weights_gives_the_same_bits(device):
     rows, _, _, counts = inputs(device)
     gate_up, down = float_weights(4, 256, 128, device)

@@ -47,6 +47,7 @@ class Layout(NamedTuple):
     progress: Tensor  # int32 [PROGRESS_WORDS]: scratch memory
     expected_rows: int | None = None  # an expert's mean, where the tensors' sizes overstate it
     cleared: bool = False  # `progress` holds zeros, as after `lay_out`
+    in_place: bool = False  # the output may overwrite the rows or their weights
     sources: Tensor | None = None  # int32 [R]: each row's token
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials
+from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials, router_trial
 from moe_runtime.bench.trial import Trial
 
 
@@ -90,6 +90,13 @@ _KERNELS: list[tuple[str, str, Callable[..., Trial], list[tuple[int, ...]], tupl
         mqa_trials.paged,
         [(64, keys, next_n) for keys in (8192, 32768) for next_n in (1, 2)],
         (4, 512, 2),
+    ),
+    (
+        "router",
+        "e={} grouped={} t={}",
+        router_trial.router,
+        [(*rule, tokens) for rule in ((128, False), (256, True)) for tokens in (1, 128, 8192)],
+        (32, True, 16),
     ),
 ]
 

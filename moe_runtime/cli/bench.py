@@ -9,8 +9,8 @@ import typer
 from moe_runtime.cli.progress import stages
 
 _SUITES = (
-    "dense, contiguous, masked, decode, wgrad, k-grouped, mqa, layer, layer-tokens, layer-skewed, layer-scaling, "
-    "layer-models, dispatched or layer-sustained; by default all."
+    "dense, contiguous, masked, decode, wgrad, k-grouped, mqa, router, layer, layer-tokens, layer-skewed, "
+    "layer-scaling, layer-models, dispatched or layer-sustained; by default all."
 )
 
 

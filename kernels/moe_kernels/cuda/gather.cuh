@@ -1,4 +1,5 @@
-// Copies rows from wherever they lie into a stage, which the copy engine cannot do.
+// Copies rows from wherever they lie into a stage, which the copy engine cannot do. The tensor cores read them after
+// the stage's barrier alone, with no proxy fence, as FlashAttention's paged loads also rely on.
 #pragma once
 #include "hopper.cuh"
 

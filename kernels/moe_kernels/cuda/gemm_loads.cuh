@@ -17,9 +17,10 @@ template <class Epilogue> DEVICE void prefetch_operands(const Params& p) {
   guess.width = kFullWidth, guess.column = (pair - expert * column_tiles) * (Epilogue::kGated ? kBlock : kFullWidth);
   if (expert < p.runs) fetch(p.w_map[Epilogue::weight_map(guess, half)], Epilogue::weight_row(guess, half), expert);
 
+  if (p.x.sources) return;
   const u32 tile = gridDim.x - 1 - blockIdx.x, row_tiles = (p.capacity + kTileRows - 1u) / kTileRows;
   const u32 group = small_quotient(tile, row_tiles);
-  if (!p.x.sources && tile < kMostRowTiles && group < (p.masked ? p.runs : 1)) fetch(p.x_map, (tile - group * row_tiles) * kTileRows, group);
+  if (tile < kMostRowTiles && group < (p.masked ? p.runs : 1)) fetch(p.x_map, (tile - group * row_tiles) * kTileRows, group);
 }
 
 // Narrow tiles wait for their weights, so the time from a free stage to its copy counts. The whole warp runs the loop,
@@ -41,8 +42,10 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const Params& 
     const bool tall = tile.rows > kShortRows;
     const u32 bytes = (tile.width + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * kBlock;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
-    auto source = [&](int row) { return GATHERS ? p.x.source_of(tile.row + kShortRows, tile.rows - kShortRows, row + lane_index()) : 0; };
-    Gather<8, GATHERS> lower(p.x.data, tile.rows - kShortRows, source(0), source(32), fresh_lane_index());
+    // This warp gathers a tile's lower rows, and the one that copies scales its upper ones.
+    const int lower_rows = tile.rows - kShortRows;
+    auto source = [&](int row) { return GATHERS ? p.x.source_of(tile.row + kShortRows, lower_rows, row + lane_index()) : 0; };
+    Gather<8, GATHERS> lower(p.x.data, lower_rows, source(0), source(32), fresh_lane_index());
 #pragma unroll 1
     for (int byte = 0; byte < p.k_blocks * kBlock; byte += kBlock, stage.advance()) {
       auto load_half = [&](auto load, u32 half) {

@@ -11,7 +11,8 @@ from moe_kernels.native.rows import SPREAD, pack_spread, spread_rows
 
 _PARAMS = struct.Struct(IDS + SPREAD + "4Q2i")
 _THREADS, _WARPS = 256, 8
-_MOST_SLOTS, _MOST_EXPERTS = 2048, 1 << 20  # a slot's index and its id share 31 bits
+_MOST_SLOTS = 2048
+_LIMIT = 1 << 20  # of an id, which shares 31 bits with its slot's index, and of what `small_quotient` divides
 
 
 def lay_out(
@@ -19,12 +20,13 @@ def lay_out(
 ) -> None:
     (tokens, each), experts = positions.shape, len(out.counts)
     weights = None if out.row_weights is None else (slots.weights, out.row_weights)
-    if not (0 < tokens * each <= _MOST_SLOTS and each <= _THREADS and 0 < experts <= _MOST_EXPERTS):
+    counting_ctas, pieces = -(-experts // _WARPS), -(-out.rows[0].shape[1] // (16 * _THREADS))
+    few = 0 < tokens * each <= _MOST_SLOTS and each <= _THREADS
+    if not (few and experts and max(experts, tokens * pieces) < _LIMIT):
         route(slots.ids, positions, out.counts, 0, fault, load, slots.shared, out.progress)
         spread_rows(x, out.rows, positions, weights, None, slots.shared_weights, out.sources)
         return
     ids = contiguous(slots.ids)
-    counting_ctas, pieces = -(-experts // _WARPS), -(-out.rows[0].shape[1] // (16 * _THREADS))
     params = _PARAMS.pack(
         *pack_ids(ids, experts - slots.shared, fault, slots.shared),
         *pack_spread(x, out.rows, each, weights, slots.shared_weights, out.sources),

@@ -54,7 +54,8 @@ def run_experts(
     experts, hidden, intermediate = down[0].shape
     capacity, masked = out.shape[-2], out.dim() == 3
     mean = tiles.mean_rows(capacity * experts if masked else capacity, experts, layout.expected_rows)
-    if not (out.numel() and has_aligned_rows(out) and tiles.fuses(mean, capacity, experts, hidden, intermediate)):
+    writable = out.numel() and has_aligned_rows(out) and not layout.in_place
+    if not (writable and tiles.fuses(mean, capacity, experts, hidden, intermediate)):
         grouped_swiglu(layout.rows, gate_up, counts, layout.row_weights, activations, sources=layout.sources)
         grouped_gemm(activations, down, counts, out)
         return
