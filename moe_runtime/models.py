@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from moe_kernels.formats import FLOATS
 from moe_runtime.experts import Experts
@@ -28,6 +30,21 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError("a parallelized model holds only FP8 shards of its experts; save it before parallelize")
+
+
+def _refuse_to_save_masters(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "a parallelized model holds only this rank's experts, under names that transformers does not load; save its "
+        "state_dict(), or copy each layer's gate_up and down into a model that is not parallelized and save that"
+    )
+
+
+def _initialize_weights(model: Any) -> None:
+    """transformers' own, which knows nothing of our layers but marks every module that it has been through."""
+    fresh = [layer for layer in layers_of(model) if not getattr(layer, "_is_hf_initialized", False)]
+    type(model).initialize_weights(model)
+    for layer in fresh:
+        layer.reset_parameters()
 
 
 def _unsupported(module: Any) -> str | None:
@@ -83,8 +100,9 @@ def _top_k(module: Any) -> int:
 
 def parallelize(
     model: Model,
-    group: ProcessGroup | None = None,
+    group: ProcessGroup | DeviceMesh | None = None,
     *,
+    trainable: bool = False,
     fuse_router: bool = True,
     fuse_shared: bool = False,
     **options: Any,
@@ -93,6 +111,9 @@ def parallelize(
 
     `options` go to each layer's `Experts`. All layers share one workspace, and `top_k` comes from the model's
     configuration. A model that is refused is left as it was.
+
+    With `trainable`, the share is held as master weights, which require gradients where the model's did. If those
+    were on the meta device, `init_weights()` after `to_empty()` initialises the layers with the rest of the model.
 
     With `fuse_router`, the routers that `select_experts` reproduces call it. With `fuse_shared`, the shared
     experts that the layer reproduces move into it, and are FP8 too.
@@ -106,16 +127,25 @@ def parallelize(
         options["workspace"] = Workspace()
     if "top_k" not in options:
         options["top_k"] = max(map(_top_k, modules))
+    if trainable:
+        options["trainable"] = True
+    from_meta = all(module.down_proj.is_meta for module in modules)
     layers, absorbing = [], []
     for block, module in zip(blocks, modules, strict=True):
         shared: dict[str, Any] = {}
         if fuse_shared and (weights := shared_weights_of(block)):
+            if trainable:
+                raise ValueError("fuse_shared is True; with trainable it must be False: fused experts cannot train")
             shared["shared"] = weights
             absorbing.append(block)
         layers.append(Experts.from_weights(module.gate_up_proj, module.down_proj, group, **shared, **options))
 
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
     for block, module, layer in zip(blocks, modules, layers, strict=True):
+        if trainable:
+            layer.gate_up.requires_grad_(module.gate_up_proj.requires_grad)
+            layer.down.requires_grad_(module.down_proj.requires_grad)
+            module._is_hf_initialized = True  # or transformers would look for the weights that go now
         del module.gate_up_proj, module.down_proj
         module.parallel = layer
         module.config = copy.copy(module.config)  # other models may share the original
@@ -125,7 +155,9 @@ def parallelize(
     for block in absorbing:  # after the routers, which stay as they are under a replaced `forward`
         drop_shared_expert(block)
     if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
-        model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
+        model.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]
+    if trainable and from_meta and hasattr(model, "initialize_weights"):
+        model.initialize_weights = partial(_initialize_weights, model)  # type: ignore[assignment]
     return model
 
 
