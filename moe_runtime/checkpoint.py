@@ -1,5 +1,6 @@
 """Finds a model's files, and turns prompts into its tokens and back."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -33,20 +34,32 @@ class Checkpoint:
         config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         with torch.device("meta"):
             experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
-        self._positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self._tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self.config = config.get_text_config()
+        self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         if (self._folder / "generation_config.json").is_file():
             end = GenerationConfig.from_pretrained(self._folder).eos_token_id
         else:
             end = GenerationConfig.from_model_config(config).eos_token_id
-        end = self._tokenizer.eos_token_id if end is None else end
+        end = self.tokenizer.eos_token_id if end is None else end
         self.end_tokens: list[int] = [end] if isinstance(end, int) else list(end or [])
 
     def folder_with_weights(self) -> str:
         return str(self._folder) if self._is_local else _download(self._name, _SMALL_FILES + _WEIGHTS)
 
+    def digest(self) -> str:
+        """Changes with the configuration and the weights, and not with their folder."""
+        folder, whole = Path(self.folder_with_weights()), hashlib.sha256()
+        weights = sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+        if not weights:
+            raise ValueError(f"model is {self._name!r}, which has no model*.safetensors; it must have such weights")
+        for path in (folder / "config.json", *weights):
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
+
     def encode(self, prompt: str, chat: bool, new_tokens: int) -> list[int]:
-        tokenizer, shown = self._tokenizer, repr(prompt if len(prompt) < 40 else prompt[:37] + "...")
+        tokenizer, shown = self.tokenizer, repr(prompt if len(prompt) < 40 else prompt[:37] + "...")
         if any("\ud800" <= character <= "\udfff" for character in prompt):
             raise ValueError(f"the prompt {shown} is not valid UTF-8")
         if chat:
@@ -58,17 +71,17 @@ class Checkpoint:
         if not tokens and (prompt or tokenizer.bos_token_id is None):
             raise ValueError(f"the prompt {shown} has no tokens in {self._name}'s tokenizer; it must have at least one")
         tokens = tokens or [tokenizer.bos_token_id]
-        if self._positions and len(tokens) + new_tokens > self._positions:
+        if self.positions and len(tokens) + new_tokens > self.positions:
             raise ValueError(
                 f"the prompt {shown} has {len(tokens)} tokens and --max-new-tokens is {new_tokens}; "
-                f"together they may not exceed the model's {self._positions} positions"
+                f"together they may not exceed the model's {self.positions} positions"
             )
         return tokens
 
     def decode(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. Decoded alone, some tokenizers would drop its leading space."""
         new = [token for token in new if token not in self.end_tokens]
-        before, whole, alone = self._tokenizer.batch_decode(
+        before, whole, alone = self.tokenizer.batch_decode(
             [prompt, prompt + new, new], skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return whole[len(before) :] if whole.startswith(before) else alone

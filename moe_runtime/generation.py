@@ -1,52 +1,22 @@
 """Greedy generation over Ray actors on this machine."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from moe_runtime.actors import Report, finish, started_ranks
 from moe_runtime.checkpoint import Checkpoint
-from moe_runtime.embedded_ray import embedded_ray
 from moe_runtime.rank import Rank, RankResult
 
 _MAX_CHUNK = 8192  # tokens of one rank's prefill that go through the experts at once
-
-Report = Callable[[str, int, int], None]  # a stage, its parts that are done, and all its parts
-
-
-def _finish(stage: str, calls: list[Any], report: Report) -> list[Any]:
-    """The ranks' results. The first failure is raised at once, since the others may be waiting for that rank."""
-    import ray
-
-    waiting = calls
-    while waiting:
-        report(stage, len(calls) - len(waiting), len(calls))
-        (done,), waiting = ray.wait(waiting)
-        try:
-            ray.get(done)
-        except ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", None) or error
-            raise RuntimeError(f"rank {calls.index(done)} failed ({stage.lower()}): {cause}") from error
-    report(stage, len(calls), len(calls))
-    return ray.get(calls)
 
 
 def _run_ranks(
     folder: str, shares: list[list[list[int]]], max_new_tokens: int, end_tokens: list[int], report: Report
 ) -> list[RankResult]:
-    ranks, gpus = len(shares), torch.cuda.device_count() if torch.cuda.is_available() else 0
     prefill = min(max(len(share) * max(map(len, share), default=0) for share in shares), _MAX_CHUNK)
-    report("Starting the ranks", 0, ranks)
-    with embedded_ray() as scratch:
-        import ray
-
-        actors = [ray.remote(num_cpus=0)(Rank).remote() for _ in shares]
-        calls = [actor.connect.remote(i, ranks, str(scratch / "rendezvous"), gpus) for i, actor in enumerate(actors)]
-        _finish("Starting the ranks", calls, report)
-        _finish("Reading the weights", [actor.read.remote(folder) for actor in actors], report)
-        _finish("Quantising the experts", [actor.shard.remote(prefill, len(shares[0])) for actor in actors], report)
+    with started_ranks(Rank, len(shares), folder, report) as actors:
+        finish("Quantising the experts", [actor.shard.remote(prefill, len(shares[0])) for actor in actors], report)
         calls = [a.generate.remote(share, max_new_tokens, end_tokens) for a, share in zip(actors, shares, strict=True)]
-        return _finish("Generating", calls, report)
+        return finish("Generating", calls, report)
 
 
 def generate(

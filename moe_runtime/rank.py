@@ -1,4 +1,4 @@
-"""One rank of `generate`: a whole model but for the other ranks' experts, and some of the prompts."""
+"""One rank of a command: a whole model but for the other ranks' experts."""
 
 import os
 import time
@@ -35,6 +35,29 @@ def join_local_group(rank: int, ranks: int, rendezvous: str, gpus: int) -> torch
     return device
 
 
+def read_model(folder: str) -> Any:
+    """The whole model on the CPU, in the checkpoint's own dtype."""
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
+class BaseRank:
+    """An actor whose methods are a run's stages, in order. Every command begins with these two."""
+
+    def connect(self, rank: int, ranks: int, rendezvous: str, gpus: int) -> None:
+        self._device = join_local_group(rank, ranks, rendezvous, gpus) if ranks > 1 else _take_device(rank, ranks, gpus)
+        self._group = dist.group.WORLD if ranks > 1 else None
+
+    def read(self, folder: str) -> None:
+        self._model = read_model(folder)
+
+
 @dataclass
 class RankResult:
     tokens: list[list[int]]  # for each of this rank's prompts, up to and including the end token
@@ -46,21 +69,8 @@ class RankResult:
     eager_reason: str | None  # why no step can be replayed
 
 
-class Rank:
-    """The methods are a run's stages, in order."""
-
-    def connect(self, rank: int, ranks: int, rendezvous: str, gpus: int) -> None:
-        self._device = join_local_group(rank, ranks, rendezvous, gpus) if ranks > 1 else _take_device(rank, ranks, gpus)
-        self._group = dist.group.WORLD if ranks > 1 else None
-
-    def read(self, folder: str) -> None:
-        from transformers import AutoModelForCausalLM
-
-        self._model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+class Rank(BaseRank):
+    """One rank of `generate`, with some of the prompts."""
 
     def shard(self, max_tokens: int, max_decode_tokens: int) -> None:
         limits: dict[str, Any] = {"max_tokens": max_tokens, "max_decode_tokens": max_decode_tokens}

@@ -1,32 +1,36 @@
-"""Progress on stderr: bars on a terminal, one line a stage elsewhere."""
+"""Progress on stderr: bars on a terminal, and elsewhere a line for each stage and each note."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn
 
+from moe_runtime.actors import Report
 from moe_runtime.interrupts import on_interrupt
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 @contextlib.contextmanager
-def stages() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields report(stage, done, total). Meanwhile whatever libraries print goes to stderr too."""
+def stages() -> Iterator[Report]:
+    """Yields report(stage, done, total, note). Meanwhile whatever libraries print goes to stderr too."""
     console = Console(stderr=True)
-    columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    counts = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = SpinnerColumn(), "{task.description}", *counts, "{task.fields[note]}"
     tasks: dict[str, TaskID] = {}
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
-    def report(stage: str, done: int, total: int) -> None:
+    def report(stage: str, done: int, total: int, note: str = "") -> None:
         if stage not in tasks:
-            tasks[stage] = bars.add_task(stage, total=total)
+            tasks[stage] = bars.add_task(stage, total=total, note="")
             if not console.is_terminal:
                 print(f"{stage}...", file=sys.stderr, flush=True)
-        bars.update(tasks[stage], completed=done)
+        if note and not console.is_terminal:
+            print(f"{done}/{total}  {note}", file=sys.stderr, flush=True)
+        bars.update(tasks[stage], completed=done, note=note)
 
     def restore_terminal() -> None:
         if console.is_terminal:
