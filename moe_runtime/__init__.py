@@ -10,6 +10,8 @@ __all__ = [
     "PeerError",
     "Workspace",
     "__version__",
+    "clip_grad_norm_",
+    "data_parallel",
     "expert_mlp",
     "parallelize",
     "select_experts",
@@ -21,6 +23,8 @@ _HOMES = {
     "Experts": "moe_runtime.experts",
     "PeerError": "moe_dispatch",
     "Workspace": "moe_scheduling",
+    "clip_grad_norm_": "moe_runtime.gradient_norm",
+    "data_parallel": "moe_runtime.ddp",
     "expert_mlp": "moe_runtime.mlp",
     "parallelize": "moe_runtime.models",
     "select_experts": "moe_kernels",
@@ -30,7 +34,9 @@ _HOMES = {
 if TYPE_CHECKING:
     from moe_dispatch import PeerError
     from moe_kernels import select_experts
+    from moe_runtime.ddp import data_parallel
     from moe_runtime.experts import Experts
+    from moe_runtime.gradient_norm import clip_grad_norm_
     from moe_runtime.mlp import expert_mlp
     from moe_runtime.models import parallelize, use_layout
     from moe_scheduling import Workspace
