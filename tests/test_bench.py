@@ -1,15 +1,22 @@
 """The benchmark's inputs, its choice of settings and its reports."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 from matplotlib.image import imread
 
+from moe_kernels import deep_gemm
 from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing
 from moe_runtime.bench.dispatched_trial import dispatched
 from moe_runtime.bench.model_inputs import model_weights, zipf_routing
+from moe_runtime.bench.saved_bytes import saved_bytes
+from moe_runtime.bench.training_trial import BARE, GRADIENTS, PEER, UNCACHED, TrainingTrial
 from moe_runtime.bench.trial import OURS, aligned_places
 
 CPU, SHAPE = torch.device("cpu"), (8, 128, 128)
+PEAK = {"flops": 1e12, "bytes": 1e11}
 
 
 def test_a_case_has_the_same_inputs_after_any_other():
@@ -52,7 +59,7 @@ def test_a_sustained_run_times_each_peer_in_its_fastest_setting(monkeypatch):
 
 def test_scaling_reports_growth_and_one_suite_gets_a_wide_plot(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(runner, "_device", lambda: CPU)
-    monkeypatch.setattr(runner, "ceilings", lambda *_: {"flops": 1e12, "bytes": 1e11})
+    monkeypatch.setattr(runner, "ceilings", lambda *_: PEAK)
     results = runner.run(cases._model_cases("layer-scaling", layer_trial.alone, {"m": SHAPE}, (8, 80)), lambda *_: None)
     small, large = results["cases"]
     assert small["growth"] is None and not large["peers_us"]
@@ -68,3 +75,46 @@ def test_scaling_reports_growth_and_one_suite_gets_a_wide_plot(monkeypatch, tmp_
 def test_a_suite_that_needs_hopper_says_so():
     with pytest.raises(ValueError, match="'layer-sustained'; it runs only on the CUDA kernels"):
         runner.select_cases(["layer-sustained"], "")
+
+
+def test_saved_bytes_count_each_storage_once_and_no_weights(device):
+    weights = torch.randn(3, 8, 8, device=device, requires_grad=True)
+
+    def layer(x):
+        squares = x * x  # keeps x twice
+        return squares.expand(3, -1, -1).transpose(0, 1).exp().sum(1)[:, None, None] * weights
+
+    x = torch.randn(64, 8, device=device, requires_grad=True)
+    saved = saved_bytes(layer, [x], experts=3)
+    assert saved["activations"] == (1 + 3 + 1) * x.nbytes
+    assert saved["allocator"] == (saved["activations"] if x.is_cuda else None)
+
+
+def test_a_training_step_is_timed_beside_its_peer_and_six_gemms(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_device", lambda: CPU)
+    monkeypatch.setattr(runner, "ceilings", lambda *_: PEAK)
+    peer = SimpleNamespace(deep_gemm=deep_gemm)  # our stand-in has the real one's calls
+    builds = {"with": lambda *_: TrainingTrial(*SHAPE, 12, CPU, peer), "without": partial(TrainingTrial, *SHAPE, 12)}
+    results = runner.run([cases.Case("training", *each) for each in builds.items()], lambda *_: None)
+    full, plain = results["cases"]
+    assert list(full["settings_us"]) == [OURS, UNCACHED, PEER, BARE] == [*plain["settings_us"], BARE]
+    assert full["speedup"] == full["settings_us"][PEER] / full["ours_us"]
+    gemms, errors = full["training"]["bare_gemms"], full["training"]["gradient_errors"]
+    assert len(gemms) == 6 and not any(gemm["failures"] for gemm in gemms.values())
+    assert all(0 < errors[rival][name] < 0.1 for rival in (OURS, UNCACHED) for name in GRADIENTS)
+    report.print_tables(results)
+    assert capsys.readouterr().out.count(f"{BARE} were not timed: ") == 1
+
+
+def test_a_wrong_gradient_is_not_timed():
+    trial = TrainingTrial(*SHAPE, 12, CPU, None)
+    ours = trial.ours
+
+    def doubled(cache_weights):
+        step = ours(cache_weights)
+        step.layer.gradient_scale = 2.0
+        return step
+
+    trial.ours = doubled
+    with pytest.raises(RuntimeError, match="moe-runtime's gradient of gate_up is off by"):
+        trial.measure(PEAK)

@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials, router_trial
+from moe_runtime.bench.training_trial import TrainingTrial
 from moe_runtime.bench.trial import Trial
 
 
@@ -15,7 +16,7 @@ from moe_runtime.bench.trial import Trial
 class Case:
     suite: str
     name: str
-    build: Callable[[torch.device, ModuleType | None], Trial]  # takes `deep_gemm_peer` where that is installed
+    build: Callable[[torch.device, ModuleType | None], Trial | TrainingTrial]  # takes `deep_gemm_peer`, if installed
     draws: int = 1  # seeds to average over
     sustained: bool = False  # timed over seconds without a pause
     tenth: str | None = None  # the name of the suite's case with a tenth of the tokens
@@ -102,7 +103,10 @@ _KERNELS: list[tuple[str, str, Callable[..., Trial], list[tuple[int, ...]], tupl
 
 
 def _model_cases(
-    suite: str, trial: Callable[..., Trial], models: dict[str, tuple[int, int, int]], batches: tuple[int, ...]
+    suite: str,
+    trial: Callable[..., Trial | TrainingTrial],
+    models: dict[str, tuple[int, int, int]],
+    batches: tuple[int, ...],
 ) -> list[Case]:
     return [
         Case(
@@ -144,6 +148,7 @@ def all_cases(hopper: bool) -> list[Case]:
             *_model_cases("layer-skewed", layer_trial.skewed, _TINY, (16,)),
             *_model_cases("layer-scaling", layer_trial.alone, _TINY, (80,)),
             *_model_cases("dispatched", dispatched_trial.dispatched, _TINY, (16,)),
+            *_model_cases("training", TrainingTrial, _TINY, (32,)),
         ]
     return [
         *cases,
@@ -153,6 +158,7 @@ def all_cases(hopper: bool) -> list[Case]:
         *_model_cases("layer-scaling", layer_trial.alone, _MODELS, (8, 80, 800, 8000)),
         *_model_cases("layer-models", layer_trial.layer, _OTHER_MODELS, _TOKENS),
         *_dispatched_cases(),
-        # Last, since it leaves the card hot.
+        # Last, since they leave the card hot.
+        *_model_cases("training", TrainingTrial, _MODELS, (8192,)),
         *_model_cases("layer-sustained", layer_trial.layer, _MODELS, (128, 8192)),
     ]

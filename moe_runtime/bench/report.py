@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from moe_runtime.bench.training_trial import BARE, GRADIENTS, PEER
 from moe_runtime.bench.trial import OURS
 
 Results = dict[str, Any]
@@ -26,6 +27,32 @@ def _spell(time: float | None) -> str:
     return "-" if not time else f"{time:.1f}" if time < 100 else f"{time:.0f}"
 
 
+def _mebibytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.1f}"
+
+
+def _print_training(console: Console, case: Results) -> None:
+    """One row for each rival, with multiples of the peer's figures."""
+    details, times = case["training"], case["settings_us"]
+    memory = "Saved MiB", "Of peer's", "Allocator MiB"
+    table = Table(case["name"], "Time", "Speed-up", *memory, "Errors", box=box.MARKDOWN)
+    for name, time in times.items():
+        cells = ["-"] * len(memory)
+        if saved := details["saved_bytes"].get(name):
+            share = saved["activations"] / details["saved_bytes"][PEER]["activations"]
+            cells = [_mebibytes(saved["activations"]), f"{share:.3f}", _mebibytes(saved["allocator"])]
+        errors = " ".join(f"{error:.3f}" for error in details["gradient_errors"].get(name, {}).values())
+        table.add_row(name, _spell(time), f"{times[PEER] / time:.2f}x", *cells, errors or "-")
+    console.print(table)
+    console.print(
+        f"Forward and backward; floor {_spell(case['floor_us'])}. {PEER} is "
+        f"{'compiled' if details['peer_is_compiled'] else 'eager'}. "
+        f"Errors against its gradients of {', '.join(GRADIENTS)}."
+    )
+    if reason := details["bare_gemms_skipped"]:
+        console.print(f"{BARE} were not timed: {reason}")
+
+
 def print_tables(results: Results) -> None:
     console, peak = Console(width=130, markup=False, highlight=False), results["ceilings"]
     console.print(
@@ -34,6 +61,10 @@ def print_tables(results: Results) -> None:
         f"Times in microseconds. Floors from {peak['flops'] / 1e12:.4g} TFLOPS and {peak['bytes'] / 1e12:.3g} TB/s."
     )
     for suite, cases in by_suite(results).items():
+        if suite == "training":
+            for case in cases:
+                _print_training(console, case)
+            continue
         peers = peers_in(cases)
         table = Table(suite, "Floor", OURS, *peers, "Speed-up", "Host", box=box.MARKDOWN)
         has_workspace = any(case["workspace_bytes"] for case in cases)

@@ -14,7 +14,8 @@ from moe_kernels.backend import obstacle
 from moe_kernels.checks import check_choice
 from moe_runtime.bench.cases import Case, all_cases
 from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds, sustained_microseconds
-from moe_runtime.bench.trial import OURS, Trial, peer_of
+from moe_runtime.bench.training_trial import TrainingTrial
+from moe_runtime.bench.trial import OURS, Trial, check_rivals, peer_of
 from moe_runtime.version import __version__
 
 
@@ -32,23 +33,6 @@ def select_cases(suites: list[str], only: str) -> list[Case]:
     if chosen := [case for case in cases if only in case.name]:
         return chosen
     raise ValueError(f"--only is {only!r}; it must be part of one of: {'; '.join(case.name for case in cases)}")
-
-
-def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
-    """The error of each rival that is right, and what went wrong with the others. Ours has to be right."""
-    errors, failures = {}, {}
-    for name, call in trial.rivals.items():
-        try:
-            trial.reset()
-            error = trial.error(call())
-            if not error < trial.tolerance:
-                raise RuntimeError(f"{name} is off by {error:.3g} (relative L2); it may be by {trial.tolerance}")
-            errors[name] = error
-        except Exception as failure:
-            if name == OURS:
-                raise
-            failures[name] = str(failure).partition("\n")[0]
-    return errors, failures
 
 
 def _measure(
@@ -91,6 +75,18 @@ def _summarise(draws: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def _run_case(case: Case, device: torch.device, deep_gemm: Any, hopper: bool, peak: dict[str, float]) -> dict[str, Any]:
+    draws = []
+    for seed in range(case.draws):
+        torch.manual_seed(seed)
+        trial = case.build(device, deep_gemm)
+        if isinstance(trial, TrainingTrial):
+            return trial.measure(peak)
+        draws.append(_measure(trial, device, hopper, peak, case.sustained))
+        del trial  # before the next one is built
+    return _summarise(draws)
+
+
 def _growth(case: Case, result: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, float] | None:
     """Time and workspace as multiples of those for a tenth of the tokens, if that case has run."""
     for tenth in earlier:
@@ -109,11 +105,7 @@ def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str,
     results: list[dict[str, Any]] = []
     for done, case in enumerate(cases):
         report("Checking and timing", done, len(cases))
-        draws = []
-        for seed in range(case.draws):
-            torch.manual_seed(seed)
-            draws.append(_measure(case.build(device, deep_gemm), device, hopper, peak, case.sustained))
-        result = {"suite": case.suite, "name": case.name, **_summarise(draws)}
+        result = {"suite": case.suite, "name": case.name, **_run_case(case, device, deep_gemm, hopper, peak)}
         results.append({**result, "growth": _growth(case, result, results)})
     if deep_gemm and dist.is_initialized():
         dist.destroy_process_group()

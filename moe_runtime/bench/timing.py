@@ -51,9 +51,9 @@ def _graph_times(rivals: Rivals) -> list[float]:
     return [max(event.time_range.end for event in replay) - replay[0].time_range.start for replay in replays]
 
 
-def _host_times(rivals: Rivals, device: torch.device) -> list[float]:
+def _host_times(rivals: Rivals, device: torch.device, rounds: int = _ROUNDS) -> list[float]:
     times = []
-    for run in list(rivals.values()) * _ROUNDS:
+    for run in list(rivals.values()) * rounds:
         start = time.perf_counter()
         run()
         if device.type == "cuda":
@@ -98,6 +98,15 @@ def sustained_microseconds(rivals: Rivals) -> dict[str, float]:
         fastest = min(short, key=short.__getitem__)
         times[fastest] = _back_to_back(graphs[fastest], _SUSTAINED_SECONDS)
     return times
+
+
+def eager_microseconds(run: Callable[[], Any], device: torch.device, milliseconds: int) -> float:
+    """On a GPU the median of calls that follow each other for about this long, by Triton's timer. Else one call."""
+    if device.type != "cuda":
+        return _host_times({"": run}, device, rounds=1)[0]
+    from triton.testing import do_bench
+
+    return do_bench(run, warmup=milliseconds // 4, rep=milliseconds, return_mode="median") * 1e3
 
 
 def host_microseconds(run: Callable[[], Any]) -> float:

@@ -1,6 +1,7 @@
-"""PyTorch as a rival: cuBLAS's block-scaled GEMM, and the layer in eager BF16."""
+"""PyTorch as a rival: cuBLAS's block-scaled GEMM, and the layer in BF16."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,14 +22,18 @@ def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Callable[[], Ten
     return lambda: out.add_(torch._scaled_mm(a[0], b[0].T, a[1], b[1].T, out_dtype=torch.float32))
 
 
+def forward(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor | None = None
+) -> Tensor:
+    """Sort, grouped GEMMs and unsort. Differentiable. `experts` is every id, if the caller has them ready."""
+    top_k = ids.shape[1]
+    ordered, order = ids.flatten().sort()
+    experts = torch.arange(len(down), device=x.device, dtype=ids.dtype) if experts is None else experts
+    ends = torch.searchsorted(ordered, experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // top_k], gate_up.mT, ends).chunk(2, 1)
+    hidden = torch.nn.functional.silu(gate) * up * weights.flatten()[order, None].to(x.dtype)
+    return torch._grouped_mm(hidden, down.mT, ends)[order.argsort()].view(len(x), top_k, -1).sum(1)
+
+
 def layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Callable[[], Tensor]:
-    top_k, experts = ids.shape[1], torch.arange(len(down), device=x.device, dtype=ids.dtype)
-
-    def run() -> Tensor:
-        ordered, order = ids.flatten().sort()
-        ends = torch.searchsorted(ordered, experts, right=True, out_int32=True)
-        gate, up = torch._grouped_mm(x[order // top_k], gate_up.mT, ends).chunk(2, 1)
-        hidden = torch.nn.functional.silu(gate) * up * weights.flatten()[order, None].to(x.dtype)
-        return torch._grouped_mm(hidden, down.mT, ends)[order.argsort()].view(len(x), top_k, -1).sum(1)
-
-    return run
+    return partial(forward, x, ids, weights, gate_up, down, torch.arange(len(down), device=x.device, dtype=ids.dtype))

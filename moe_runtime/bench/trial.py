@@ -27,6 +27,23 @@ def peer_of(rival: str) -> str:
     return rival.partition("/")[0]
 
 
+def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
+    """The error of each rival that is right, and what went wrong with the others. Ours has to be right."""
+    errors, failures = {}, {}
+    for name, call in trial.rivals.items():
+        try:
+            trial.reset()
+            error = trial.error(call())
+            if not error < trial.tolerance:
+                raise RuntimeError(f"{name} is off by {error:.3g} (relative L2); it may be by {trial.tolerance}")
+            errors[name] = error
+        except Exception as failure:
+            if name == OURS:
+                raise
+            failures[name] = str(failure).partition("\n")[0]
+    return errors, failures
+
+
 def random_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
     values = torch.empty(shape, device=device, dtype=FP8)
     for part in values.view(-1).split(1 << 26):

@@ -10,7 +10,7 @@ from moe_runtime.cli.progress import stages
 
 _SUITES = (
     "dense, contiguous, masked, decode, wgrad, k-grouped, mqa, router, layer, layer-tokens, layer-skewed, "
-    "layer-scaling, layer-models, dispatched or layer-sustained; by default all."
+    "layer-scaling, layer-models, dispatched, training or layer-sustained; by default all."
 )
 
 

@@ -1,0 +1,137 @@
+"""A layer's forward and backward pass beside compiled BF16 PyTorch: errors, times and saved memory."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_kernels.backend import obstacle
+from moe_runtime.bench import torch_peer
+from moe_runtime.bench.bare_gemms import six_gemms
+from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights
+from moe_runtime.bench.saved_bytes import saved_bytes
+from moe_runtime.bench.timing import eager_microseconds
+from moe_runtime.bench.trial import OURS, check_rivals, relative_error
+from moe_runtime.experts import Experts
+
+PEER, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
+GRADIENTS = "x", "router weights", "gate_up", "down"
+_TOLERANCE = 0.10
+_ROUNDS, _ROUND_MS, _AUDITION_MS = 4, 100, 20
+
+
+@dataclass
+class Step:
+    """One rival's forward and backward pass."""
+
+    layer: Callable[[Tensor, Tensor, Tensor], Tensor]
+    weights: list[Tensor]
+    inputs: tuple[Tensor, Tensor, Tensor]  # x, expert ids, router weights
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        x, _, router_weights = self.inputs
+        return torch.autograd.grad(self.layer(*self.inputs), [x, router_weights, *self.weights], x.detach())
+
+
+@dataclass
+class TrainingTrial:
+    experts: int
+    hidden: int
+    intermediate: int
+    tokens: int
+    device: torch.device
+    deep_gemm: Any  # `deep_gemm_peer` where that is installed
+
+    def __post_init__(self) -> None:
+        x = torch.randn(self.tokens, self.hidden, device=self.device, dtype=torch.bfloat16)
+        ids, router_weights = mild_routing(self.tokens, self.experts, self.device)
+        self.inputs = x.requires_grad_(), ids, router_weights.requires_grad_()
+        self.counts = ids.flatten().bincount(minlength=self.experts).int()
+        self.is_compiled = obstacle(self.device) is None
+
+    def _weights(self) -> list[Tensor]:
+        return [w.detach() for w in model_weights(self.experts, self.hidden, self.intermediate, self.device).bf16]
+
+    def peer(self) -> Step:
+        gate_up, down = (weight.requires_grad_() for weight in self._weights())
+        forward = torch.compile(torch_peer.forward, dynamic=False) if self.is_compiled else torch_peer.forward
+        return Step(lambda x, ids, weights: forward(x, ids, weights, gate_up, down), [gate_up, down], self.inputs)
+
+    def ours(self, cache_weights: bool) -> Step:
+        gate_up, down = self._weights()
+        options = {"top_k": TOP_K, "max_tokens": self.tokens, "trainable": True, "cache_weights": cache_weights}
+        layer = Experts.from_weights(gate_up, down, None, shared=None, **options)
+        return Step(layer, [layer.gate_up, layer.down], self.inputs)
+
+    def _bare_gemms(self) -> tuple[list[Callable[[], Any]], dict[str, Any], str | None]:
+        """Each GEMM's call in its fastest right setting, what each setting took alone, and why there are none."""
+        if self.deep_gemm is None:
+            return [], {}, obstacle(self.device) or "DeepGEMM is not installed"
+        calls, auditions = [], {}
+        for name, build in six_gemms(self.deep_gemm.deep_gemm, self.counts, self.hidden, self.intermediate).items():
+            trial = build()
+            errors, failures = check_rivals(trial)
+            if not errors:
+                return [], auditions, f"the {name} failed: {next(iter(failures.values()))}"
+            times = {
+                setting: eager_microseconds(trial.rivals[setting], self.device, _AUDITION_MS) for setting in errors
+            }
+            calls.append(trial.rivals[min(times, key=times.__getitem__)])
+            auditions[name] = {"settings_us": times, "failures": failures}
+        return calls, auditions, None
+
+    def measure(self, peak: dict[str, float]) -> dict[str, Any]:
+        steps = {OURS: self.ours(True), UNCACHED: self.ours(False), PEER: self.peer()}
+        want = steps[PEER]()
+        errors = {name: _check(name, steps[name](), want) for name in (OURS, UNCACHED)}
+        del want
+        saved = {name: saved_bytes(step.layer, self.inputs, self.experts) for name, step in steps.items()}
+        gemms, auditions, skipped = self._bare_gemms()
+        rivals: dict[str, Callable[[], Any]] = {**steps, **({BARE: partial(_in_turn, gemms)} if gemms else {})}
+
+        names = list(rivals)
+        rounds: dict[str, list[float]] = {name: [] for name in names}
+        for first in range(_ROUNDS):  # each round starts with another rival, so that heat hits all alike
+            for name in names[first:] + names[:first]:
+                rounds[name].append(eager_microseconds(rivals[name], self.device, _ROUND_MS))
+        times = {name: statistics.median(each) for name, each in rounds.items()}
+        weights, pairs = 3 * self.hidden * self.intermediate, self.tokens * TOP_K
+        moved = 4 * self.experts * weights + 8 * self.tokens * self.hidden  # FP8 weights twice, and their gradient
+        return {
+            "floor_us": max(6 * pairs * weights / peak["flops"], moved / peak["bytes"]) * 1e6,
+            "ours_us": times[OURS],
+            "host_us": None,
+            "workspace_bytes": None,
+            "peers_us": {PEER: times[PEER]},
+            "speedup": times[PEER] / times[OURS],
+            "settings_us": times,
+            "errors": {name: max(each.values()) for name, each in errors.items()},
+            "failures": {},
+            "training": {
+                "peer_is_compiled": self.is_compiled,
+                "rounds_us": rounds,
+                "gradient_errors": errors,
+                "saved_bytes": saved,
+                "bare_gemms": auditions,
+                "bare_gemms_skipped": skipped,
+            },
+        }
+
+
+def _in_turn(calls: list[Callable[[], Any]]) -> None:
+    for call in calls:
+        call()
+
+
+def _check(rival: str, got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> dict[str, float]:
+    errors = {name: relative_error(a, b.float()) for name, a, b in zip(GRADIENTS, got, want, strict=True)}
+    for name, error in errors.items():
+        if not error < _TOLERANCE:
+            raise RuntimeError(
+                f"{rival}'s gradient of {name} is off by {error:.3g} (relative L2); it may be by {_TOLERANCE}"
+            )
+    return errors
