@@ -11,13 +11,15 @@ from torch import Tensor
 from moe_dispatch.interface import Batch, Dispatcher, bad_id_error
 from moe_kernels import recording
 from moe_kernels.checks import check_tensor
-from moe_kernels.formats import FLOATS, INTEGERS
+from moe_kernels.formats import FLOATS, INTEGERS, GateUp, Quantized
+from moe_runtime.autograd.operands import Weights
+from moe_runtime.masters import Masters
 from moe_runtime.weights import ExpertWeights
 from moe_scheduling.arena import Arena
 from moe_scheduling.workspace import Workspace
 
 
-def check_batch(batch: Batch, dispatcher: Dispatcher, weights: ExpertWeights, has_peers: bool) -> None:
+def check_batch(batch: Batch, dispatcher: Dispatcher, weights: ExpertWeights | Masters, has_peers: bool) -> None:
     config, device, x, ids = dispatcher.config, dispatcher.device, batch.x, batch.ids
     if missing := weights.missing.difference(weights.shared):
         raise ValueError(f"experts {sorted(missing)} have no weights; load them with load_weights or load_expert")
@@ -39,6 +41,10 @@ def check_batch(batch: Batch, dispatcher: Dispatcher, weights: ExpertWeights, ha
     if batch.masked and len(x) > config.max_decode_tokens:
         raise ValueError(f"x has {len(x)} tokens; max_decode_tokens allows a masked call {config.max_decode_tokens}")
     if not batch.masked and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        if batch.keeps:
+            raise RuntimeError(
+                "gradients are on in a CUDA graph's capture; a trainable layer with a group waits for the host"
+            )
         raise RuntimeError("layout is 'contiguous' in a CUDA graph's capture; with a group it must be 'masked'")
 
 
@@ -63,12 +69,10 @@ def replay(key: Hashable, inputs: tuple[Tensor, ...], device: torch.device, work
 
 
 @torch.no_grad()
-def run(
-    whole: Batch, dispatcher: Dispatcher, weights: ExpertWeights, workspace: Workspace, key: Hashable = None
-) -> Tensor:
+def run(whole: Batch, dispatcher: Dispatcher, weights: Weights, workspace: Workspace, key: Hashable = None) -> Tensor:
     """Runs a checked batch in chunks. With a `key`, a call of one chunk is remembered."""
     out = whole.x.new_empty(whole.x.shape)
-    limit = dispatcher.token_limit(whole.masked)
+    limit, operands = dispatcher.token_limit(whole.masked), weights.for_forward()
     for start in itertools.count(0, limit):
         batch, target = whole, out
         if start or len(out) > limit:
@@ -76,7 +80,7 @@ def run(
             shared = None if whole.shared_weights is None else whole.shared_weights[start : start + limit]
             batch = replace(whole, x=x, ids=ids, weights=routed, shared_weights=shared, more=start + limit < len(out))
         with workspace._lease(dispatcher.device) as arena, recording.record() as recorded:
-            more = _run_chunk(batch, target, dispatcher, weights, arena)
+            more = _run_chunk(batch, target, dispatcher, operands, arena)
             if key is not None and batch is whole:
                 tensors = batch.x, batch.ids, batch.weights, batch.shared_weights, out
                 arena.remember(key, recorded, [tensor.data_ptr() for tensor in tensors if tensor is not None])
@@ -85,11 +89,13 @@ def run(
     return out
 
 
-def _run_chunk(batch: Batch, out: Tensor, dispatcher: Dispatcher, weights: ExpertWeights, arena: Arena) -> bool:
+def _run_chunk(
+    batch: Batch, out: Tensor, dispatcher: Dispatcher, weights: tuple[GateUp, Quantized], arena: Arena
+) -> bool:
     """Returns whether any rank has more."""
     config, got = dispatcher.config, dispatcher.dispatch(batch, arena)
     activations = arena.quantized((got.rows, config.intermediate))
     y = arena.rows((got.rows, config.hidden), torch.bfloat16)
-    dispatcher.kernels.run_experts(got.layout, weights.operands(), activations, y, config.batch_invariant)
+    dispatcher.kernels.run_experts(got.layout, weights, activations, y, config.batch_invariant)
     dispatcher.combine(y, got, out, arena)
     return got.more

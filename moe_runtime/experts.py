@@ -1,33 +1,48 @@
 """The layer: dispatch, the experts' computation, combine."""
 
 import contextlib
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from moe_dispatch.interface import Batch, Dispatcher
 from moe_dispatch.link import PeerError
+from moe_kernels.backend import training_kernels_for
 from moe_kernels.checks import check_size, values_of
+from moe_kernels.formats import Operand
 from moe_runtime import exchange
-from moe_runtime.mlp import Operand
-from moe_runtime.shared_expert import check_shared, pieces_of
-from moe_runtime.torch_guards import forward_only, not_compiled
+from moe_runtime.autograd import exchange as training_exchange
+from moe_runtime.autograd.layer_operators import call_layer, new_handle
+from moe_runtime.autograd.rows import Target
+from moe_runtime.masters import Masters, as_floats, check_training_options
+from moe_runtime.shared_expert import check_shared
+from moe_runtime.storage import ExpertStorage
+from moe_runtime.torch_guards import is_tracked
 from moe_runtime.transport import Transport, rank_and_size
-from moe_runtime.weights import ExpertWeights, check_weights, select
+from moe_runtime.weights import ExpertWeights, check_weights
 from moe_scheduling.config import LayerConfig, is_masked
+from moe_scheduling.kept import Kept
 from moe_scheduling.workspace import Workspace, check_workspace
 
 
-class Experts(nn.Module):
+def _making_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A layer on the meta device joins an NCCL group on the current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+class Experts(ExpertStorage):
     """The experts of one MoE layer, spread over the ranks of a group.
 
     With a group, every rank builds its layers, warms them up and calls them in the same order and layout.
 
     Args:
         num_experts, hidden, intermediate: E, H and I, for the whole layer.
-        group: A torch.distributed group; None is one rank.
+        group: A torch.distributed group, or a mesh of one axis; None is one rank.
         top_k: The most slots that a token has.
         max_tokens: The most tokens that one rank sends at once. A larger call runs in chunks.
         max_decode_tokens: The most tokens that one rank of a group brings to a masked call.
@@ -40,14 +55,20 @@ class Experts(nn.Module):
         shared_intermediate: The width of a shared expert, which every token visits on its own rank; 0 is none.
         timeout: Seconds to wait for a peer before raising `PeerError`.
         device: Where the weights live; "meta" allocates nothing until they are loaded.
+        trainable: Hold master weights, as the parameters `gate_up` and `down`. On a mesh they are DTensors.
+        cache_weights: Keep their FP8 copies until `refresh_weights()`. By default each pass makes its own.
+        dtype: The master weights' type: by default that of the given weights, or torch's.
+        gradient_scale: Multiplies their gradients, which are otherwise those of the sum of the ranks' losses.
     """
+
+    _gradient_scale = 1.0
 
     def __init__(
         self,
         num_experts: int,
         hidden: int,
         intermediate: int,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         *,
         top_k: int = 8,
         max_tokens: int = 8192,
@@ -60,26 +81,37 @@ class Experts(nn.Module):
         shared_intermediate: int = 0,
         timeout: float = 300.0,
         device: torch.device | str | None = None,
+        trainable: bool = False,
+        cache_weights: bool = False,
+        dtype: torch.dtype | None = None,
+        gradient_scale: float = 1.0,
     ) -> None:
         super().__init__()
         limits = top_k, max_tokens, max_decode_tokens
         self._config = LayerConfig(
             num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate
         )
+        check_training_options(self._config, trainable, cache_weights, dtype)
+        self.trainable, self.gradient_scale, self._handle = trainable, gradient_scale, new_handle(self)
         self._transport = Transport(self._config, group, dispatcher, placement, timeout)
         self.layout = layout
         self.workspace = Workspace() if workspace is None else check_workspace(workspace)
         device = torch.empty(0, device=device).device
-        self._transport.join(layout, device)
+        self._transport.join(layout, trainable, device)
         self.workspace.reserve(self.workspace_bytes)
-        self._weights = ExpertWeights(self._config, self._transport.local_experts, device)
+        if trainable:
+            self._masters = Masters(self._config, self.local_experts, group, cache_weights)
+            self.gate_up, self.down = self._masters.new_parameters(dtype, device)
+            self.reset_parameters()
+        else:
+            self._weights = ExpertWeights(self._config, self.local_experts, device)
 
     @classmethod
     def from_weights(
         cls,
         gate_up: Operand,
         down: Operand,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         *,
         shared: tuple[Operand, Operand] | None = None,
         **options: Any,
@@ -97,7 +129,13 @@ class Experts(nn.Module):
                 raise TypeError(f"shared has type {type(shared).__name__}; it must be a (gate_up, down) pair or None")
             shared = check_shared(*shared, hidden, intermediate, options.get("shared_intermediate"))
             options["shared_intermediate"] = values_of(shared[1]).shape[1]
-        layer = cls(experts, hidden, intermediate, group, **{"device": values.device, **options})
+        device = torch.empty(0, device=options.pop("device", values.device)).device
+        if options.get("trainable") and options.get("dtype") is None:
+            options["dtype"] = down.dtype if isinstance(down, Tensor) else torch.float32
+        with _making_current(device):
+            layer = cls(experts, hidden, intermediate, group, device=device if values.is_meta else "meta", **options)
+        if not values.is_meta and device.type != "meta":
+            layer._leave_meta(device)
         if not values.is_meta:
             layer.load_weights(gate_up, down)
             if shared is not None:
@@ -109,12 +147,13 @@ class Experts(nn.Module):
         cls,
         gate_up: Operand,
         down: Operand,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         *,
         num_experts: int | None = None,
         **options: Any,
     ) -> Self:
-        """A layer on this rank's shards, in the order of `local_experts`. (values, scales) pairs are not copied.
+        """A layer on this rank's shards, in the order of `local_experts`. (values, scales) pairs are not copied,
+        and nor are float tensors that become master weights.
 
         `num_experts` is needed where the ranks' shards differ in size. With `shared_intermediate` the shards end
         with the shared expert, cut into experts of the others' size.
@@ -129,16 +168,29 @@ class Experts(nn.Module):
         if num_experts is None:
             check_size("shared_intermediate", width := options.get("shared_intermediate", 0), least=0)
             num_experts = (count - -(-width // max(intermediate, 1))) * rank_and_size(group)[1]
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with _making_current(device):
             layer = cls(num_experts, hidden, intermediate, group, device="meta", **options)
-        check_weights(gate_up, down, [len(layer._weights.experts)])
-        layer._weights.alias(gate_up, down)
+        check_weights(gate_up, down, [len(layer._store.experts)])
+        if layer.trainable:
+            shards = (as_floats(shard).to(dtype=options.get("dtype")) for shard in (gate_up, down))
+            layer.gate_up, layer.down = layer._masters.parameters_over(*shards)
+        else:
+            layer._weights.alias(gate_up, down)
         return layer
 
     @property
-    def local_experts(self) -> list[int]:
-        """The ids of the experts that this rank holds."""
-        return list(self._transport.local_experts)
+    def group(self) -> ProcessGroup | None:
+        return self._transport.group
+
+    @property
+    def gradient_scale(self) -> float:
+        return self._gradient_scale
+
+    @gradient_scale.setter
+    def gradient_scale(self, value: float) -> None:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            raise ValueError(f"gradient_scale is {value!r}; it must be a finite number")
+        self._gradient_scale = float(value)
 
     @property
     def workspace_bytes(self) -> int:
@@ -149,47 +201,16 @@ class Experts(nn.Module):
         config = self._config
         sizes = f"hidden={config.hidden}, intermediate={config.intermediate}, top_k={config.top_k}"
         sizes += f", shared_intermediate={config.shared_intermediate}" if config.shared else ""
+        sizes += ", trainable=True" if self.trainable else ""
         return f"{len(self.local_experts)} of {config.num_experts} experts, {sizes}"
 
-    def load_weights(self, gate_up: Operand, down: Operand) -> None:
-        """Loads all experts' weights, or just this rank's, in place: captured graphs stay valid."""
-        local, total = self.local_experts, self._config.num_experts
-        gate_up, down = self._prepare_load(gate_up, down, *dict.fromkeys([(total,), (len(local),)]))
-        for index, source in enumerate(local if len(values_of(down)) == total else range(len(local))):
-            self._weights.load(index, select(gate_up, source), select(down, source))
-
-    def load_expert(self, expert: int, gate_up: Operand, down: Operand) -> None:
-        """Loads one expert's gate_up [2I, H] and down [H, I] in place. Another rank's expert is passed over."""
-        check_size("expert", expert, least=0)
-        if expert >= self._config.num_experts:
-            raise ValueError(f"expert is {expert}; it must be from 0 to {self._config.num_experts - 1}")
-        gate_up, down = self._prepare_load(gate_up, down, ())
-        if expert in self.local_experts:
-            self._weights.load(self.local_experts.index(expert), gate_up, down)
-
-    def load_shared(self, gate_up: Operand, down: Operand) -> None:
-        """Loads the shared expert's gate_up [2W, H] and down [H, W] in place, on every rank."""
-        sizes = self._config
-        if not sizes.shared:
-            raise ValueError("the layer has no shared expert; build it with shared_intermediate")
-        pair = check_shared(gate_up, down, sizes.hidden, sizes.intermediate, sizes.shared_intermediate)
-        gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), (sizes.shared,))
-        for piece in range(sizes.shared):
-            self._weights.load(len(self.local_experts) + piece, select(gate_up, piece), select(down, piece))
-
-    def _prepare_load(self, gate_up: Any, down: Any, *leads: tuple[int, ...]) -> tuple[Operand, Operand]:
-        """Checks the weights, and moves a layer from the meta device to theirs."""
-        sizes = self._config
-        pair = check_weights(gate_up, down, *leads, hidden=sizes.hidden, intermediate=sizes.intermediate)
-        if any(values_of(operand).is_meta for operand in pair):
-            raise ValueError("gate_up or down is on the meta device; both must hold data")
-        if self._weights.device.type == "meta":
-            self.to_empty(device=values_of(pair[1]).device)
-        return pair
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = new_handle(self)
 
     def warmup(self) -> None:
         """Compiles the kernels, allocates the workspace and connects to the peers now, not in the first call."""
-        exchange.run(self._no_tokens(masked=True), self._dispatcher(), self._weights, self.workspace)
+        self._exchange(self._no_tokens(masked=True), self._local_masters())
 
     def check(self) -> None:
         """Waits for the device, and raises what it has recorded: a bad id, or a peer's refusal or silence."""
@@ -199,7 +220,6 @@ class Experts(nn.Module):
             if error := dispatcher.take_error():
                 raise error
 
-    @not_compiled
     def forward(
         self,
         x: Tensor,
@@ -221,37 +241,71 @@ class Experts(nn.Module):
         Returns:
             [T, H], in x's dtype.
         """
-        masked = is_masked(self.layout if layout is None else layout)
-        weights: Any = self._modules["_weights"]  # as an attribute it would take a microsecond
-        has_peers = self._transport.has_peers
-        dispatcher = self._dispatcher(weights)
-        inputs = (x, expert_ids, router_weights, *(() if shared_weights is None else (shared_weights,)))
-        # A recorded error takes the full path, which raises it.
-        key = None if has_peers or dispatcher.has_fault() else exchange.key_of(inputs, dispatcher, weights)
-        if (out := exchange.replay(key, inputs, dispatcher.device, self.workspace)) is not None:
-            return forward_only(out, *inputs)
+        inputs = x, expert_ids, router_weights, shared_weights
+        if self.trainable or torch.compiler.is_compiling() or is_tracked(x, router_weights, shared_weights):
+            return call_layer(self, inputs, layout)
+        return self._run(inputs, layout)[0]
 
-        batch = Batch(x, expert_ids, router_weights, masked, shared_weights=shared_weights)
+    def _run(
+        self, inputs: tuple[Any, ...], layout: str | None, masters: tuple[Tensor, ...] = (), keeps: bool = False
+    ) -> tuple[Tensor, Kept | None]:
+        masked = is_masked(self.layout if layout is None else layout) and not keeps
+        has_peers, key = self._transport.has_peers, None
+        if self.trainable:
+            dispatcher = self._dispatcher()
+        else:
+            weights: Any = self._modules["_weights"]  # as an attribute it would take a microsecond
+            dispatcher, given = self._dispatcher(weights.device), inputs[:3] if inputs[3] is None else inputs
+            # A recorded error takes the full path, which raises it.
+            key = None if has_peers or dispatcher.has_fault() else exchange.key_of(given, dispatcher, weights)
+            if (out := exchange.replay(key, given, dispatcher.device, self.workspace)) is not None:
+                return out, None
+
+        batch = Batch(inputs[0], inputs[1], inputs[2], masked, shared_weights=inputs[3], keeps=keeps)
         try:
-            exchange.check_batch(batch, dispatcher, weights, has_peers)
+            exchange.check_batch(batch, dispatcher, self._store, has_peers)
         except (TypeError, ValueError):
             if has_peers:  # they are waiting for this rank
                 with contextlib.suppress(PeerError):
-                    exchange.run(self._no_tokens(masked, refused=True), dispatcher, weights, self.workspace)
+                    self._exchange(self._no_tokens(masked, refused=True), masters)
             raise
         # An error from an earlier call is raised after this one's exchange, for the same reason.
         recorded = dispatcher.take_error()
-        out = exchange.run(batch, dispatcher, weights, self.workspace, key)
-        if error := recorded or (None if x.is_cuda else dispatcher.take_error()):
+        result = self._exchange(batch, masters, key)
+        if error := recorded or (None if batch.x.is_cuda else dispatcher.take_error()):
             raise error
-        return forward_only(out, *inputs)
+        return result
 
-    def _dispatcher(self, weights: ExpertWeights | None = None) -> Dispatcher:
-        device = (self._weights if weights is None else weights).device
+    def _exchange(self, batch: Batch, masters: tuple[Tensor, ...], key: Hashable = None) -> tuple[Tensor, Kept | None]:
+        dispatcher, weights = self._dispatcher(), self._operands(masters)
+        if not batch.keeps:
+            return exchange.run(batch, dispatcher, weights, self.workspace, key), None
+        out = batch.x.new_empty(batch.x.shape)
+        kept, more = training_exchange.forward(batch, dispatcher, weights, out)
+        if more:  # a peer without gradients runs in chunks
+            self._exchange(self._no_tokens(), masters)
+        return out, kept
+
+    def _repeat(self, inputs: tuple[Any, ...]) -> Kept:
+        """What an earlier call on these inputs would have kept."""
+        training_kernels_for(self._device)
+        batch = Batch(inputs[0], inputs[1], inputs[2], shared_weights=inputs[3], keeps=True)
+        return training_exchange.forward(batch, self._dispatcher(), self._operands(()), None)[0]
+
+    def _run_backward(
+        self, gradient: Tensor, kept: Kept, masters: tuple[Tensor, ...], wants_x: bool, targets: Sequence[Target | None]
+    ) -> tuple[Tensor, Tensor]:
+        parts = self._dispatcher(), self._operands(masters)
+        return training_exchange.backward(gradient, kept, *parts, wants_x, targets, self._gradient_scale)
+
+    def _dispatcher(self, device: torch.device | None = None) -> Dispatcher:
+        device = device or self._device
         if device.type == "meta":
             raise ValueError("the layer is on the meta device; load its weights with load_weights or load_expert")
+        if self.trainable:
+            training_kernels_for(device)  # compiles now, never inside an exchange
         return self._transport.on(device)
 
     def _no_tokens(self, masked: bool = False, refused: bool = False) -> Batch:
-        x = torch.empty(0, self._config.hidden, dtype=torch.bfloat16, device=self._weights.device)
+        x = torch.empty(0, self._config.hidden, dtype=torch.bfloat16, device=self._device)
         return Batch(x, x.new_empty(0, 1, dtype=torch.int32), x.new_empty(0, 1), masked, refused=refused)

@@ -7,21 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import checks, quantize_weights, recording, repeats
+from moe_kernels import checks, recording, repeats
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import BLOCK, PROGRESS_WORDS, GateUp, Layout, Quantized, split_gate_up
-from moe_runtime.torch_guards import forward_only, not_compiled
+from moe_kernels.formats import BLOCK, INTEGERS, PROGRESS_WORDS, Layout, Operand, Quantized
+from moe_runtime.autograd.mlp_operators import differentiable_mlp
+from moe_runtime.autograd.operands import Weights
+from moe_runtime.torch_guards import forward_only, is_tracked, not_compiled
 from moe_scheduling.arena import Arena
 from moe_scheduling.workspace import Workspace, check_workspace
 
-Operand = Tensor | Quantized
 
-
-def _quantized(weights: Operand) -> Quantized:
-    return quantize_weights(weights) if isinstance(weights, Tensor) else weights
-
-
-@not_compiled
 def expert_mlp(
     rows: Operand,
     gate_up: Operand | tuple[Operand, Operand],
@@ -42,16 +37,44 @@ def expert_mlp(
         down: [E, H, I]. Weights are (values, scales) in 128x128 blocks, or float tensors, which each call quantises.
         counts: [E], int32 or int64, on the rows' device. On a GPU the host never reads it.
         row_weights: [R] or [E, capacity].
-        out: BF16, shaped as the rows.
-        workspace: Holds the intermediate results, and grows as needed. Without one torch's allocator does.
+        out: BF16, shaped as the rows. A call with it has no backward pass.
+        workspace: Holds the intermediate results, and grows as needed. Without one, and where a backward pass
+            follows, torch's allocator does.
         expected_rows: An expert's likely rows, where most are padding. It picks the kernel, and changes no result.
 
     Returns:
-        BF16, shaped as the rows. Rows past the counts are not written.
+        BF16, shaped as the rows. Rows past the counts are not written, and get gradients of zero.
+        It is differentiable in `row_weights` and in every operand that is a float tensor.
     """
     parts = tuple(gate_up) if checks.is_separate(gate_up) else (gate_up,)
     if expected_rows is not None:
         checks.check_size("expected_rows", expected_rows, least=0)
+    if out is None:
+        compiled = workspace is None and torch.compiler.is_compiling()
+        if compiled or is_tracked(rows, *parts, down, row_weights):
+            rows, weights = _check_operands(rows, parts, down)
+            values = checks.values_of(rows)
+            checks.check_tensor(
+                "counts", counts, INTEGERS, (len(checks.values_of(weights.down)),), device=values.device
+            )
+            checks.check_row_weights(row_weights, values)
+            if workspace is not None:
+                check_workspace(workspace)
+            return differentiable_mlp(rows, weights, counts, row_weights)
+    return _serve(rows, parts, down, counts, row_weights, out, workspace, expected_rows)
+
+
+@not_compiled
+def _serve(
+    rows: Operand,
+    parts: tuple[Any, ...],
+    down: Operand,
+    counts: Tensor,
+    row_weights: Tensor | None,
+    out: Tensor | None,
+    workspace: Workspace | None,
+    expected_rows: int | None,
+) -> Tensor:
     key = None
     if isinstance(workspace, Workspace) and isinstance(out, Tensor) and out.is_cuda:
         optional = () if row_weights is None else (row_weights,)
@@ -59,6 +82,20 @@ def expert_mlp(
     if workspace is None or out is None or key is None or not workspace._replay(key, out.device):
         out = _check_and_run(rows, parts, down, counts, row_weights, out, workspace, expected_rows, key)
     return forward_only(out, rows, *parts, down, row_weights)
+
+
+def _check_operands(rows: Any, gate_up: tuple[Any, ...], down: Any) -> tuple[Operand, Weights]:
+    rows = checks.check_operand("rows", rows, ("R", "H"), ("E", "capacity", "H"))
+    values = checks.values_of(rows)
+    hidden, device = values.shape[-1], values.device
+    down = checks.check_operand("down", down, ("E", hidden, "I"), block_rows=BLOCK, device=device)
+    experts, _, intermediate = checks.values_of(down).shape
+    names, height = (("gate", "up"), intermediate) if len(gate_up) == 2 else (("gate_up",), 2 * intermediate)
+    parts = [
+        checks.check_operand(name, part, (experts, height, hidden), block_rows=BLOCK, device=device)
+        for name, part in zip(names, gate_up, strict=True)
+    ]
+    return rows, Weights(tuple(parts), down)
 
 
 def _check_and_run(
@@ -72,16 +109,9 @@ def _check_and_run(
     expected_rows: int | None,
     key: Hashable,
 ) -> Tensor:
-    rows = checks.check_operand("rows", rows, ("R", "H"), ("E", "capacity", "H"))
-    values = checks.values_of(rows)
-    hidden, device = values.shape[-1], values.device
-    down = checks.check_operand("down", down, ("E", hidden, "I"), block_rows=BLOCK, device=device)
-    experts, _, intermediate = checks.values_of(down).shape
-    names, height = (("gate", "up"), intermediate) if len(gate_up) == 2 else (("gate_up",), 2 * intermediate)
-    parts = [
-        checks.check_operand(name, part, (experts, height, hidden), block_rows=BLOCK, device=device)
-        for name, part in zip(names, gate_up, strict=True)
-    ]
+    rows, operands = _check_operands(rows, gate_up, down)
+    values, (experts, hidden, intermediate) = checks.values_of(rows), checks.values_of(operands.down).shape
+    device = values.device
     nbytes = Workspace.bytes_for_rows(values.shape[:-1].numel(), hidden, intermediate)
     int32_counts = checks.check_counts(counts, values, experts)
     fp32_weights = checks.check_row_weights(row_weights, values)
@@ -93,8 +123,7 @@ def _check_and_run(
     with lease as arena, recording.record() as recorded:
         if int32_counts is not counts or (row_weights is not None and row_weights.dtype != torch.float32):
             recording.spoil()
-        first, *second = map(_quantized, parts)
-        weights = GateUp(first, second[0]) if second else split_gate_up(first), _quantized(down)
+        weights = operands.for_forward()
         quantized, progress = _quantized_rows(rows, int32_counts, arena), arena.dense((PROGRESS_WORDS,))
         in_place = any(_share_storage(out, tensor) for tensor in (*quantized, fp32_weights) if tensor is not None)
         layout = Layout(quantized, int32_counts, fp32_weights, progress, expected_rows, in_place=in_place)

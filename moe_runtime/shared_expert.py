@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_kernels.checks import check_even_rows, check_operand, values_of
-from moe_kernels.formats import BLOCK, FP8
-from moe_runtime.mlp import Operand
+from moe_kernels.formats import BLOCK, FP8, Operand
 
 
 def check_shared(

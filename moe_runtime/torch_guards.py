@@ -20,6 +20,15 @@ def not_compiled(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return call
 
 
+def is_tracked(*inputs: Any) -> bool:
+    """Whether autograd follows any of these. They may be of any type."""
+    if torch.is_grad_enabled():
+        for item in inputs:
+            if isinstance(item, Tensor) and item.requires_grad:
+                return True
+    return False
+
+
 class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
@@ -28,11 +37,9 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError("moe-runtime's experts have no backward pass; detach their output to train around it")
+        raise NotImplementedError("expert_mlp was given out, so it has no backward pass; call it without")
 
 
 def forward_only(out: Tensor, *inputs: Any) -> Tensor:
     """`out`, such that a backward pass through it raises instead of losing the inputs' gradients."""
-    if torch.is_grad_enabled() and (tracked := [t for t in inputs if isinstance(t, Tensor) and t.requires_grad]):
-        return _ForwardOnly.apply(out, *tracked)
-    return out
+    return _ForwardOnly.apply(out, *filter(is_tracked, inputs)) if is_tracked(*inputs) else out

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels import checks, quantize_weights
-from moe_kernels.formats import BLOCK, GateUp, Quantized, empty_quantized, split_gate_up, with_aligned_rows
-from moe_runtime.mlp import Operand
+from moe_kernels.formats import BLOCK, Operand, Quantized, empty_quantized, with_aligned_rows
+from moe_runtime.autograd.operands import Weights
 from moe_scheduling.config import LayerConfig
 
 _AS_INTEGERS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
@@ -57,8 +57,8 @@ class ExpertWeights(nn.Module):
         """Changes when the weights move."""
         return tuple([(buffer.data_ptr(), buffer.stride()) for buffer in self._buffers.values() if buffer is not None])
 
-    def operands(self) -> tuple[GateUp, Quantized]:
-        return split_gate_up(self._pair("gate_up")), self._pair("down")
+    def operands(self) -> Weights:
+        return Weights((self._pair("gate_up"),), self._pair("down"))
 
     def _pair(self, name: str) -> Quantized:
         return getattr(self, f"{name}_values"), getattr(self, f"{name}_scales")

@@ -79,9 +79,9 @@ def test_no_rows(device, shape, experts):
     assert expert_mlp(rows, *fp8_weights(experts, 256, 128, device), counts).shape == shape
 
 
-def test_backward_raises_instead_of_dropping_gradients():
+def test_with_out_backward_raises_instead_of_dropping_gradients():
     rows, *rest = inputs("cpu")
-    out = expert_mlp(rows.requires_grad_(), *rest)
+    out = expert_mlp(rows.requires_grad_(), *rest, out=torch.empty(rows.shape, dtype=torch.bfloat16))
     with pytest.raises(NotImplementedError, match="no backward"):
         out.sum().backward()
 

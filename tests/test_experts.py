@@ -133,14 +133,6 @@ def test_layers_and_threads_share_a_workspace(device):
     assert all(error(a, b) < 1e-3 for a, b in zip(got, want, strict=True))
 
 
-def test_backward_raises_instead_of_dropping_gradients():
-    x, ids, weights = tokens(5, H, E, K)
-    out = make_layer("cpu")(x, ids, weights.requires_grad_())
-    out += 1
-    with pytest.raises(NotImplementedError, match="no backward"):
-        out.sum().backward()
-
-
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -7,6 +7,7 @@ The contiguous layout sends exact sizes, which the host has to wait for. The mas
 `max_decode_tokens` messages to every rank and marks the unused ones with ids of -1, so it captures in a CUDA graph.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +16,10 @@ from torch import Tensor
 from moe_dispatch.interface import Batch, Dispatched, Dispatcher, Fault, layout_bytes
 from moe_dispatch.link import Link, PeerError
 from moe_dispatch.message import Messages, message_bytes, pack_routing
-from moe_kernels.formats import ROW_ALIGNMENT, Slots, round_up
+from moe_kernels.formats import ROW_ALIGNMENT, Quantized, Slots, round_up
 from moe_scheduling.arena import Arena, dense_bytes, mlp_bytes, rows_bytes
 from moe_scheduling.config import LayerConfig
+from moe_scheduling.kept import Kept, Traffic
 from moe_scheduling.placement import Placement
 
 
@@ -101,10 +103,7 @@ class CollectiveDispatcher(Dispatcher):
             slot_positions, slot_counts = self._route_to_ranks(owners, 0, arena)
             messages, slots, more = self._exchange_sizes(message_counts, slot_counts, batch)
 
-        outbox, inbox = (
-            Messages(arena.rows((sum(sizes), message_bytes(config)), torch.uint8), config)
-            for sizes in (messages.sent, messages.received)
-        )
+        outbox, inbox = (self._messages(sizes, arena) for sizes in (messages.sent, messages.received))
         if batch.masked:
             outbox.ids.fill_(-1)
             if batch.refused:
@@ -117,7 +116,13 @@ class CollectiveDispatcher(Dispatcher):
         local_ids = self.kernels.look_up(inbox.ids, self._local_indices, self._refusing_peer.word)
         # The masked layout has room for every rank's slots, but with even routing gets as many as one rank sends.
         expected = -(-capacity * config.slots // max(len(self._load), 1)) if batch.masked else None
-        dispatched = self._lay_out(inbox.rows, Slots(local_ids, inbox.weights), sum(slots.received), arena, expected)
+        arrived = inbox.rows, Slots(local_ids, inbox.weights), sum(slots.received)
+        if batch.keeps:
+            dispatched = self._lay_out_to_keep(*arrived, Traffic(len(ids), messages.sent, messages.received))
+        else:
+            dispatched = self._lay_out(*arrived, arena, expected)
+        if dispatched.kept is not None:
+            dispatched.kept.messages.copy_(message_positions)
         dispatched.more = more
         if config.batch_invariant and slot_positions is not None:
             dispatched.handle = _Handle(batch.masked, slots, slot_positions)
@@ -137,6 +142,30 @@ class CollectiveDispatcher(Dispatcher):
         self.kernels.combine_rows(y, positions, outbox[:, :hidden])
         self._link.all_to_all(inbox, outbox, handle.replies.sent, handle.replies.received)
         self.kernels.combine_rows(inbox[:, :hidden], handle.positions, out)
+
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
+        _, sent, received = kept.traffic
+        outbox, inbox = (self._messages(sizes, Arena(0, self.device)) for sizes in (sent, received))
+        outbox.routing.zero_()
+        self.kernels.spread_rows(gradient, outbox.rows, kept.messages)
+        self._link.all_to_all(inbox.buffer, outbox.buffer, list(received), list(sent))
+        return inbox.rows
+
+    def combine_gradients(self, of_rows: Tensor | None, of_slots: Tensor, kept: Kept, out: Tensor) -> Tensor:
+        """A reply is a token's gradient in BF16, then its slots' in FP32: zero for those of other ranks."""
+        (_, sent, received), hidden, slots = kept.traffic, self.config.hidden, of_slots.shape[1]
+        start = _reply_width(self.config)
+        width = start + round_up(2 * slots, ROW_ALIGNMENT // 2)
+        outbox, inbox = (out.new_empty((rows, width), dtype=torch.bfloat16) for rows in (sum(received), sum(sent) + 1))
+        inbox[-1].zero_()  # the reply at position -1
+        self.kernels.combine_rows(of_rows, kept.positions, outbox[:, :hidden])
+        outbox[:, start : start + 2 * slots].view(torch.float32).copy_(of_slots)
+        self._link.all_to_all(inbox[:-1], outbox, list(sent), list(received))
+        self.kernels.combine_rows(inbox[:, :hidden], kept.messages, out)
+        return inbox[:, start : start + 2 * slots].view(torch.float32)[kept.messages].sum(1)
+
+    def _messages(self, sizes: Sequence[int], arena: Arena) -> Messages:
+        return Messages(arena.rows((sum(sizes), message_bytes(self.config)), torch.uint8), self.config)
 
     def _slots_of(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Each slot's rank, id and weight, the shared expert's too. A bad id becomes -1."""

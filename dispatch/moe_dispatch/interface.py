@@ -12,6 +12,7 @@ from moe_kernels.backend import kernels_for
 from moe_kernels.formats import PROGRESS_WORDS, Layout, Quantized, Slots
 from moe_scheduling.arena import PROGRESS_BYTES, Arena, dense_bytes, quantized_bytes
 from moe_scheduling.config import LayerConfig
+from moe_scheduling.kept import Kept, KeptSizes, Traffic
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Batch:
     more: bool = False  # this rank has further chunks
     refused: bool = False  # this rank's input was bad: it brings no tokens, and tells the others
     shared_weights: Tensor | None = None  # [T]
+    keeps: bool = False  # a backward pass follows. Such a batch is never masked, and may have any size.
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Dispatched:
     positions: Tensor  # [arrived tokens, slots]: each slot's row, or -1
     more: bool = False  # some rank has further chunks
     handle: Any = None  # what the transport's combine needs beside this
+    kept: Kept | None = None  # holds the layout's tensors, if the batch keeps
 
 
 class Fault:
@@ -90,6 +93,17 @@ class Dispatcher(ABC):
     def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
         """Sums the experts' outputs, BF16 [R, H], into the batch's `out` [T, H]."""
 
+    @abstractmethod
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
+        """Quantises the gradient of a batch's `out`, and returns that of each token that arrived here."""
+
+    @abstractmethod
+    def combine_gradients(self, of_rows: Tensor | None, of_slots: Tensor, kept: Kept, out: Tensor) -> Tensor:
+        """Sums the rows' gradients, BF16 [R, H], into the batch's `out` [T, H]. Without peers they may be None.
+
+        `of_slots` is FP32 [arrived tokens, slots]: the gradients of the router weights. Returns the batch's own.
+        """
+
     def has_fault(self) -> bool:
         """Whether the device has recorded a bad id."""
         return bool(self._bad_id)
@@ -118,3 +132,13 @@ class Dispatcher(ABC):
         positions = arena.dense((tokens, each + slots.shared))
         self.kernels.lay_out(x, slots, layout, positions, self._bad_id.word, self._load)
         return Dispatched(layout, rows, positions)
+
+    def _lay_out_to_keep(self, x: Tensor | Quantized, slots: Slots, rows: int, traffic: Traffic) -> Dispatched:
+        """As `_lay_out`, outside the workspace and with each token once."""
+        (tokens, each), config = slots.ids.shape, self.config
+        sizes = KeptSizes(tokens, each + slots.shared, rows, len(self._load), config.hidden, config.intermediate)
+        kept = Kept(sizes, traffic, self.device)
+        progress = torch.empty(PROGRESS_WORDS, dtype=torch.int32, device=self.device)
+        layout = Layout(kept.tokens, kept.counts, kept.row_weights, progress, cleared=True, sources=kept.sources)
+        self.kernels.lay_out(x, slots, layout, kept.positions, self._bad_id.word, self._load)
+        return Dispatched(layout, rows, kept.positions, kept=kept)

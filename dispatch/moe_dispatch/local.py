@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.interface import Batch, Dispatched, Dispatcher, layout_bytes
-from moe_kernels.formats import Slots
+from moe_kernels.formats import Quantized, Slots, empty_quantized
 from moe_scheduling.arena import Arena, mlp_bytes
 from moe_scheduling.config import LayerConfig
+from moe_scheduling.kept import Kept, Traffic
 from moe_scheduling.placement import Placement
 
 
@@ -34,9 +35,22 @@ class LocalDispatcher(Dispatcher):
         if self._reordering is not None:
             ids = self.kernels.look_up(ids, self._reordering, self._bad_id.word)
         slots = Slots(ids, batch.weights, self.config.shared, batch.shared_weights)
-        dispatched = self._lay_out(batch.x, slots, ids.numel() + len(ids) * slots.shared, arena)
+        rows = ids.numel() + len(ids) * slots.shared
+        if batch.keeps:
+            return self._lay_out_to_keep(batch.x, slots, rows, Traffic())
+        dispatched = self._lay_out(batch.x, slots, rows, arena)
         dispatched.more = batch.more
         return dispatched
 
     def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
         self.kernels.combine_rows(y, dispatched.positions, out)
+
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
+        quantized = empty_quantized(gradient.shape, self.device)
+        self.kernels.spread_rows(gradient, quantized)
+        return quantized
+
+    def combine_gradients(self, of_rows: Tensor | None, of_slots: Tensor, kept: Kept, out: Tensor) -> Tensor:
+        if of_rows is not None:
+            self.kernels.combine_rows(of_rows, kept.positions, out)
+        return of_slots

@@ -48,3 +48,14 @@ def kernels_for(device: torch.device) -> ModuleType:
 
     loaded(device.index)
     return importlib.import_module("moe_kernels.native")
+
+
+@functools.cache
+def training_kernels_for(device: torch.device) -> ModuleType:
+    """As `kernels_for`. The first call for a GPU also compiles and loads what a backward pass needs."""
+    if (kernels := kernels_for(device)) is not reference:
+        from moe_kernels.jit.compiler import TRAINING_PROGRAMS
+        from moe_kernels.jit.launch import loaded
+
+        loaded(device.index).load(TRAINING_PROGRAMS)
+    return kernels

@@ -18,6 +18,7 @@ PAGE_KEYS = 64
 PROGRESS_WORDS = 513  # int32 counters that the launch of both GEMMs needs; mirrors progress.cuh
 
 Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
+Operand = Tensor | Quantized
 Launch = Callable[[], None]  # repeats a call's work on the same tensors
 
 
@@ -49,6 +50,22 @@ class Layout(NamedTuple):
     cleared: bool = False  # `progress` holds zeros, as after `lay_out`
     in_place: bool = False  # the output may overwrite the rows or their weights
     sources: Tensor | None = None  # int32 [R]: each row's token
+
+
+class Stretches(NamedTuple):
+    """A layout's rows in stretches of up to 128, each of one expert. A stretch is a block of a weight gradient's K."""
+
+    table: Tensor  # int32 [stretches, 4]: first row and rows, then the expert's first stretch and stretches; or zeros
+    sizes: Tensor  # int32 [E]: 128 times each expert's stretches
+
+
+class SwigluGradients(NamedTuple):
+    """What the activation's backward pass writes. W is I rounded up to whole blocks; None is left out."""
+
+    row_weights: Tensor  # FP32 [W / 128, R]: summed over its first axis, the gradient of each row's weight
+    rows: Quantized | None  # [R, 2W]: of gate, then of up, with zeros past each one's I columns
+    columns: Quantized | None  # the same 2I columns, as `empty_columns`
+    activations: Quantized | None  # silu(gate) * up * weight, as `empty_columns`
 
 
 class Runs(NamedTuple):
@@ -96,6 +113,20 @@ def empty_quantized(shape: tuple[int, ...], device: torch.device, block_rows: in
     *lead, rows, columns = shape
     scales = torch.empty((*lead, -(-rows // block_rows), blocks(columns)), dtype=torch.float32, device=device)
     return empty_rows(shape, FP8, device), scales
+
+
+def empty_stretches(rows: int, experts: int, device: torch.device) -> Stretches:
+    """Room for any split of `rows` rows."""
+    most = max((rows + min(rows, experts) * (BLOCK - 1)) // BLOCK, 1)
+    table, sizes = (torch.empty(shape, dtype=torch.int32, device=device) for shape in ((most, 4), (experts,)))
+    return Stretches(table, sizes)
+
+
+def empty_columns(columns: int, stretches: Stretches) -> Quantized:
+    """A weight gradient's flat operand: each expert's rows, transposed, with one scale for each stretch of a column."""
+    table = stretches.table
+    scales = table.new_empty((len(table), columns), dtype=torch.float32)
+    return table.new_empty(scales.numel() * BLOCK, dtype=FP8), scales.T
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

@@ -39,14 +39,16 @@ def mlp_bytes(rows: int, hidden: int, intermediate: int) -> int:
 class Arena:
     """Hands out uninitialised buffers. What the block has no room for comes from torch's allocator."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device, block: Tensor | None = None) -> None:
         self.nbytes, self.device = nbytes, device
         self.used = 0  # exceeds nbytes after an overflow
         self.replays: dict[Hashable, Callable[[int, Sequence[int]], None]] = {}  # of calls that used this block
         with torch.inference_mode(False):  # so that calls outside inference mode can write to it
-            self.block = torch.empty(round_up(nbytes, _BUFFER_ALIGNMENT), dtype=torch.uint8, device=device)
-            types = torch.uint8, FP8, torch.bfloat16, torch.int32, torch.float32
-            self._typed = {dtype: self.block.view(dtype) for dtype in types}
+            if block is None or block.storage_offset():
+                new = torch.empty(round_up(nbytes, _BUFFER_ALIGNMENT), dtype=torch.uint8, device=device)
+                block = new if block is None else new.copy_(block)
+            types = (torch.uint8, FP8, torch.bfloat16, torch.int32, torch.float32) if nbytes else ()
+            self.block, self._typed = block, {dtype: block.view(dtype) for dtype in types}
 
     def remember(self, key: Hashable, recorded: recording.Recording, addresses: Sequence[int] = ()) -> None:
         """Keeps a call's launches, if they can stand for it. `addresses` are of the tensors that may move."""
@@ -63,7 +65,7 @@ class Arena:
 
     def _take(self, nbytes: int, shape: tuple[int, ...], pitch: int, dtype: torch.dtype) -> Tensor | None:
         start, self.used = self.used, self.used + nbytes
-        if self.used > self.nbytes:
+        if self.used > self.nbytes or not self.nbytes:
             recording.spoil()
             return None
         strides = (math.prod(shape[-2:-1]) * pitch, pitch, 1)[-len(shape) :]

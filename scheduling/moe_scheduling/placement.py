@@ -27,6 +27,12 @@ def even_placement(experts: int, ranks: int) -> Placement:
     return Placement([list(range(starts[rank], starts[rank + 1])) for rank in range(ranks)])
 
 
+def chunk_of(size: int, chunks: int, index: int) -> range:
+    """The indices that a DTensor's shard has: as `torch.chunk` cuts, with empty shards at the end."""
+    step = -(-size // chunks)
+    return range(size)[index * step : (index + 1) * step]
+
+
 def resolve_placement(placement: Any, experts: int, ranks: int) -> Placement:
     """A checked placement from None, a list of expert ids for each rank, or an object with `experts_by_rank`."""
     if placement is None:

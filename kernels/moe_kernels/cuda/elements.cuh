@@ -35,6 +35,12 @@ DEVICE void load_run(float (&v)[16], const u8* at, i64 stride, int count, Type t
   if (type == kBf16 && stride == 2 && count >= 16 && aligned(at)) {
     const uint4 low = reinterpret_cast<const uint4*>(at)[0], high = reinterpret_cast<const uint4*>(at)[1];
     widen_bf16(low, v), widen_bf16(high, v + 8);
+  } else if (type == kFp32 && stride == 4 && count >= 16 && aligned(at)) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 four = reinterpret_cast<const float4*>(at)[i];
+      v[4 * i] = four.x, v[4 * i + 1] = four.y, v[4 * i + 2] = four.z, v[4 * i + 3] = four.w;
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < 16; ++i) v[i] = i < count ? load_element(at + i * stride, type) : 0.f;

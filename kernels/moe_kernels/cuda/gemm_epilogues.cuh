@@ -87,3 +87,52 @@ struct StoreSwiglu {
     store_swiglu(p, tile, warp, acc, weight_of(p, tile, threadIdx.x), *reinterpret_cast<Peaks*>(shared().strips[1]));
   }
 };
+
+// StoreSwiglu, which also keeps gate and up for the backward pass: each in whole 1x128 blocks, in the order of kept_place.
+struct KeepSwiglu : StoreSwiglu {
+  static DEVICE int block_of(const Params& p, const Tile& tile, int half) {
+    return half * full_width_tiles<true>(p) + tile.column / kBlock;
+  }
+
+  static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kBlock, 2>& acc) {
+    const u32 lane = fresh_lane_index();
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const int r = part / 2, half = part % 2, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
+      const float* v = acc.sum[half] + 2 * r;
+      float peak = 0.f;
+#pragma unroll
+      for (int j = 0; j < 16; ++j) peak = fmaxf(peak, fmaxf(fabsf(v[4 * j]), fabsf(v[4 * j + 1])));
+      const BlockScale scale(max_across_lanes<1, 4>(peak));
+      auto word = [&](int j) { return scale.encode(v[4 * j], v[4 * j + 1]) | u32(scale.encode(v[4 * j + 4], v[4 * j + 5])) << 16; };
+      u8* to = p.kept.at(tile.group, tile.row + row) + block * kBlock + lane % 4 * 16;
+#pragma unroll
+      for (int j = 0; j < 16; j += 8) {
+        const uint4 bits = {word(j), word(j + 2), word(j + 4), word(j + 6)};
+        if (row < tile.rows) __stcs(reinterpret_cast<uint4*>(to + 8 * j), bits);
+      }
+      if (row < tile.rows && lane % 4 == 0) *p.kept_scales.at(tile.group, tile.row + row, block) = scale.scale;
+    }
+    StoreSwiglu::store(p, tile, outbox, warp, acc);
+  }
+
+  template <int ROWS, bool S>
+  static DEVICE void store(const Params& p, const Tile& tile, Outbox& outbox, u32 warp, const Swapped<ROWS, S>& acc) {
+    Peaks& peaks = *reinterpret_cast<Peaks*>(shared().strips[1]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int block = block_of(p, tile, half);
+      find_scales(acc, warp, acc.sum[half], peaks, [&](int row, float scale) {
+        if (row < tile.rows) *p.kept_scales.at(tile.group, tile.row + row, block) = scale;
+      });
+      u8* corner = p.kept.at(tile.group, tile.row) + block * kBlock;
+#pragma unroll
+      for (int i = 0; i < ROWS / 2; ++i) {
+        const int row = acc.row_of(i);
+        const u8 value = pack_fp8(__fmul_rn(acc.sum[half][i], peaks.inverses[row]), 0.f);
+        if (row < tile.rows) corner[row * p.kept.row_stride + kept_place(acc.column_of(i, warp))] = value;
+      }
+    }
+    StoreSwiglu::store(p, tile, outbox, warp, acc);
+  }
+};

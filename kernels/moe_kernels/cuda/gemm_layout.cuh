@@ -31,6 +31,8 @@ struct Params {
   u32 column_tiles[kWidths];  // that cover the output, at each width
   float tile_costs[kWidths], short_tile_cost;  // in any one unit
   Rows x;  // in place of the maps, if the kernel gathers
+  View<u8> kept;  // KeepSwiglu only
+  View<float> kept_scales;
 };
 
 template <bool GATED> DEVICE u32 full_width_tiles(const Params& p) { return p.column_tiles[GATED ? kWidths - 1 : 0]; }

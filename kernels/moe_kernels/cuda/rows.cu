@@ -1,5 +1,5 @@
 // Kernels that stream rows: quantisation, permutation and combine.
-#include "spread.cuh"
+#include "blocks.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kBatch = 8;  // slots whose loads are in flight together
@@ -60,28 +60,14 @@ struct BlockParams {
 
 // One CTA quantises one 128x128 block.
 extern "C" __global__ void __launch_bounds__(kThreads) quantize_blocks(const __grid_constant__ BlockParams p) {
-  __shared__ float peaks[kThreads / 32];
-  const int across = ceil_div(p.columns, kBlock), down = ceil_div(p.rows, kBlock);
-  const int block_column = blockIdx.x % across, block_row = blockIdx.x / across % down, group = blockIdx.x / across / down;
-  const int column = block_column * kBlock + threadIdx.x % 8 * 16, first = block_row * kBlock + threadIdx.x / 8;
+  const BlockPlace at(p.rows, p.columns);
   await_previous_kernel();
-  float v[4][16], peak = 0.f;
+  uint4 bits[4];
+  const float scale = quantize_block(p.x, p.x_type, p.rows, p.columns, at, bits);
+  if (threadIdx.x == 0) *p.out_scales.at(at.group, at.block_row, at.block_column) = scale;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = first + 32 * i;
-    load_run(v[i], p.x.at(group, row, column), p.x.column_stride, row < p.rows ? p.columns - column : 0, p.x_type);
-    peak = fmaxf(peak, peak_of(v[i]));
-  }
-  peak = max_across_lanes<1, 32>(peak);
-  if (lane_index() == 0) peaks[threadIdx.x / 32] = peak;
-  __syncthreads();
-  const BlockScale block(max_across_lanes<1, kThreads / 32>(peaks[lane_index() % (kThreads / 32)]));
-  if (threadIdx.x == 0) *p.out_scales.at(group, block_row, block_column) = block.scale;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = first + 32 * i;
-    if (row < p.rows && column < p.columns) *reinterpret_cast<uint4*>(p.out.at(group, row) + column) = encode_run(block, v[i]);
-  }
+  for (int i = 0; i < 4; ++i)
+    if (at.row(i) < p.rows && at.column < p.columns) *reinterpret_cast<uint4*>(p.out.at(at.group, at.row(i)) + at.column) = bits[i];
 }
 
 struct CombineParams {

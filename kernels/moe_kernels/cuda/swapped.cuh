@@ -81,17 +81,15 @@ DEVICE void store_bf16(const Gemm& p, const Tile& tile, u32 warp, const Swapped<
 // A row's block is spread over all math warps, which pool their peaks here.
 struct Peaks { float of[kShortRows][kMathWarps], inverses[kShortRows]; };
 
-// `weight` is that of the row whose number is the thread's.
-template <class Gemm, class Tile, int ROWS, bool S>
-DEVICE void store_swiglu(const Gemm& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc, float weight, Peaks& peaks) {
+// Finds each row's scale for values in the order of `acc`, and leaves its inverse in `peaks`. The thread whose number
+// is the row's passes the scale to `take`.
+template <int ROWS, bool S, class Take>
+DEVICE void find_scales(const Swapped<ROWS, S>& acc, u32 warp, const float (&v)[ROWS / 2], Peaks& peaks, Take take) {
   const int own_row = threadIdx.x;
-  float h[ROWS / 2];
-#pragma unroll
-  for (int i = 0; i < ROWS / 2; ++i) h[i] = activate(acc.sum[0][i], acc.sum[1][i]);
 #pragma unroll
   for (int i = 0; i < ROWS / 2; ++i) {
     if (i & 2) continue;
-    const float peak = max_across_lanes<4, 32>(fmaxf(fabsf(h[i]), fabsf(h[i + 2])));
+    const float peak = max_across_lanes<4, 32>(fmaxf(fabsf(v[i]), fabsf(v[i + 2])));
     if (lane_index() < 4) peaks.of[acc.row_of(i)][warp] = peak;
   }
   sync_threads_among<kMathWarps * 32>();
@@ -101,9 +99,18 @@ DEVICE void store_swiglu(const Gemm& p, const Tile& tile, u32 warp, const Swappe
     for (int w = 0; w < kMathWarps; ++w) peak = fmaxf(peak, peaks.of[own_row][w]);
     const BlockScale block(peak);
     peaks.inverses[own_row] = block.inverse;
-    store_scale(p, tile, own_row, block.scale, weight);
+    take(own_row, block.scale);
   }
   sync_threads_among<kMathWarps * 32>();
+}
+
+// `weight` is that of the row whose number is the thread's.
+template <class Gemm, class Tile, int ROWS, bool S>
+DEVICE void store_swiglu(const Gemm& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc, float weight, Peaks& peaks) {
+  float h[ROWS / 2];
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) h[i] = activate(acc.sum[0][i], acc.sum[1][i]);
+  find_scales(acc, warp, h, peaks, [&](int row, float scale) { store_scale(p, tile, row, scale, weight); });
   const int first = tile.column + acc.column_of(0, warp);
   u8* corner = p.out.at(tile.group, tile.row) + first;
 #pragma unroll

@@ -28,23 +28,36 @@ class Program:
         return ["-arch=sm_90a", "-std=c++17", "-default-device", "-Xptxas=-v", *(f"-D{macro}" for macro in self.macros)]
 
 
+def _swiglu_programs(epilogue: str, suffix: str = "") -> dict[str, Program]:
+    variants = {"swiglu": (0, 0), "swiglu_gathering": (0, 1), "swiglu_straddling": (1, 0)}
+    return {
+        name + suffix: Program("gemm.cu", (f"EPILOGUE={epilogue}", f"UP_STRADDLES={up}", f"GATHERS_ROWS={rows}"))
+        for name, (up, rows) in variants.items()
+    }
+
+
 # What a layer runs. These are compiled together, so that no call inside an exchange waits for a compiler.
 LAYER_PROGRAMS = {
     "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false", "GATHERS_ROWS=false")),
-    "swiglu": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false", "GATHERS_ROWS=false")),
-    "swiglu_gathering": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=false", "GATHERS_ROWS=true")),
-    "swiglu_straddling": Program("gemm.cu", ("EPILOGUE=StoreSwiglu", "UP_STRADDLES=true", "GATHERS_ROWS=false")),
+    **_swiglu_programs("StoreSwiglu"),
     "mlp": Program("mlp.cu"),
     "lay_out": Program("lay_out.cu"),
     "rows": Program("rows.cu"),
     "routing": Program("routing.cu"),
     "router": Program("router.cu"),
 }
+# What a backward pass adds. These are compiled together too.
+TRAINING_PROGRAMS = {
+    **_swiglu_programs("KeepSwiglu", "_keeping"),
+    "transpose": Program("transpose.cu"),
+    "swiglu_gradient": Program("swiglu_gradient.cu"),
+    "wgrad": Program("wgrad.cu"),
+}
 # All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 PROGRAMS = {
     **LAYER_PROGRAMS,
+    **TRAINING_PROGRAMS,
     "skinny": Program("skinny.cu"),
-    "wgrad": Program("wgrad.cu"),
     "runs": Program("runs.cu"),
     **{
         f"mqa_{heads}x{depth}{'_paged' * paged}": Program(

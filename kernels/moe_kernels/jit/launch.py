@@ -6,6 +6,7 @@ Each kernel takes one struct, which its caller packs with `struct` from the piec
 import ctypes
 import functools
 import struct
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -52,12 +53,18 @@ class Device:
         self.sm_count = torch.cuda.get_device_properties(index).multi_processor_count
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         self._context_id = int(self._context)
-        with ThreadPoolExecutor(len(LAYER_PROGRAMS)) as pool:
-            binaries = dict(zip(LAYER_PROGRAMS, pool.map(cached_binary, LAYER_PROGRAMS), strict=True))
-        self._modules = {name: self._call(cu.cuModuleLoadData, binary) for name, binary in binaries.items()}
+        self._modules: dict[str, Any] = {}
+        self.load(LAYER_PROGRAMS)
         self._function = functools.cache(self._find_function)
         self.target = functools.lru_cache(1024)(self._make_target)
         self._encoded_map = functools.lru_cache(4096)(self._encode_map)
+
+    def load(self, programs: Iterable[str]) -> None:
+        """Compiles side by side, and loads, those that are not loaded yet."""
+        if names := [name for name in programs if name not in self._modules]:
+            with ThreadPoolExecutor(len(names)) as pool:
+                for name, binary in zip(names, pool.map(cached_binary, names), strict=True):
+                    self._modules[name] = self._call(cu.cuModuleLoadData, binary)
 
     def sms(self, limit: int | None) -> int:
         return min(self.sm_count, limit or self.sm_count)
@@ -73,8 +80,7 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
-        if program not in self._modules:
-            self._modules[program] = self._call(cu.cuModuleLoadData, cached_binary(program))
+        self.load([program])
         function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
         if shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

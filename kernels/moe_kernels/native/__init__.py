@@ -2,6 +2,7 @@
 
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
+from moe_kernels.native.gradients import find_stretches, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.native.layout import lay_out
 from moe_kernels.native.mlp import run_experts
 from moe_kernels.native.mqa import mqa_logits
@@ -15,6 +16,7 @@ __all__ = [
     "combine_rows",
     "dense_gemm",
     "find_runs",
+    "find_stretches",
     "grouped_gemm",
     "grouped_swiglu",
     "lay_out",
@@ -25,6 +27,9 @@ __all__ = [
     "run_experts",
     "select_experts",
     "spread_rows",
+    "swiglu_gradient",
     "tick",
+    "transpose_blocks",
+    "transpose_rows",
     "weight_gradient",
 ]

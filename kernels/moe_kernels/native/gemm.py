@@ -9,7 +9,7 @@ from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, contigu
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
 ROWS = "2QI4x"  # the struct format of Rows in gather.cuh
-_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f4x" + ROWS + "8x")
+_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f4x" + ROWS + VIEW * 2 + "8x")
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
@@ -24,6 +24,7 @@ def _launch(
     row_weights: Tensor | None = None,
     max_sms: int | None = None,
     sources: Tensor | None = None,
+    kept: Quantized | tuple[None, None] = (None, None),
 ) -> Launch | None:
     sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
     runs = 1 if sizes is None else len(sizes)
@@ -64,6 +65,8 @@ def _launch(
         pointer(rows),
         pointer(sources),
         0 if sources is None else rows.stride(0),
+        *view(kept[0]),
+        *view(kept[1]),
     )
     launch = device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
     return launch if rows is x[0] and first is halves.gate[0] else None
@@ -93,6 +96,8 @@ def grouped_swiglu(
     out: Quantized,
     batch_invariant: bool = False,
     sources: Tensor | None = None,
+    kept: Quantized | None = None,
 ) -> None:
     program = "swiglu_straddling" if weights.up_offset else "swiglu" if sources is None else "swiglu_gathering"
-    _launch(program, x, weights, counts, *out, row_weights, sources=sources)
+    program = program if kept is None else f"{program}_keeping"
+    _launch(program, x, weights, counts, *out, row_weights, sources=sources, kept=kept or (None, None))

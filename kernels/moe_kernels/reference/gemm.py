@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
-from moe_kernels.formats import GateUp, Quantized, Runs
+from moe_kernels.formats import BLOCK, FP8, GateUp, Quantized, Runs
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
 
 
@@ -34,6 +34,9 @@ class _LiveRows:
             if end > start:
                 torch.mm(self._numbers[start:end], decoded(expert).T, out=out[start:end])  # autocast spares `out=`
         return out
+
+    def write(self, rows: Quantized, out: Quantized) -> None:
+        out[0].view(torch.uint8)[self.index], out[1][self.index] = rows[0].view(torch.uint8), rows[1]
 
 
 @torch.no_grad()
@@ -69,10 +72,20 @@ def grouped_swiglu(
     row_weights: Tensor | None,
     out: Quantized,
     batch_invariant: bool = False,
+    sources: Tensor | None = None,
+    kept: Quantized | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`."""
-    if out[0].numel() and len(counts):
-        rows = _LiveRows(x, counts, batch_invariant)
-        values, scales = encode(silu(rows.times(weights.gate)) * rows.times(weights.up, weights.up_offset))
-        out[0].view(torch.uint8)[rows.index] = values.view(torch.uint8)
-        out[1][rows.index] = scales if row_weights is None else scales * row_weights[rows.index][:, None]
+    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. With `sources` the rows are `x[sources]`.
+
+    `kept` gets gate and then up, each filled with zeros to whole blocks. The order within a block is not fixed.
+    """
+    if not out[0].numel() or not len(counts):
+        return
+    if sources is not None:
+        x = x[0].view(torch.uint8)[sources].view(FP8), x[1][sources]
+    rows = _LiveRows(x, counts, batch_invariant)
+    gate, up = rows.times(weights.gate), rows.times(weights.up, weights.up_offset)
+    values, scales = encode(silu(gate) * up)
+    rows.write((values, scales if row_weights is None else scales * row_weights[rows.index][:, None]), out)
+    if kept is not None:
+        rows.write(encode(torch.cat([pad(half, (0, -half.shape[1] % BLOCK)) for half in (gate, up)], 1)), kept)

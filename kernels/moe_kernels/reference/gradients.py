@@ -1,0 +1,96 @@
+"""What a backward pass needs beside its GEMMs. These read the counts on the host.
+
+Rows are those of a contiguous layout, or of a flattened masked one. No size is zero, but for the rows'.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_kernels.formats import BLOCK, FP8, Quantized, Stretches, SwigluGradients, blocks
+from moe_kernels.reference.quantization import decode, encode
+
+
+def find_stretches(counts: Tensor, capacity: int, masked: bool, out: Stretches) -> None:
+    """Cuts each expert's rows into stretches. `capacity` is of the rows, or with `masked` of one expert's."""
+    table: list[list[int]] = []
+    start, sizes = 0, []
+    for count in counts.tolist():
+        rows, first = min(max(count, 0), capacity if masked else capacity - start), len(table)
+        table += [[start + row, min(BLOCK, rows - row), first, blocks(rows)] for row in range(0, rows, BLOCK)]
+        sizes.append(blocks(rows) * BLOCK)
+        start += capacity if masked else rows
+    out.table.copy_(torch.tensor(table + [[0] * 4] * (len(out.table) - len(table))))
+    out.sizes.copy_(torch.tensor(sizes))
+
+
+def _experts(stretches: Stretches) -> Iterator[tuple[slice, int]]:
+    """The rows and the first stretch of each expert that has any."""
+    table = stretches.table.tolist()
+    for index, (start, rows, first, count) in enumerate(table):
+        if rows and index == first:
+            yield slice(start, sum(table[first + count - 1][:2])), first
+
+
+def _decoded(x: Quantized, rows: Tensor | slice) -> Tensor:
+    return decode((x[0].view(torch.uint8)[rows].view(FP8), x[1][rows]))
+
+
+def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0) -> None:
+    values, scales = encode(pad(rows.T, (0, -len(rows) % BLOCK)))
+    start = first * BLOCK * len(values)
+    out[0][start : start + values.numel()] = values.flatten()
+    out[1][:, first : first + scales.shape[1]] = scales * factor
+
+
+@torch.no_grad()
+def transpose_rows(
+    x: Quantized, sources: Tensor | None, stretches: Stretches, out: Quantized, factor: float = 1.0
+) -> None:
+    """Fills `out`, from `formats.empty_columns`, with `factor` times the rows `x[sources]`. x has aligned rows."""
+    for rows, first in _experts(stretches):
+        _store_columns(_decoded(x, rows if sources is None else sources[rows]), first, out, factor)
+
+
+@torch.no_grad()
+def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
+    """Transposes weights [E, N, K], quantised first if they are floats, into whole blocks. Zeros fill those up."""
+    for expert, target in enumerate(out[0].view(torch.uint8).zero_()):
+        values, scales = encode(x[expert], BLOCK) if isinstance(x, Tensor) else (x[0][expert], x[1][expert])
+        target[: values.shape[1], : len(values)] = values.view(torch.uint8).T
+        out[1][expert] = scales.T
+
+
+@torch.no_grad()
+def swiglu_gradient(
+    gradient: Tensor,
+    kept: Quantized,
+    row_weights: Tensor,
+    stretches: Stretches,
+    intermediate: int,
+    out: SwigluGradients,
+) -> None:
+    """Writes the live rows of `out`.
+
+    `gradient` is that of `silu(gate) * up * row_weights`: BF16, with zeros up to a whole block.
+    `kept` comes from this implementation's `grouped_swiglu`.
+    """
+    for rows, first in _experts(stretches):
+        (gate, up), from_above, weights = (
+            _decoded(kept, rows).chunk(2, 1),
+            gradient[rows].float(),
+            row_weights[rows, None],
+        )
+        sigmoid, weighted = gate.sigmoid(), from_above * weights
+        silu = gate * sigmoid
+        halves = weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu
+        out.row_weights[:, rows] = (from_above * silu * up).unflatten(1, (-1, BLOCK)).sum(2).T
+        if out.rows is not None:
+            out.rows[0][rows], out.rows[1][rows] = encode(torch.cat(halves, 1))
+        # The kernel transposes through shared memory, in BF16.
+        if out.columns is not None:
+            _store_columns(torch.cat([half[:, :intermediate] for half in halves], 1).bfloat16(), first, out.columns)
+        if out.activations is not None:
+            _store_columns((silu * up * weights)[:, :intermediate].bfloat16(), first, out.activations)

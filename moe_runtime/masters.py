@@ -1,0 +1,167 @@
+"""A trainable layer's master weights: their shards, their FP8 copies and their gradient buffers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_kernels import dequantize_weights
+from moe_kernels.backend import training_kernels_for
+from moe_kernels.checks import check_choice, check_out, check_tensor
+from moe_kernels.formats import BLOCK, FLOATS, Operand, Quantized, empty_quantized
+from moe_runtime.autograd.operands import Weights
+from moe_scheduling.config import LayerConfig
+from moe_scheduling.placement import chunk_of
+
+NAMES = "gate_up", "down"
+
+
+def local(parameter: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return parameter.to_local() if hasattr(parameter, "placements") else parameter
+
+
+def as_floats(operand: Operand) -> Tensor:
+    return operand if isinstance(operand, Tensor) else dequantize_weights(operand)
+
+
+def check_training_options(config: LayerConfig, trainable: Any, cache_weights: Any, dtype: Any) -> None:
+    for name, flag in (("trainable", trainable), ("cache_weights", cache_weights)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}; it must be True or False")
+    check_choice("dtype", dtype, (None, *FLOATS))
+    if not trainable and (cache_weights or dtype):
+        raise ValueError(f"{'dtype' if dtype else 'cache_weights'} is given; it is only for trainable=True")
+    if trainable and config.shared:
+        raise ValueError("the layer has a shared expert; with trainable=True that must stay a module of its own")
+
+
+class Masters:
+    """The parameters belong to the layer, where FSDP2 swaps them, so they come with each call."""
+
+    def __init__(self, config: LayerConfig, experts: list[int], group: Any, caches: bool) -> None:
+        self.experts, self.caches = experts, caches
+        self.missing: set[int] = set()  # those that a load expert by expert has yet to bring
+        self.shared = ()
+        self._total, self._mesh = config.num_experts, group if isinstance(group, DeviceMesh) else None
+        hidden, intermediate = config.hidden, config.intermediate
+        self._shapes = (len(experts), 2 * intermediate, hidden), (len(experts), hidden, intermediate)
+        self._cache: Weights | None = None
+        self._stale = True
+        self._buffers: tuple[Tensor, Tensor] | None = None
+        self.adds = False  # there are buffers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": None, "_stale": True, "_buffers": None, "adds": False}
+
+    def parameters_over(self, *shards: Tensor) -> list[nn.Parameter]:
+        """Parameters that share the shards' memory. On a mesh they are DTensors of all experts."""
+        if self._mesh is None:
+            return [shard if isinstance(shard, nn.Parameter) else nn.Parameter(shard.detach()) for shard in shards]
+        from torch.distributed.tensor import DTensor, Shard
+
+        parameters = []
+        for shard in shards:
+            whole = torch.empty(self._total, *shard.shape[1:], device="meta")
+            tensor = DTensor.from_local(
+                shard.detach(), self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+            )
+            parameters.append(nn.Parameter(tensor))
+        return parameters
+
+    def new_parameters(self, dtype: torch.dtype | None, device: torch.device) -> list[nn.Parameter]:
+        with torch.inference_mode(False):
+            return self.parameters_over(*(torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes))
+
+    def _window(self, parameter: Any, shape: tuple[int, ...]) -> list[range]:
+        """The part of this rank's experts that it holds, where FSDP2 has sharded them further."""
+        window = [range(size) for size in shape]
+        placements = getattr(parameter, "placements", ())
+        for axis, placement in enumerate(placements if self._mesh is None else placements[:-1]):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                mesh = parameter.device_mesh
+                part = chunk_of(len(window[dim]), mesh.size(axis), mesh.get_local_rank(axis))
+                window[dim] = window[dim][part.start : part.stop]
+        return window
+
+    @torch.no_grad()
+    def load(self, parameters: tuple[Tensor, ...], index: int, *sources: Operand) -> None:
+        """Overwrites the local expert at `index`."""
+        for parameter, shape, source in zip(parameters, self._shapes, sources, strict=True):
+            experts, rows, columns = self._window(parameter, shape)
+            if index in experts:
+                part = as_floats(source)[rows.start : rows.stop, columns.start : columns.stop]
+                local(parameter)[experts.index(index)] = part
+        self.missing.discard(self.experts[index])
+
+    def reset(self, parameters: tuple[Tensor, ...]) -> None:
+        """One draw from torch's generator seeds all experts, so that neither placement nor sharding changes them."""
+        if (device := parameters[0].device).type == "meta":
+            return
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        for index, expert in enumerate(self.experts):
+            generator = torch.Generator(device).manual_seed(seed + expert)
+            drawn = (torch.empty(shape[1:], dtype=torch.float32, device=device) for shape in self._shapes)
+            self.load(parameters, index, *(w.normal_(0, w.shape[1] ** -0.5, generator=generator) for w in drawn))
+
+    def weights(self, *masters: Tensor) -> Weights:
+        """What a pass multiplies by, given this rank's whole masters."""
+        for name, master, shape in zip(NAMES, masters, self._shapes, strict=True):
+            if master.shape != shape:
+                raise ValueError(
+                    f"{name} has the local shape {list(master.shape)}; a call needs it whole, {list(shape)}"
+                )
+        if not self.caches:
+            return Weights(masters[:1], masters[1])
+        if self._stale or self._cache is None:
+            return self._fill(*masters)
+        return self._cache
+
+    def refresh(self, parameters: tuple[Tensor, ...], only_if_filled: bool = False) -> None:
+        masters = tuple(local(parameter.detach()) for parameter in parameters)
+        whole = all(master.shape == shape for master, shape in zip(masters, self._shapes, strict=True))
+        if self.caches and whole and not masters[0].is_meta and not (only_if_filled and self._cache is None):
+            self._fill(*masters)
+        else:
+            self._stale = True  # FSDP2's shards are whole only in a call, so the next one does it
+
+    def moved_to(self, device: torch.device) -> None:
+        """The parameters were moved or cast."""
+        self._stale = True
+        if self._cache is not None and self._cache.down[0].device != device:
+            self._cache = None
+
+    @torch.inference_mode(False)
+    def _fill(self, *masters: Tensor) -> Weights:
+        """In place where there are copies already, so that captured graphs stay valid."""
+        device = masters[0].device
+        old: Any = self._cache if self._cache and self._cache.down[0].device == device else None
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if capturing and not old:
+            raise RuntimeError("the weight cache is empty in a CUDA graph's capture; call refresh_weights() before it")
+        copies: list[Quantized] = []
+        for master, copy in zip(masters, (old.gate_up[0], old.down) if old else (None, None), strict=True):
+            copies.append(copy or empty_quantized(master.shape, device, BLOCK))
+            training_kernels_for(device).quantize_blocks(master.detach(), copies[-1])
+        # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
+        source = Weights((masters[0].detach() if masters[1].shape[2] % BLOCK else copies[0],), copies[1])
+        gate_up, down = old.transposed if old else (None, None)
+        self._cache = Weights(
+            (copies[0],), copies[1], (source.transposed_gate_up(gate_up), source.transposed_down(down))
+        )
+        self._stale &= capturing  # a capture runs nothing
+        return self._cache
+
+    def accumulate_into(self, buffers: tuple[Any, Any], device: torch.device) -> None:
+        if any(buffer is not None for buffer in buffers):
+            for name, buffer, shape in zip(NAMES, buffers, self._shapes, strict=True):
+                check_tensor(name, local(buffer), (torch.float32,), shape, device=device)
+                check_out(local(buffer), shape, device, (torch.float32,))
+        self.adds = buffers[0] is not None
+        self._buffers = (local(buffers[0]).detach(), local(buffers[1]).detach()) if self.adds else None
+
+    def gradient_buffers(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if self._buffers is None or self._buffers[0].device != device:
+            raise ValueError(f"the gradient buffers are gone, or not on {device}; pass new ones to accumulate_into")
+        return self._buffers
