@@ -41,43 +41,47 @@ def _check_rule(
 _known_rule = functools.lru_cache(256, typed=True)(_check_rule)
 
 
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
-        ctx.mark_dirty(weights)
-        ctx.save_for_backward(logits, ids)
-        ctx.rule = rule
-        return weights
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        logits, ids = ctx.saved_tensors
-        with torch.enable_grad():
-            logits = logits.detach().requires_grad_()
-            return None, *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), None, None
+def _empty(logits: Tensor, top_k: int, dtypes: tuple[torch.dtype, ...]) -> tuple[Tensor, Tensor]:
+    shape, device = (logits.shape[0], top_k), logits.device
+    return torch.empty(shape, dtype=dtypes[0], device=device), torch.empty(shape, dtype=dtypes[1], device=device)
 
 
-def _select(
-    logits: Tensor, bias: Tensor | None, ids_dtype: torch.dtype, weights_dtype: torch.dtype, *options: Any
-) -> tuple[Tensor, Tensor]:
-    tokens, experts = check_tensor("logits", logits, FLOATS, ("T", "E")).shape
-    device = logits.device
-    if bias is not None:
-        check_tensor("bias", bias, FLOATS, (experts,), device=device)
-    try:
-        rule = _known_rule(experts, *options)
-    except TypeError:  # the cache's own, for an option without a hash, would not name it
-        rule = None
-    rule = rule or _check_rule(experts, *options)
-    check_choice("ids_dtype", ids_dtype, INTEGERS)
-    check_choice("weights_dtype", weights_dtype, FLOATS)
-    ids = torch.empty(tokens, rule.top_k, dtype=ids_dtype, device=device)
-    weights = torch.empty(tokens, rule.top_k, dtype=weights_dtype, device=device)
-    kernels_for(device).select_experts(logits, bias, rule, ids, weights)
-    if logits.requires_grad and torch.is_grad_enabled():
-        weights = _WithGradient.apply(weights, logits, ids, rule)
+def _select(logits: Tensor, bias: Tensor | None, rule: Rule, *dtypes: torch.dtype) -> tuple[Tensor, Tensor]:
+    ids, weights = _empty(logits, rule.top_k, dtypes)
+    kernels_for(logits.device).select_experts(logits, bias, rule, ids, weights)
     return ids, weights
+
+
+@torch.library.custom_op(
+    "moe_runtime::select_experts",
+    mutates_args=(),
+    schema="(Tensor logits, Tensor? bias, ScalarType ids_dtype, ScalarType weights_dtype, "
+    "int top_k, bool sigmoid, int groups, int top_groups, bool renormalize, float scale) -> (Tensor, Tensor)",
+)
+def _operator(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    """`_select`, for autograd and torch.compile."""
+    return _select(logits, bias, Rule(*options[2:]), *options[:2])
+
+
+@_operator.register_fake
+def _(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    return _empty(logits, options[2], options[:2])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[0])
+    ctx.rule = Rule(*inputs[4:])
+
+
+@once_differentiable
+def _differentiate(ctx: Any, _: Any, gradient: Tensor) -> Any:
+    logits, ids = ctx.saved_tensors
+    with torch.enable_grad():
+        logits = logits.detach().requires_grad_()
+        return *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), *[None] * 9
+
+
+_operator.register_autograd(_differentiate, setup_context=_save)
 
 
 def select_experts(
@@ -110,5 +114,17 @@ def select_experts(
     Returns:
         Distinct ids, the best first, and weights that are differentiable in the logits. Both are [T, k].
     """
-    select = torch.compiler.disable(_select) if torch.compiler.is_compiling() else _select
-    return select(logits, bias, ids_dtype, weights_dtype, top_k, scoring, groups, top_groups, renormalize, scale)
+    experts, compiling = check_tensor("logits", logits, FLOATS, ("T", "E")).shape[1], torch.compiler.is_compiling()
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (experts,), device=logits.device)
+    options = top_k, scoring, groups, top_groups, renormalize, scale
+    try:
+        rule = None if compiling else _known_rule(experts, *options)
+    except TypeError:  # the cache's own, for an option without a hash, would not name it
+        rule = None
+    rule = rule or _check_rule(experts, *options)
+    check_choice("ids_dtype", ids_dtype, INTEGERS)
+    check_choice("weights_dtype", weights_dtype, FLOATS)
+    if (compiling or (logits.requires_grad and torch.is_grad_enabled())) and not logits.is_meta:
+        return _operator(logits, None if bias is None else bias.detach(), ids_dtype, weights_dtype, *rule)
+    return _select(logits, bias, rule, ids_dtype, weights_dtype)
