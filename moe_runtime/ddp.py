@@ -1,5 +1,6 @@
 """DistributedDataParallel for a model whose ranks hold different experts."""
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,22 +11,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_runtime.experts import Experts
+from moe_runtime.gradient_norm import local_gradient
+from moe_runtime.masters import local
 from moe_runtime.models import layers_of
 from moe_runtime.replicas import as_group, replicas_of
 
 
-def _local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _broadcast(tensors: Any, group: ProcessGroup) -> None:
+@torch.no_grad()
+def _broadcast(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
     """From the group's first rank, as bytes, since gloo refuses FP8."""
-    for tensor in map(_local, tensors):
+    for tensor in map(local, tensors):
         if tensor.numel():
             dense = tensor.contiguous()
             dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
@@ -43,10 +41,11 @@ class _Averager:
         """As in DDP, a forward pass outside `no_sync` decides for the next backward pass."""
         self._is_on = self._awaits_backward = synchronises or self._awaits_backward
 
-    def start(self, parameter: Tensor, replicas: ProcessGroup, *gradients: Any) -> None:
+    @torch.no_grad()
+    def start(self, parameter: Tensor, layer: Experts, replicas: ProcessGroup, *gradients: Any) -> None:
         self._awaits_backward = False
-        if self._is_on and parameter.grad is not None:
-            gradient = _local(parameter.grad).div_(replicas.size())
+        if self._is_on and (gradient := local_gradient(parameter, layer)) is not None:
+            gradient.div_(replicas.size())
             self._in_flight.append(dist.all_reduce(gradient, group=replicas, async_op=True))
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 
@@ -77,12 +76,11 @@ class ExpertDataParallel(DistributedDataParallel):
         self._averager, self._nodes = _Averager(), []
         for layer, peers in replicas.items():
             if syncs_now:
-                _broadcast(layer.parameters() if layer.trainable else layer.buffers(), peers)
-                if layer.trainable:
-                    layer.refresh_weights()
+                _broadcast(chain(layer.parameters(), layer.buffers()), peers)
+                layer.refresh_weights()
             for parameter in filter(lambda parameter: parameter.requires_grad, layer.parameters()):
                 self._nodes.append(get_gradient_edge(parameter).node)
-                self._nodes[-1].register_hook(partial(self._averager.start, parameter, peers))
+                self._nodes[-1].register_hook(partial(self._averager.start, parameter, layer, peers))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from moe_runtime.experts import Experts
+from moe_runtime.masters import local
 from moe_runtime.models import layers_of
 
 Groups = tuple[ProcessGroup, ...]
@@ -27,7 +29,13 @@ def _groups_that_split(parameter: Tensor, expert_group: ProcessGroup | None) -> 
     return tuple(group for group in groups if group.size() > 1)
 
 
-def _local_gradient(parameter: Tensor) -> Tensor | None:
+def local_gradient(parameter: Tensor, layer: Experts | None) -> Tensor | None:
+    """This rank's part of it, wherever the parameter's layer, if it has one, collects it."""
+    if layer is not None and layer._masters.anchor is not None:
+        buffer = layer._masters.gradient_buffers(parameter.device)[parameter is layer.down]
+        if buffer.shape != local(parameter).shape:
+            raise ValueError("a layer that FSDP2 shards has buffers from accumulate_into; it must use .grad")
+        return buffer
     gradient = parameter.grad
     if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
         if gradient.placements != parameter.placements:  # a partial sum's norm says nothing of the whole's
@@ -70,12 +78,13 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         raise TypeError(f"model has type {type(model).__name__}; it must be the module itself, not its parameters")
     if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm >= 0:
         raise ValueError(f"max_norm is {max_norm!r}; it must be a number from 0 to infinity")
-    expert_groups = {parameter: layer.group for layer in layers_of(model) for parameter in layer.parameters()}
+    layers = {parameter: layer for layer in layers_of(model) for parameter in layer.parameters()}
     # The parameters decide the collectives, not the gradients, which a rank may lack.
     parts: dict[Groups, list[Tensor]] = defaultdict(list)
     for parameter in model.parameters():
-        gradients = parts[_groups_that_split(parameter, expert_groups.get(parameter))]
-        if (gradient := _local_gradient(parameter)) is not None and gradient.numel():
+        layer = layers.get(parameter)
+        gradients = parts[_groups_that_split(parameter, None if layer is None else layer.group)]
+        if (gradient := local_gradient(parameter, layer)) is not None and gradient.numel():
             gradients.append(gradient)
     if not parts:
         return torch.zeros(())

@@ -50,10 +50,11 @@ class Masters:
         self._cache: Weights | None = None
         self._stale = True
         self._buffers: tuple[Tensor, Tensor] | None = None
-        self.adds = False  # there are buffers
+        # A leaf while there are buffers. torch.compile drops a backward pass that gives no leaf a gradient.
+        self.anchor: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None, "_stale": True, "_buffers": None, "adds": False}
+        return {**self.__dict__, "_cache": None, "_stale": True, "_buffers": None, "anchor": None}
 
     def parameters_over(self, *shards: Tensor) -> list[nn.Parameter]:
         """Parameters that share the shards' memory. On a mesh they are DTensors of all experts."""
@@ -158,8 +159,9 @@ class Masters:
             for name, buffer, shape in zip(NAMES, buffers, self._shapes, strict=True):
                 check_tensor(name, local(buffer), (torch.float32,), shape, device=device)
                 check_out(local(buffer), shape, device, (torch.float32,))
-        self.adds = buffers[0] is not None
-        self._buffers = (local(buffers[0]).detach(), local(buffers[1]).detach()) if self.adds else None
+        adds = buffers[0] is not None
+        self._buffers = (local(buffers[0]).detach(), local(buffers[1]).detach()) if adds else None
+        self.anchor = torch.zeros((), device=device, requires_grad=True) if adds else None
 
     def gradient_buffers(self, device: torch.device) -> tuple[Tensor, Tensor]:
         if self._buffers is None or self._buffers[0].device != device:

@@ -2,9 +2,23 @@
 
 import torch
 
-from helpers import error, layer_oracle
+from helpers import error, float_weights, layer_oracle, same_bits, tokens
+from moe_runtime import Experts
 
 GRADIENT_ERROR = 0.10
+E, H, WIDTH, K = 6, 256, 128, 3
+
+
+def problem(device, count=150, experts=E, hidden=H, width=WIDTH, top_k=K, dtype=torch.bfloat16, **options):
+    """A layer whose last expert gets no token, and a batch with the gradient of its output."""
+    weights = (w.to(dtype) for w in float_weights(experts, hidden, width, device))
+    layer = Experts.from_weights(*weights, top_k=top_k, trainable=True, **options)
+    x, ids, routed = tokens(count, hidden, max(experts - 1, 1), top_k, device, dtype)
+    return layer, (x, ids, routed, torch.randn_like(x))
+
+
+def all_same(got, want):
+    return all(same_bits(a, b) for a, b in zip(got, want, strict=True))
 
 
 def leaves(*tensors):
@@ -14,7 +28,7 @@ def leaves(*tensors):
 def gradients(layer, x, ids, weights, from_above, call=None, **options):
     """The output, then the gradients of x, the router weights and the layer's parameters."""
     x, weights = leaves(x, weights)
-    out = (call or layer)(x, ids, weights, **options)
+    out = (layer if call is None else call)(x, ids, weights, **options)
     return [out.detach(), *torch.autograd.grad(out, [x, weights, *layer.parameters()], from_above)]
 
 
@@ -24,12 +38,8 @@ def oracle_gradients(gate_up, down, x, ids, weights, from_above):
     return [out.detach(), *torch.autograd.grad(out, inputs, from_above.float())]
 
 
-def errors(got, want):
-    return [error(a, b) for a, b in zip(got, want, strict=True)]
-
-
 def close(got, want, limit=GRADIENT_ERROR):
-    """Raises, or is true."""
-    found = errors(got, want)
-    assert all(value < limit for value in found), found
-    return True
+    """Raises, or returns the errors."""
+    errors = [error(a, b) for a, b in zip(got, want, strict=True)]
+    assert all(value < limit for value in errors), errors
+    return errors

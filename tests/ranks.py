@@ -12,7 +12,9 @@ import torch.distributed as dist
 from moe_runtime.rank import join_local_group
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "moe_runtime", "pytest"])
+# These take each rank seconds to import. They may ask for GPUs, after which a fork could not use one.
+_SLOW = [] if torch.cuda.is_available() else ["torch.distributed.fsdp", "transformers.modeling_utils"]
+_context.set_forkserver_preload(["torch", "moe_runtime", "pytest", *_SLOW])
 
 
 def _main(function, rank, size, on_gpu, rendezvous, args, results, finished):

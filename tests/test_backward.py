@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from gradients import close, gradients, leaves, oracle_gradients
+from gradients import WIDTH, E, H, K, all_same, close, gradients, leaves, oracle_gradients, problem
 from helpers import (
     CUDA,
     capture,
@@ -22,20 +22,6 @@ from helpers import (
     tokens,
 )
 from moe_runtime import Experts, Workspace
-
-E, H, WIDTH, K = 6, 256, 128, 3
-
-
-def problem(device, count=150, experts=E, hidden=H, width=WIDTH, top_k=K, dtype=torch.bfloat16, **options):
-    """A layer whose last expert gets no token, and a batch with the gradient of its output."""
-    weights = (w.to(dtype) for w in float_weights(experts, hidden, width, device))
-    layer = Experts.from_weights(*weights, top_k=top_k, trainable=True, **options)
-    x, ids, routed = tokens(count, hidden, max(experts - 1, 1), top_k, device, dtype)
-    return layer, (x, ids, routed, torch.randn_like(x))
-
-
-def all_same(got, want):
-    return all(same_bits(a, b) for a, b in zip(got, want, strict=True))
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -146,7 +132,7 @@ def test_accumulation_into_fp32_buffers(device):
     layer.accumulate_into(*buffers)
     torch.autograd.backward([layer(*batch[:3]) for _ in range(2)], [batch[3]] * 2)
     assert layer.down.grad is None and close(buffers, [1 + 0.5 * gradient for gradient in want], 1e-6)
-    with pytest.raises(TypeError, match="down has dtype torch.bfloat16"):
+    with pytest.raises(TypeError, match=r"down has dtype torch\.bfloat16"):
         layer.accumulate_into(buffers[0], buffers[1].bfloat16())
     layer.accumulate_into(None, None)
     assert close(gradients(layer, *batch)[3:], [0.25 * gradient for gradient in want], 1e-6)

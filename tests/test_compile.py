@@ -18,7 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler, launch
-from moe_kernels.native import dense, gemm, layout, mlp, mqa, runs, wgrad
+from moe_kernels.native import dense, gemm, gradients, layout, mlp, mqa, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -53,22 +53,30 @@ def test_every_skinny_tile_has_its_kernel():
 
 
 @pytest.mark.parametrize(
-    "program, launcher",
+    "program, sizes",
     [
-        ("gemm", gemm),
-        ("skinny", dense),
-        ("wgrad", wgrad),
-        ("mqa_64x128", mqa),
-        ("runs", runs),
-        ("mlp", mlp),
-        ("lay_out", layout),
+        ("gemm", {"Params": gemm._PARAMS.size}),
+        ("skinny", {"Params": dense._PARAMS.size}),
+        ("wgrad", {"Params": wgrad._PARAMS.size + launch.SCRATCH.size}),
+        ("mqa_64x128", {"Params": mqa._PARAMS.size}),
+        ("runs", {"Params": runs._PARAMS.size}),
+        ("mlp", {"Params": mlp._PARAMS.size}),
+        ("lay_out", {"Params": layout._PARAMS.size}),
+        ("swiglu_gradient", {"Params": gradients._SWIGLU.size}),
+        (
+            "transpose",
+            {
+                "StretchParams": gradients._STRETCHES.size,
+                "RowParams": gradients._ROWS.size,
+                "BlockParams": gradients._BLOCKS.size,
+            },
+        ),
     ],
 )
-def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, launcher, monkeypatch):
-    size = launcher._PARAMS.size + (launch.SCRATCH.size if launcher is wgrad else 0)
+def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, sizes, monkeypatch):
     source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
     header = source.replace(".cu", "_layout.cuh") if program in ("gemm", "wgrad", "mlp") else source  # quicker
-    text = f'#include "{header}"\nstatic_assert(sizeof(Params) == {size});'
+    text = f'#include "{header}"\n' + "".join(f"static_assert(sizeof({name}) == {n});" for name, n in sizes.items())
     monkeypatch.setitem(compiler._sources(), "size.cu", text.encode())
     assert compiler.compile_program(compiler.Program("size.cu", macros))[0].startswith(b"\x7fELF")
 

@@ -83,9 +83,11 @@ def _differentiate_served(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ..
 _serve.register_autograd(_differentiate_served, setup_context=_save_inputs)
 
 
-@_operator("trained_experts", f"{_INPUTS}, {_MASTERS}, str? layout, int peers, bool adds", "(Tensor, Tensor, Tensor)")
+@_operator(
+    "trained_experts", f"{_INPUTS}, {_MASTERS}, str? layout, int peers, Tensor? anchor", "(Tensor, Tensor, Tensor)"
+)
 def _keep(handle: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """The output and `Kept.pack()`. `peers` is the group's size or 0, and `adds` says that there are buffers."""
+    """The output and `Kept.pack()`. `peers` is the group's size or 0, and `anchor` is `Masters.anchor`."""
     out, kept = _layers[int(handle)]._run(arguments[:4], arguments[6], arguments[4:6], keeps=True)
     return out, *kept.pack()
 
@@ -131,7 +133,8 @@ def _save_kept(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
     _hold_layer(ctx, inputs[0])
     ctx.set_materialize_grads(False)  # or the block would get a gradient of its own size
     ctx.save_for_backward(inputs[0], *output[1:], *inputs[5:7])
-    ctx.shape, ctx.dtype, ctx.top_k, ctx.adds = inputs[1].shape, inputs[1].dtype, inputs[2].shape[-1], inputs[9]
+    ctx.shape, ctx.dtype, ctx.top_k = inputs[1].shape, inputs[1].dtype, inputs[2].shape[-1]
+    ctx.adds = inputs[9] is not None
 
 
 def _differentiate_kept(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -140,7 +143,9 @@ def _differentiate_kept(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Te
         gradient = block.new_zeros(ctx.shape, dtype=ctx.dtype)
     wanted = [needs[1], needs[5], needs[6]]
     of_x, of_weights, *of_masters = _use_kept(handle, gradient, block, *saved, ctx.top_k, wanted, ctx.adds)
-    return _only_needed(ctx, None, of_x, None, of_weights, None, *([None] * 2 if ctx.adds else of_masters), *[None] * 3)
+    of_anchor = of_weights[:1].sum() if ctx.adds and not (needs[1] or needs[3]) else None
+    of_masters = [None, None] if ctx.adds else of_masters
+    return _only_needed(ctx, None, of_x, None, of_weights, None, *of_masters, None, None, of_anchor)
 
 
 _keep.register_autograd(_differentiate_kept, setup_context=_save_kept)
@@ -156,4 +161,4 @@ def call_layer(layer: Any, inputs: tuple[Any, ...], layout: Any) -> Tensor:
         return layer._run(inputs, layout, masters, keeps)[0]  # says what is wrong, to the peers too
     if not keeps:
         return _serve(layer._handle, *inputs, *masters, layout)
-    return _keep(layer._handle, *inputs, *masters, layout, layer._transport.peers, layer._masters.adds)[0]
+    return _keep(layer._handle, *inputs, *masters, layout, layer._transport.peers, layer._masters.anchor)[0]

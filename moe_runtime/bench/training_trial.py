@@ -71,7 +71,8 @@ class TrainingTrial:
         """Each GEMM's call in its fastest right setting, what each setting took alone, and why there are none."""
         if self.deep_gemm is None:
             return [], {}, obstacle(self.device) or "DeepGEMM is not installed"
-        calls, auditions = [], {}
+        calls: list[Callable[[], Any]] = []
+        auditions: dict[str, Any] = {}
         for name, build in six_gemms(self.deep_gemm.deep_gemm, self.counts, self.hidden, self.intermediate).items():
             trial = build()
             errors, failures = check_rivals(trial)

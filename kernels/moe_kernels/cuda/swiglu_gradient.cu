@@ -103,7 +103,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const 
     const int own = threadIdx.x / 8 + 32 * i, row = stretch.first_row + own;
     const bool live = own < stretch.rows;
     float v[3][16], sum = inputs[i].differentiate(v);
-    if (i == 0) load(3);
 #pragma unroll
     for (int part = 0; part < 3; ++part) squares[part].put(own, run, v[part]);
 #pragma unroll
@@ -117,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const 
       reinterpret_cast<uint4*>(p.rows.at(0, row) + (half * blocks + block) * kBlock)[run] = bits;
       if (run == 0) *p.row_scales.at(0, row, half * blocks + block) = scale.scale;
     }
+    if (i == 0) load(3);
   }
   __syncthreads();
 

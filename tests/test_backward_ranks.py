@@ -1,0 +1,90 @@
+"""Gradients over real process groups."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gradients import all_same, close, gradients, leaves, oracle_gradients
+from helpers import float_weights, same_bits, tokens
+from moe_runtime import Experts, PeerError
+from ranks import run_ranks
+
+E, H, WIDTH, K = 7, 256, 128, 3
+OPTIONS = {"top_k": K, "max_tokens": 100, "dispatcher": "collective"}
+
+
+def batches(group, device, counts, hidden=H, used=E - 1):
+    """All ranks' tokens together with their output's gradient, and which are this rank's."""
+    counts = counts[: group.size()]
+    x, ids, weights = tokens(sum(counts), hidden, used, K, device)
+    first = sum(counts[: group.rank()])
+    return (x, ids, weights, torch.randn(x.shape).to(x)), slice(first, first + counts[group.rank()])
+
+
+def _match_autograd(group, device):
+    worst = [0.0] * 5
+    for experts, hidden, width, options in [
+        (E, H, WIDTH, {}),
+        (E, H, WIDTH, {"batch_invariant": True, "cache_weights": True, "layout": "masked"}),
+        (2, 101, 40, {}),  # the last of three ranks holds no expert
+    ]:
+        masters = float_weights(experts, hidden, width, device)
+        layer = Experts.from_weights(*masters, group, trainable=True, **OPTIONS, **options)
+        serving, own = (
+            Experts.from_weights(*masters, group, **OPTIONS, batch_invariant=bool(options)),
+            layer.local_experts,
+        )
+        for counts, used in [
+            ((230, 90, 140), experts - 1),  # the last expert is empty
+            ((0, 200, 0), experts),  # ranks without tokens
+            ((120, 0, 150), 1),  # ranks whose experts get nothing
+            ((0, 0, 0), experts),
+        ]:
+            whole, mine = batches(group, device, counts, hidden, used)
+            batch, want = [t[mine] for t in whole], oracle_gradients(*masters, *whole)
+            got, want = gradients(layer, *batch), [t[mine] for t in want[:3]] + [t[own] for t in want[3:]]
+            worst = list(map(max, worst, close(got, want)))
+            assert all_same(got, gradients(layer, *batch)) and same_bits(got[0], serving(*batch[:3]))
+        layer.check()
+    print(f"rank {group.rank()} of {group.size()}, worst errors:", [round(value, 4) for value in worst], flush=True)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_gradients_match_autograd_with_empty_experts_and_idle_ranks(device, size):
+    run_ranks(_match_autograd, size, device)
+
+
+def _on_two_ranks(group, device):
+    masters, (whole, mine) = float_weights(E, H, WIDTH, device), batches(group, device, (150, 120))
+    layer, batch = Experts.from_weights(*masters, group, trainable=True, **OPTIONS), [t[mine] for t in whole]
+    want = gradients(layer, *batch)
+
+    # What is kept follows the rows that arrived.
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        out = layer(batch[0], torch.zeros_like(batch[1]), batch[2])
+    kept = sum(t.nbytes for t in saved if not isinstance(t, torch.nn.Parameter))
+    assert kept < (120 * 64 if group.rank() else 1.15 * 270 * (H + K * 2 * WIDTH))
+
+    # Only one rank wants its tokens' gradient, and only the other trains its experts.
+    x = batch[0].detach().requires_grad_(group.rank() == 0)
+    out = layer.requires_grad_(group.rank() == 1)(x, *batch[1:3])
+    got = torch.autograd.grad(out, list(layer.parameters()) if group.rank() else [x], batch[3])
+    assert all_same(got, want[3:] if group.rank() else want[1:2])
+    layer.requires_grad_(True)
+
+    # An FP8 layer gives the same, from its inputs alone.
+    assert all_same(gradients(Experts.from_weights(*masters, group, **OPTIONS), *batch)[1:], want[1:3])
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert all_same(gradients(layer, *batch, call=compiled), want)
+
+    # One rank's bad input raises on both, and the next call is right.
+    with pytest.raises(PeerError if group.rank() else ValueError):
+        layer(*leaves(batch[0][:, : H if group.rank() else 8]), *batch[1:3])
+    dist.barrier(group)
+    assert all_same(gradients(layer, *batch), want)
+
+
+def test_memory_partial_gradients_compilation_and_refusals_on_two_ranks(device):
+    run_ranks(_on_two_ranks, 2, device)
