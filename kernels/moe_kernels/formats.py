@@ -1,5 +1,6 @@
 """How quantised tensors lie in memory."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -125,7 +126,7 @@ def empty_stretches(rows: int, experts: int, device: torch.device) -> Stretches:
 def empty_columns(columns: int, stretches: Stretches) -> Quantized:
     """A weight gradient's flat operand: each expert's rows, transposed, with one scale for each stretch of a column."""
     table = stretches.table
-    scales = table.new_empty((len(table), columns), dtype=torch.float32)
+    scales = table.new_empty((table.shape[0], columns), dtype=torch.float32)
     return table.new_empty(scales.numel() * BLOCK, dtype=FP8), scales.T
 
 
@@ -133,7 +134,7 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     *outer, inner = tensor.stride()
     step = ROW_ALIGNMENT // tensor.itemsize
     aligned = inner == 1 and tensor.data_ptr() % ROW_ALIGNMENT == 0 and outer[-1] >= tensor.shape[-1]
-    return aligned and all(stride > 0 and stride % step == 0 for stride in outer)
+    return aligned and min(outer) > 0 and math.gcd(*outer) % step == 0
 
 
 def has_aligned_ends(tensor: Tensor) -> bool:

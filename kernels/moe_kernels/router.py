@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from moe_kernels.backend import kernels_for
 from moe_kernels.checks import check_choice, check_size, check_tensor
 from moe_kernels.formats import FLOATS, INTEGERS
+from moe_kernels.operators import define
 from moe_kernels.reference.router import Rule, weigh
 
 
@@ -52,22 +53,6 @@ def _select(logits: Tensor, bias: Tensor | None, rule: Rule, *dtypes: torch.dtyp
     return ids, weights
 
 
-@torch.library.custom_op(
-    "moe_runtime::select_experts",
-    mutates_args=(),
-    schema="(Tensor logits, Tensor? bias, ScalarType ids_dtype, ScalarType weights_dtype, "
-    "int top_k, bool sigmoid, int groups, int top_groups, bool renormalize, float scale) -> (Tensor, Tensor)",
-)
-def _operator(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
-    """`_select`, for autograd and torch.compile."""
-    return _select(logits, bias, Rule(*options[2:]), *options[:2])
-
-
-@_operator.register_fake
-def _(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
-    return _empty(logits, options[2], options[:2])
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[0], output[0])
     ctx.rule = Rule(*inputs[4:])
@@ -81,7 +66,14 @@ def _differentiate(ctx: Any, _: Any, gradient: Tensor) -> Any:
         return *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), *[None] * 9
 
 
-_operator.register_autograd(_differentiate, setup_context=_save)
+_operator = define(
+    "select_experts",
+    "(Tensor logits, Tensor? bias, ScalarType ids_dtype, ScalarType weights_dtype, "
+    "int top_k, bool sigmoid, int groups, int top_groups, bool renormalize, float scale) -> (Tensor, Tensor)",
+    run=lambda logits, bias, *options: _select(logits, bias, Rule(*options[2:]), *options[:2]),
+    fake=lambda logits, bias, *options: _empty(logits, options[2], options[:2]),
+    autograd=(_save, _differentiate),
+)
 
 
 def select_experts(

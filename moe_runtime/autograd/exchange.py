@@ -18,7 +18,6 @@ def _rows_like(kept: Kept) -> Tensor:
     return empty_rows((kept.sizes.rows, kept.sizes.hidden), torch.bfloat16, kept.block.device)
 
 
-@torch.no_grad()
 def forward(batch: Batch, dispatcher: Dispatcher, weights: Weights, out: Tensor | None) -> tuple[Kept, bool]:
     """Returns what is kept, and whether some rank has further chunks. Without `out` it ends after the first GEMM."""
     arena = Arena(0, dispatcher.device)
@@ -31,7 +30,6 @@ def forward(batch: Batch, dispatcher: Dispatcher, weights: Weights, out: Tensor 
     return kept, got.more
 
 
-@torch.no_grad()
 def backward(
     gradient: Tensor,
     kept: Kept,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_kernels.operators import define
 from moe_runtime.autograd.rows import Target, gradient_dtype
 from moe_scheduling.kept import Kept, KeptSizes
 
@@ -27,12 +28,9 @@ def new_handle(layer: Any) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
-def _operator(name: str, arguments: str, results: str) -> Any:
+def _define(name: str, arguments: str, results: str, run: Any, fake: Any, autograd: Any = None) -> Any:
     # The compiler's own CUDA graphs leave these out: they may wait for the host, and they own the workspace.
-    schema = f"(Tensor handle, {arguments}) -> {results}"
-    return torch.library.custom_op(
-        f"moe_runtime::{name}", mutates_args=(), schema=schema, tags=torch.Tag.cudagraph_unsafe
-    )
+    return define(name, f"(Tensor handle, {arguments}) -> {results}", run, fake, autograd, [torch.Tag.cudagraph_unsafe])
 
 
 def _hold_layer(ctx: Any, handle: Tensor) -> None:
@@ -40,18 +38,15 @@ def _hold_layer(ctx: Any, handle: Tensor) -> None:
     ctx.layer = _layers[int(handle)] if type(handle) is Tensor else None
 
 
-@_operator("experts", f"{_INPUTS}, {_MASTERS}, str? layout", "Tensor")
 def _serve(handle: Tensor, *arguments: Any) -> Tensor:
     """Keeps nothing but its inputs. Its backward pass repeats the dispatch and the first GEMM."""
     return _layers[int(handle)]._run(arguments[:4], arguments[6], arguments[4:6])[0]
 
 
-@_serve.register_fake
-def _(handle: Tensor, x: Tensor, *others: Any) -> Tensor:
+def _fake_serve(handle: Tensor, x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@_operator("experts_backward", f"Tensor gradient, {_INPUTS}", "(Tensor, Tensor, Tensor)")
 def _repeat(handle: Tensor, gradient: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     layer, top_k = _layers[int(handle)], inputs[1].shape[1]
     of_x, of_slots = layer._run_backward(gradient, layer._repeat(inputs), (), True, [None, None])
@@ -59,8 +54,7 @@ def _repeat(handle: Tensor, gradient: Tensor, *inputs: Any) -> tuple[Tensor, ...
     return of_x, of_slots[:, :top_k].clone(memory_format=torch.contiguous_format), of_shared
 
 
-@_repeat.register_fake
-def _(handle: Tensor, gradient: Tensor, x: Tensor, ids: Tensor, *others: Any) -> tuple[Tensor, ...]:
+def _fake_repeat(handle: Tensor, gradient: Tensor, x: Tensor, ids: Tensor, *others: Any) -> tuple[Tensor, ...]:
     floats = (x.new_empty(shape, dtype=torch.float32) for shape in (ids.shape, ids.shape[:1]))
     return gradient.new_empty(gradient.shape), *floats
 
@@ -76,24 +70,30 @@ def _only_needed(ctx: Any, *found: Tensor | None) -> tuple[Tensor | None, ...]:
 
 def _differentiate_served(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     handle, *inputs = ctx.saved_tensors
-    of_x, of_weights, of_shared = _repeat(handle, gradient, *inputs)
+    of_x, of_weights, of_shared = _experts_backward(handle, gradient, *inputs)
     return _only_needed(ctx, None, of_x, None, of_weights, of_shared, None, None, None)
 
 
-_serve.register_autograd(_differentiate_served, setup_context=_save_inputs)
-
-
-@_operator(
-    "trained_experts", f"{_INPUTS}, {_MASTERS}, str? layout, int peers, Tensor? anchor", "(Tensor, Tensor, Tensor)"
+_experts = _define(
+    "experts",
+    f"{_INPUTS}, {_MASTERS}, str? layout",
+    "Tensor",
+    _serve,
+    _fake_serve,
+    (_save_inputs, _differentiate_served),
 )
+_experts_backward = _define(
+    "experts_backward", f"Tensor gradient, {_INPUTS}", "(Tensor, Tensor, Tensor)", _repeat, _fake_repeat
+)
+
+
 def _keep(handle: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The output and `Kept.pack()`. `peers` is the group's size or 0, and `anchor` is `Masters.anchor`."""
     out, kept = _layers[int(handle)]._run(arguments[:4], arguments[6], arguments[4:6], keeps=True)
     return out, *kept.pack()
 
 
-@_keep.register_fake
-def _(handle: Tensor, x: Tensor, ids: Tensor, *others: Any) -> tuple[Tensor, ...]:
+def _fake_keep(handle: Tensor, x: Tensor, ids: Tensor, *others: Any) -> tuple[Tensor, ...]:
     down, peers = others[3], others[5]
     if peers:
         nbytes: Any = torch.library.get_ctx().new_dynamic_size()
@@ -107,11 +107,6 @@ def _empty_for_masters(masters: tuple[Tensor, ...], wanted: list[bool], adds: bo
     return [m.new_empty(m.shape if on and not adds else 0, dtype=gradient_dtype(m)) for m, on in pairs]
 
 
-@_operator(
-    "trained_experts_backward",
-    f"Tensor gradient, Tensor block, Tensor header, {_MASTERS}, SymInt top_k, bool[] wanted, bool adds",
-    "(Tensor, Tensor, Tensor, Tensor)",
-)
 def _use_kept(handle: Tensor, gradient: Tensor, block: Tensor, header: Tensor, *others: Any) -> tuple[Tensor, ...]:
     """The gradients of x, the router weights and the masters. `wanted` is for x and the masters."""
     layer, masters, (top_k, (wants_x, *wanted), adds) = _layers[int(handle)], others[:2], others[2:]
@@ -122,8 +117,7 @@ def _use_kept(handle: Tensor, gradient: Tensor, block: Tensor, header: Tensor, *
     return of_x, of_slots[:, :top_k].contiguous(), *of_masters
 
 
-@_use_kept.register_fake
-def _(handle: Tensor, gradient: Tensor, block: Tensor, header: Tensor, *others: Any) -> tuple[Tensor, ...]:
+def _fake_use_kept(handle: Tensor, gradient: Tensor, block: Tensor, header: Tensor, *others: Any) -> tuple[Tensor, ...]:
     top_k, wanted, adds = others[2:]
     of_weights = gradient.new_empty((gradient.shape[0], top_k), dtype=torch.float32)
     return gradient.new_empty(gradient.shape), of_weights, *_empty_for_masters(others[:2], wanted[1:], adds)
@@ -142,13 +136,27 @@ def _differentiate_kept(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Te
     if gradient is None:  # the peers wait for this rank all the same
         gradient = block.new_zeros(ctx.shape, dtype=ctx.dtype)
     wanted = [needs[1], needs[5], needs[6]]
-    of_x, of_weights, *of_masters = _use_kept(handle, gradient, block, *saved, ctx.top_k, wanted, ctx.adds)
+    of_x, of_weights, *of_masters = _trained_backward(handle, gradient, block, *saved, ctx.top_k, wanted, ctx.adds)
     of_anchor = of_weights[:1].sum() if ctx.adds and not (needs[1] or needs[3]) else None
     of_masters = [None, None] if ctx.adds else of_masters
     return _only_needed(ctx, None, of_x, None, of_weights, None, *of_masters, None, None, of_anchor)
 
 
-_keep.register_autograd(_differentiate_kept, setup_context=_save_kept)
+_trained = _define(
+    "trained_experts",
+    f"{_INPUTS}, {_MASTERS}, str? layout, int peers, Tensor? anchor",
+    "(Tensor, Tensor, Tensor)",
+    _keep,
+    _fake_keep,
+    (_save_kept, _differentiate_kept),
+)
+_trained_backward = _define(
+    "trained_experts_backward",
+    f"Tensor gradient, Tensor block, Tensor header, {_MASTERS}, SymInt top_k, bool[] wanted, bool adds",
+    "(Tensor, Tensor, Tensor, Tensor)",
+    _use_kept,
+    _fake_use_kept,
+)
 
 
 def call_layer(layer: Any, inputs: tuple[Any, ...], layout: Any) -> Tensor:
@@ -160,5 +168,5 @@ def call_layer(layer: Any, inputs: tuple[Any, ...], layout: Any) -> Tensor:
     if not (fits and isinstance(layout, str | None)) or any(t.is_meta for t in tensors):
         return layer._run(inputs, layout, masters, keeps)[0]  # says what is wrong, to the peers too
     if not keeps:
-        return _serve(layer._handle, *inputs, *masters, layout)
-    return _keep(layer._handle, *inputs, *masters, layout, layer._transport.peers, layer._masters.anchor)[0]
+        return _experts(layer._handle, *inputs, *masters, layout)
+    return _trained(layer._handle, *inputs, *masters, layout, layer._transport.peers, layer._masters.anchor)[0]

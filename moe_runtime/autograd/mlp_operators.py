@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.backend import training_kernels_for
 from moe_kernels.formats import Operand, Quantized, empty_quantized, with_aligned_rows
+from moe_kernels.operators import define
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.autograd.rows import RowPass, Target, gradient_dtype
 from moe_scheduling.kept import Kept, KeptSizes, Traffic
@@ -41,11 +42,6 @@ def _quantize(rows: Tensor, scales: Tensor | None, counts: Tensor, out: Quantize
         training_kernels_for(rows.device).spread_rows(source, out, counts=counts if rows.dim() == 3 else None)
 
 
-@torch.library.custom_op(
-    "moe_runtime::expert_mlp",
-    mutates_args=(),
-    schema=f"(Tensor rows, Tensor? scales, Tensor counts, Tensor? row_weights, {_WEIGHTS}) -> (Tensor, Tensor)",
-)
 def _forward(
     rows: Tensor, scales: Tensor | None, counts: Tensor, row_weights: Tensor | None, *weights: Any
 ) -> tuple[Tensor, Tensor]:
@@ -60,8 +56,9 @@ def _forward(
     return out, kept.block
 
 
-@_forward.register_fake
-def _(rows: Tensor, scales: Any, counts: Tensor, row_weights: Any, down: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _empty_outputs(
+    rows: Tensor, scales: Any, counts: Tensor, row_weights: Any, down: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
     block = rows.new_empty(_sizes(rows, down).nbytes(), dtype=torch.uint8)
     return rows.new_empty(rows.shape, dtype=torch.bfloat16), block
 
@@ -79,11 +76,6 @@ def _empty_gradients(gradient: Tensor, block: Tensor, wanted: list[bool], *weigh
     return tuple(block.new_empty(s if on else 0, dtype=kind) for (s, kind), on in zip(forms, wanted, strict=True))
 
 
-@torch.library.custom_op(
-    "moe_runtime::expert_mlp_backward",
-    mutates_args=(),
-    schema=f"(Tensor gradient, Tensor block, bool[] wanted, {_WEIGHTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-)
 def _backward(gradient: Tensor, block: Tensor, wanted: list[bool], *weights: Any) -> tuple[Tensor, ...]:
     kept = Kept(_sizes(gradient, weights[0]), Traffic(), block.device, block)
     out = of_rows, of_row_weights, of_gate_up, of_down = _empty_gradients(gradient, block, wanted, *weights)
@@ -101,7 +93,12 @@ def _backward(gradient: Tensor, block: Tensor, wanted: list[bool], *weights: Any
     return out
 
 
-_backward.register_fake(_empty_gradients)
+_backward_operator = define(
+    "expert_mlp_backward",
+    f"(Tensor gradient, Tensor block, bool[] wanted, {_WEIGHTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _empty_gradients,
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -114,7 +111,7 @@ def _differentiate(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor |
     if gradient is None:
         return (None,) * len(needs)
     wanted = [needs[0], needs[3], needs[6] or needs[8], needs[4]]
-    of_rows, of_row_weights, of_gate, of_down = _backward(gradient, block, wanted, *weights)
+    of_rows, of_row_weights, of_gate, of_down = _backward_operator(gradient, block, wanted, *weights)
     of_up = None
     if wanted[2] and weights[4] is not None:
         of_gate, of_up = of_gate.split([weights[2].shape[1]] * 2, 1)
@@ -122,10 +119,16 @@ def _differentiate(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor |
     return tuple(value if needed else None for value, needed in zip(found, needs, strict=True))
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = define(
+    "expert_mlp",
+    f"(Tensor rows, Tensor? scales, Tensor counts, Tensor? row_weights, {_WEIGHTS}) -> (Tensor, Tensor)",
+    _forward,
+    _empty_outputs,
+    (_save, _differentiate),
+)
 
 
 def differentiable_mlp(rows: Operand, weights: Weights, counts: Tensor, row_weights: Tensor | None) -> Tensor:
     """The shapes are checked already."""
     gate, up = weights.gate_up if len(weights.gate_up) == 2 else (weights.gate_up[0], None)
-    return _forward(*_flat(rows), counts, row_weights, *_flat(weights.down), *_flat(gate), *_flat(up))[0]
+    return _operator(*_flat(rows), counts, row_weights, *_flat(weights.down), *_flat(gate), *_flat(up))[0]

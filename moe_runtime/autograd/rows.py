@@ -28,6 +28,11 @@ class Target(NamedTuple):
     adds: bool = False
 
 
+def _cut(weights: Quantized, axis: int, size: int) -> Quantized:
+    """Without the zeros that fill this axis up to whole blocks."""
+    return (weights[0].narrow(axis, 0, size), weights[1]) if size % BLOCK else weights
+
+
 class RowPass:
     """Works on what a forward pass keeps.
 
@@ -111,10 +116,8 @@ class RowPass:
             kernels.transpose_rows(tokens, self._sources, stretches, columns, scale)
             return columns
 
-        down = weights.transposed_down()
         of_activations = empty_rows((rows, width), torch.bfloat16, self._device)
-        self._multiply(self._rows_of(gradient), (down[0][..., :hidden], down[1]), of_activations)
-        del down
+        self._multiply(self._rows_of(gradient), _cut(weights.transposed_down(), 2, hidden), of_activations)
         inner = SwigluGradients(
             of_row_weights,
             None if of_rows is None else self._new_rows(2 * width),
@@ -128,8 +131,7 @@ class RowPass:
         if of_gate_up is not None:
             kernels.weight_gradient(inner.columns, columns_of(kept.tokens), stretches.sizes, *of_gate_up)
         if of_rows is not None and inner.rows is not None:
-            gate_up = weights.transposed_gate_up()
-            self._multiply(inner.rows, (gate_up[0][:, :hidden], gate_up[1]), of_rows)
+            self._multiply(inner.rows, _cut(weights.transposed_gate_up(), 1, hidden), of_rows)
         return of_row_weights.sum(0)
 
 

@@ -21,7 +21,9 @@ from moe_runtime.experts import Experts
 PEER, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
 GRADIENTS = "x", "router weights", "gate_up", "down"
 _TOLERANCE = 0.10
-_ROUNDS, _ROUND_MS, _AUDITION_MS = 4, 100, 20
+_ROUND_MS, _AUDITION_MS = 400, 20
+# Each rival follows each other one once, since a card that has been at its power cap stays slow for a while.
+_ORDERS = (0, 1, 3, 2), (1, 2, 0, 3), (2, 3, 1, 0), (3, 0, 2, 1)
 
 
 @dataclass
@@ -96,8 +98,8 @@ class TrainingTrial:
 
         names = list(rivals)
         rounds: dict[str, list[float]] = {name: [] for name in names}
-        for first in range(_ROUNDS):  # each round starts with another rival, so that heat hits all alike
-            for name in names[first:] + names[:first]:
+        for order in _ORDERS:
+            for name in (names[index] for index in order if index < len(names)):
                 rounds[name].append(eager_microseconds(rivals[name], self.device, _ROUND_MS))
         times = {name: statistics.median(each) for name, each in rounds.items()}
         weights, pairs = 3 * self.hidden * self.intermediate, self.tokens * TOP_K

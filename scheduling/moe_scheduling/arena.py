@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -36,6 +37,11 @@ def mlp_bytes(rows: int, hidden: int, intermediate: int) -> int:
     return quantized_bytes(rows, intermediate) + rows_bytes(rows, hidden, torch.bfloat16)
 
 
+def _outside_inference_mode() -> AbstractContextManager[object]:
+    """So that calls in any mode can write to a block."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
 class Arena:
     """Hands out uninitialised buffers. What the block has no room for comes from torch's allocator."""
 
@@ -43,12 +49,11 @@ class Arena:
         self.nbytes, self.device = nbytes, device
         self.used = 0  # exceeds nbytes after an overflow
         self.replays: dict[Hashable, Callable[[int, Sequence[int]], None]] = {}  # of calls that used this block
-        with torch.inference_mode(False):  # so that calls outside inference mode can write to it
-            if block is None or block.storage_offset():
+        if block is None or block.storage_offset():
+            with _outside_inference_mode():
                 new = torch.empty(round_up(nbytes, _BUFFER_ALIGNMENT), dtype=torch.uint8, device=device)
                 block = new if block is None else new.copy_(block)
-            types = (torch.uint8, FP8, torch.bfloat16, torch.int32, torch.float32) if nbytes else ()
-            self.block, self._typed = block, {dtype: block.view(dtype) for dtype in types}
+        self.block, self._typed = block, {torch.uint8: block}
 
     def remember(self, key: Hashable, recorded: recording.Recording, addresses: Sequence[int] = ()) -> None:
         """Keeps a call's launches, if they can stand for it. `addresses` are of the tensors that may move."""
@@ -69,6 +74,9 @@ class Arena:
             recording.spoil()
             return None
         strides = (math.prod(shape[-2:-1]) * pitch, pitch, 1)[-len(shape) :]
+        if dtype not in self._typed:
+            with _outside_inference_mode():
+                self._typed[dtype] = self.block.view(dtype)
         return self._typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
 
     def rows(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -27,7 +27,7 @@ def _launch(
     kept: Quantized | tuple[None, None] = (None, None),
 ) -> Launch | None:
     sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
-    runs = 1 if sizes is None else len(sizes)
+    runs = 1 if sizes is None else sizes.shape[0]
     if not out.numel() or not runs:
         return None
     device = loaded(out.get_device())

@@ -18,22 +18,23 @@ _SWIGLU_BYTES = 3 * BLOCK * BLOCK * 2
 
 
 def _pack_columns(out: Quantized | None, factor: float = 1.0) -> tuple[float, ...]:
-    return (0, 0, 0, factor) if out is None else (pointer(out[0]), pointer(out[1]), len(out[1]), factor)
+    return (0, 0, 0, factor) if out is None else (pointer(out[0]), pointer(out[1]), out[1].shape[0], factor)
 
 
 def find_stretches(counts: Tensor, capacity: int, masked: bool, out: Stretches) -> None:
-    params = _STRETCHES.pack(*map(pointer, (counts, *out)), len(counts), capacity, masked, len(out.table))
-    loaded(counts.get_device()).launch("transpose", "find_stretches", params, -(-len(out.table) // _WARPS), _THREADS)
+    most = out.table.shape[0]
+    params = _STRETCHES.pack(*map(pointer, (counts, *out)), counts.shape[0], capacity, masked, most)
+    loaded(counts.get_device()).launch("transpose", "find_stretches", params, -(-most // _WARPS), _THREADS)
 
 
 def transpose_rows(
     x: Quantized, sources: Tensor | None, stretches: Stretches, out: Quantized, factor: float = 1.0
 ) -> None:
-    table = stretches.table
+    table, most = stretches.table, stretches.table.shape[0]
     params = _ROWS.pack(
-        *view(x[0]), *view(x[1]), pointer(sources), pointer(table), *_pack_columns(out, factor), len(table), _BAND
+        *view(x[0]), *view(x[1]), pointer(sources), pointer(table), *_pack_columns(out, factor), most, _BAND
     )
-    ctas = len(table) * -(-x[1].shape[1] // _BAND)
+    ctas = most * -(-x[1].shape[1] // _BAND)
     loaded(table.get_device()).launch("transpose", "transpose_rows", params, ctas, _THREADS)
 
 
@@ -58,5 +59,5 @@ def swiglu_gradient(
     ]
     columns = *_pack_columns(out.columns), *_pack_columns(out.activations)
     params = _SWIGLU.pack(*views, *columns, pointer(row_weights), pointer(stretches.table), intermediate)
-    ctas = len(stretches.table) * blocks(intermediate)
+    ctas = stretches.table.shape[0] * blocks(intermediate)
     loaded(gradient.get_device()).launch("swiglu_gradient", "swiglu_gradient", params, ctas, _THREADS, _SWIGLU_BYTES)

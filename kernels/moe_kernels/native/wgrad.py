@@ -23,7 +23,7 @@ def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
         return values, values
     if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
         values = values.clone(memory_format=torch.contiguous_format)
-    return values, values.view(len(scales), -1)
+    return values, values.view(scales.shape[0], -1)
 
 
 def weight_gradient(
@@ -39,8 +39,9 @@ def weight_gradient(
         return None
     device = loaded(out.get_device())
     (a_values, a_matrix), (b_values, b_matrix) = _readable(a), _readable(b)
-    ctas, groups = device.sms(max_sms) // 2 * 2, 1 if sizes is None else len(sizes)
-    width = tiles.choose_gradient_width(groups, len(a_matrix), len(b_matrix), ctas) if accumulate else _TILE_COLUMNS
+    ctas, groups = device.sms(max_sms) // 2 * 2, 1 if sizes is None else sizes.shape[0]
+    m, n = a_matrix.shape[0], b_matrix.shape[0]
+    width = tiles.choose_gradient_width(groups, m, n, ctas) if accumulate else _TILE_COLUMNS
     floats = out.dtype == torch.float32
     params = _PARAMS.pack(
         device.tensor_map(a_matrix, _TILE_COLUMNS),
@@ -51,8 +52,8 @@ def weight_gradient(
         *view(b[1]),
         *map(pointer, (a_values, b_values, sizes)),
         a_matrix.shape[1],
-        len(a_matrix),
-        len(b_matrix),
+        m,
+        n,
         groups,
         a[1].shape[1],
         a_values.dim() == 1,
