@@ -141,16 +141,17 @@ class Masters:
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if capturing and not old:
             raise RuntimeError("the weight cache is empty in a CUDA graph's capture; call refresh_weights() before it")
-        copies: list[Quantized] = []
-        for master, copy in zip(masters, (old.gate_up[0], old.down) if old else (None, None), strict=True):
-            copies.append(copy or empty_quantized(master.shape, device, BLOCK))
-            training_kernels_for(device).quantize_blocks(master.detach(), copies[-1])
+        places = iter((old.gate_up[0], old.down, *old.transposed) if old else ())
+
+        def room(shape: tuple[int, ...]) -> Quantized:
+            return next(places, None) or empty_quantized(shape, device, BLOCK)
+
+        copies = [room(master.shape) for master in masters]
+        for master, copy in zip(masters, copies, strict=True):
+            training_kernels_for(device).quantize_blocks(master.detach(), copy)
         # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
         source = Weights((masters[0].detach() if masters[1].shape[2] % BLOCK else copies[0],), copies[1])
-        gate_up, down = old.transposed if old else (None, None)
-        self._cache = Weights(
-            (copies[0],), copies[1], (source.transposed_gate_up(gate_up), source.transposed_down(down))
-        )
+        self._cache = Weights((copies[0],), copies[1], (source.transposed_gate_up(room), source.transposed_down(room)))
         self._stale &= capturing  # a capture runs nothing
         return self._cache
 

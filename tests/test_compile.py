@@ -62,7 +62,7 @@ def test_every_skinny_tile_has_its_kernel():
         ("runs", {"Params": runs._PARAMS.size}),
         ("mlp", {"Params": mlp._PARAMS.size}),
         ("lay_out", {"Params": layout._PARAMS.size}),
-        ("swiglu_gradient", {"Params": gradients._SWIGLU.size}),
+        ("swiglu_gradient", {"Params": gradients._SWIGLU.size, "SlotParams": gradients._SLOTS.size}),
         (
             "transpose",
             {

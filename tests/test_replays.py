@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 
+from gradients import all_same, close, gradients, problem
 from helpers import CUDA, capture, float_weights, fp8_weights, same_bits, strided, tokens
 from moe_kernels import quantize
 from moe_runtime import Experts, Workspace, expert_mlp
@@ -125,3 +126,45 @@ def test_a_replay_is_much_quicker_than_a_checked_call():
     replay, full = (host_microseconds(lambda: layer(x, which, weights)) for which in (ids, apart))  # noqa: B023
     print(f"layer: {replay:.1f} us repeated, {full:.1f} checked")
     assert replay < 0.5 * full
+
+
+def remembered_passes(layer):
+    return sum(replay is not None for replay in layer._transport.dispatcher.warm_passes._replays.values())
+
+
+@pytest.mark.parametrize(
+    "options, change, replays",
+    [
+        ({"count": 900, "cache_weights": True}, torch.clone, 2),
+        ({"count": 9}, torch.clone, 2),
+        ({"count": 600, "hidden": 200, "width": 72, "dtype": torch.float32}, torch.clone, 2),
+        ({"count": 600, "hidden": 128, "width": 1152}, torch.clone, 2),
+        ({"hidden": 101}, torch.clone, 1),  # a weight's gradient is copied
+        ({"placement": [[5, 0, 3, 1, 2, 4]]}, torch.clone, 1),
+        ({}, strided, 1),
+    ],
+)
+def test_training_passes_read_their_inputs_and_weights_anew(options, change, replays):
+    layer, (x, ids, weights, from_above) = problem(CUDA, **options)
+    steps = []
+    for _ in range(8):
+        layer.down.data.mul_(-1.1), layer.refresh_weights()
+        batch = [*tokens(*x.shape, E, K, CUDA, x.dtype), torch.randn_like(from_above)]
+        steps.append((copy.deepcopy(layer.state_dict()), batch, gradients(copy.deepcopy(layer), *batch)))
+    for state, (x, ids, weights, from_above), want in steps:
+        layer.load_state_dict(state)
+        assert all_same(gradients(layer, x, change(ids), weights, from_above), want)
+        churn()
+    assert remembered_passes(layer) >= replays
+
+
+def test_a_replayed_backward_pass_follows_the_layers_settings():
+    layer, batch = problem(CUDA, dtype=torch.float32)
+    want = [gradient.cpu() for gradient in gradients(layer, *batch)[3:]]
+    for scale in [1.0] * 5 + [0.5] * 5:
+        layer.gradient_scale = scale
+        assert all_same(gradients(layer, *batch)[3:], [scale * gradient for gradient in want])
+    layer.accumulate_into(*(buffers := [torch.zeros_like(parameter) for parameter in layer.parameters()]))
+    for _ in range(6):
+        layer(*batch[:3]).backward(batch[3])
+    assert remembered_passes(layer) >= 4 and close(buffers, [3 * gradient for gradient in want], 1e-6)

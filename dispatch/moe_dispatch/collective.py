@@ -116,13 +116,15 @@ class CollectiveDispatcher(Dispatcher):
         local_ids = self.kernels.look_up(inbox.ids, self._local_indices, self._refusing_peer.word)
         # The masked layout has room for every rank's slots, but with even routing gets as many as one rank sends.
         expected = -(-capacity * config.slots // max(len(self._load), 1)) if batch.masked else None
-        arrived = inbox.rows, Slots(local_ids, inbox.weights), sum(slots.received)
+        arrived, rows = (inbox.rows, Slots(local_ids, inbox.weights)), sum(slots.received)
         if batch.keeps:
-            dispatched = self._lay_out_to_keep(*arrived, Traffic(len(ids), messages.sent, messages.received))
+            kept = self._new_kept(
+                len(local_ids), local_ids.shape[1], rows, Traffic(len(ids), messages.sent, messages.received)
+            )
+            kept.messages.copy_(message_positions)
+            dispatched = self._lay_out_to_keep(*arrived, kept, arena)
         else:
-            dispatched = self._lay_out(*arrived, arena, expected)
-        if dispatched.kept is not None:
-            dispatched.kept.messages.copy_(message_positions)
+            dispatched = self._lay_out(*arrived, rows, arena, expected)
         dispatched.more = more
         if config.batch_invariant and slot_positions is not None:
             dispatched.handle = _Handle(batch.masked, slots, slot_positions)
@@ -143,9 +145,9 @@ class CollectiveDispatcher(Dispatcher):
         self._link.all_to_all(inbox, outbox, handle.replies.sent, handle.replies.received)
         self.kernels.combine_rows(inbox[:, :hidden], handle.positions, out)
 
-    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept, arena: Arena) -> Quantized:
         _, sent, received = kept.traffic
-        outbox, inbox = (self._messages(sizes, Arena(0, self.device)) for sizes in (sent, received))
+        outbox, inbox = (self._messages(sizes, arena) for sizes in (sent, received))
         outbox.routing.zero_()
         self.kernels.spread_rows(gradient, outbox.rows, kept.messages)
         self._link.all_to_all(inbox.buffer, outbox.buffer, list(received), list(sent))

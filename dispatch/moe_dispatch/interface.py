@@ -13,6 +13,7 @@ from moe_kernels.formats import PROGRESS_WORDS, Layout, Quantized, Slots
 from moe_scheduling.arena import PROGRESS_BYTES, Arena, dense_bytes, quantized_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.kept import Kept, KeptSizes, Traffic
+from moe_scheduling.passes import WarmPasses
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Batch:
     refused: bool = False  # this rank's input was bad: it brings no tokens, and tells the others
     shared_weights: Tensor | None = None  # [T]
     keeps: bool = False  # a backward pass follows. Such a batch is never masked, and may have any size.
+    kept: Kept | None = None  # from `room_to_keep`, if the caller needs it beforehand
 
 
 @dataclass
@@ -73,6 +75,8 @@ def layout_bytes(tokens: int, rows: int, config: LayerConfig) -> int:
 class Dispatcher(ABC):
     """One layer's transport on one device."""
 
+    warm_passes: WarmPasses | None = None  # where a pass is launches alone, and its sizes follow from the batch's
+
     def __init__(self, config: LayerConfig, local_experts: int, device: torch.device) -> None:
         self.config, self.device = config, device
         self.identity = object()  # stands for this dispatcher in keys, without keeping its memory alive
@@ -94,7 +98,7 @@ class Dispatcher(ABC):
         """Sums the experts' outputs, BF16 [R, H], into the batch's `out` [T, H]."""
 
     @abstractmethod
-    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept, arena: Arena) -> Quantized:
         """Quantises the gradient of a batch's `out`, and returns that of each token that arrived here."""
 
     @abstractmethod
@@ -103,6 +107,11 @@ class Dispatcher(ABC):
 
         `of_slots` is FP32 [arrived tokens, slots]: the gradients of the router weights. Returns the batch's own.
         """
+
+    def room_to_keep(self, batch: Batch) -> Kept:
+        """For a batch whose tokens all stay on this rank."""
+        tokens, slots = batch.ids.shape[0], batch.ids.shape[1] + self.config.shared
+        return self._new_kept(tokens, slots, tokens * slots, Traffic())
 
     def has_fault(self) -> bool:
         """Whether the device has recorded a bad id."""
@@ -133,12 +142,13 @@ class Dispatcher(ABC):
         self.kernels.lay_out(x, slots, layout, positions, self._bad_id.word, self._load)
         return Dispatched(layout, rows, positions)
 
-    def _lay_out_to_keep(self, x: Tensor | Quantized, slots: Slots, rows: int, traffic: Traffic) -> Dispatched:
-        """As `_lay_out`, outside the workspace and with each token once."""
-        (tokens, each), config = slots.ids.shape, self.config
-        sizes = KeptSizes(tokens, each + slots.shared, rows, len(self._load), config.hidden, config.intermediate)
-        kept = Kept(sizes, traffic, self.device)
-        progress = torch.empty(PROGRESS_WORDS, dtype=torch.int32, device=self.device)
+    def _new_kept(self, tokens: int, slots: int, rows: int, traffic: Traffic) -> Kept:
+        sizes = KeptSizes(tokens, slots, rows, self._load.shape[0], self.config.hidden, self.config.intermediate)
+        return Kept(sizes, traffic, self.device)
+
+    def _lay_out_to_keep(self, x: Tensor | Quantized, slots: Slots, kept: Kept, arena: Arena) -> Dispatched:
+        """As `_lay_out`, into `kept` and with each token once."""
+        progress = arena.dense((PROGRESS_WORDS,))
         layout = Layout(kept.tokens, kept.counts, kept.row_weights, progress, cleared=True, sources=kept.sources)
         self.kernels.lay_out(x, slots, layout, kept.positions, self._bad_id.word, self._load)
-        return Dispatched(layout, rows, kept.positions, kept=kept)
+        return Dispatched(layout, kept.sizes.rows, kept.positions, kept=kept)

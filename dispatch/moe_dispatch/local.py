@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.interface import Batch, Dispatched, Dispatcher, layout_bytes
-from moe_kernels.formats import Quantized, Slots, empty_quantized
+from moe_kernels.formats import Quantized, Slots
 from moe_scheduling.arena import Arena, mlp_bytes
 from moe_scheduling.config import LayerConfig
-from moe_scheduling.kept import Kept, Traffic
+from moe_scheduling.kept import Kept
+from moe_scheduling.passes import WarmPasses
 from moe_scheduling.placement import Placement
 
 
@@ -20,6 +21,7 @@ class LocalDispatcher(Dispatcher):
         super().__init__(config, config.num_experts, device)
         indices = placement.local_indices(0)
         self._reordering = None if indices == sorted(indices) else torch.tensor(indices, device=device).int()
+        self.warm_passes = WarmPasses(device)
 
     @staticmethod
     def workspace_bytes(config: LayerConfig) -> int:
@@ -37,7 +39,7 @@ class LocalDispatcher(Dispatcher):
         slots = Slots(ids, batch.weights, self.config.shared, batch.shared_weights)
         rows = ids.numel() + len(ids) * slots.shared
         if batch.keeps:
-            return self._lay_out_to_keep(batch.x, slots, rows, Traffic())
+            return self._lay_out_to_keep(batch.x, slots, batch.kept or self.room_to_keep(batch), arena)
         dispatched = self._lay_out(batch.x, slots, rows, arena)
         dispatched.more = batch.more
         return dispatched
@@ -45,8 +47,8 @@ class LocalDispatcher(Dispatcher):
     def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
         self.kernels.combine_rows(y, dispatched.positions, out)
 
-    def dispatch_gradient(self, gradient: Tensor, kept: Kept) -> Quantized:
-        quantized = empty_quantized(gradient.shape, self.device)
+    def dispatch_gradient(self, gradient: Tensor, kept: Kept, arena: Arena) -> Quantized:
+        quantized = arena.quantized(gradient.shape)
         self.kernels.spread_rows(gradient, quantized)
         return quantized
 

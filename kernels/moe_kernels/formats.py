@@ -65,8 +65,8 @@ class SwigluGradients(NamedTuple):
 
     row_weights: Tensor  # FP32 [W / 128, R]: summed over its first axis, the gradient of each row's weight
     rows: Quantized | None  # [R, 2W]: of gate, then of up, with zeros past each one's I columns
-    columns: Quantized | None  # the same 2I columns, as `empty_columns`
-    activations: Quantized | None  # silu(gate) * up * weight, as `empty_columns`
+    columns: Quantized | None  # the same 2I columns, as a weight gradient's flat operand
+    activations: Quantized | None  # silu(gate) * up * weight, likewise
 
 
 class Runs(NamedTuple):
@@ -114,20 +114,6 @@ def empty_quantized(shape: tuple[int, ...], device: torch.device, block_rows: in
     *lead, rows, columns = shape
     scales = torch.empty((*lead, -(-rows // block_rows), blocks(columns)), dtype=torch.float32, device=device)
     return empty_rows(shape, FP8, device), scales
-
-
-def empty_stretches(rows: int, experts: int, device: torch.device) -> Stretches:
-    """Room for any split of `rows` rows."""
-    most = max((rows + min(rows, experts) * (BLOCK - 1)) // BLOCK, 1)
-    table, sizes = (torch.empty(shape, dtype=torch.int32, device=device) for shape in ((most, 4), (experts,)))
-    return Stretches(table, sizes)
-
-
-def empty_columns(columns: int, stretches: Stretches) -> Quantized:
-    """A weight gradient's flat operand: each expert's rows, transposed, with one scale for each stretch of a column."""
-    table = stretches.table
-    scales = table.new_empty((table.shape[0], columns), dtype=torch.float32)
-    return table.new_empty(scales.numel() * BLOCK, dtype=FP8), scales.T
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

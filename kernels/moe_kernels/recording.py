@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
 class Recording:
-    launches: list[tuple[str, str, bytes, int, int, int]] = field(default_factory=list)  # as `Device.launch` takes them
+    launches: list[tuple[Any, ...]] = field(default_factory=list)  # `Device.launch`'s arguments
     complete: bool = True  # the launches did all of the work, and only on memory that outlives the call
 
 

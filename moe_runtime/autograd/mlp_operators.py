@@ -7,10 +7,11 @@ from torch import Tensor
 
 from moe_kernels import checks
 from moe_kernels.backend import training_kernels_for
-from moe_kernels.formats import Operand, Quantized, empty_quantized, with_aligned_rows
+from moe_kernels.formats import Operand, Quantized, blocks, empty_quantized, with_aligned_rows
 from moe_kernels.operators import define
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.autograd.rows import RowPass, Target, gradient_dtype
+from moe_scheduling.arena import Arena
 from moe_scheduling.kept import Kept, KeptSizes, Traffic
 
 _WEIGHTS = "Tensor down, Tensor? down_scales, Tensor gate, Tensor? gate_scales, Tensor? up, Tensor? up_scales"
@@ -32,7 +33,7 @@ def _sizes(rows: Tensor, down: Tensor) -> KeptSizes:
 
 
 def _pass(kept: Kept, rows: Tensor) -> RowPass:
-    return RowPass(kept, rows.shape[1] if rows.dim() == 3 else None)
+    return RowPass(kept, Arena(0, rows.device), rows.shape[1] if rows.dim() == 3 else None)
 
 
 def _quantize(rows: Tensor, scales: Tensor | None, counts: Tensor, out: Quantized) -> None:
@@ -52,7 +53,8 @@ def _forward(
     kept.row_weights.view(rows.shape[:-1])[...] = 1 if row_weights is None else row_weights
     _quantize(rows, scales, counts, kept.tokens)
     out = rows.new_empty(rows.shape, dtype=torch.bfloat16)
-    _pass(kept, rows).forward(_weights(*weights), out.flatten(0, -2))
+    row_pass, operands = _pass(kept, rows), _weights(*weights)
+    row_pass.project(row_pass.activate(operands), operands, out.flatten(0, -2))
     return out, kept.block
 
 
@@ -81,15 +83,14 @@ def _backward(gradient: Tensor, block: Tensor, wanted: list[bool], *weights: Any
     out = of_rows, of_row_weights, of_gate_up, of_down = _empty_gradients(gradient, block, wanted, *weights)
     quantized = empty_quantized(kept.tokens[0].shape, block.device)
     _quantize(gradient, None, kept.counts, quantized)
-    sums = _pass(kept, gradient).backward(
-        quantized,
-        _weights(*weights),
-        of_rows.zero_().flatten(0, -2) if wanted[0] else None,
-        Target(of_gate_up) if wanted[2] else None,
-        Target(of_down) if wanted[3] else None,
-    )
+    row_pass, operands = _pass(kept, gradient), _weights(*weights)
+    parts = block.new_zeros((blocks(kept.sizes.intermediate), kept.sizes.rows), dtype=torch.float32)
+    targets = Target(of_gate_up) if wanted[2] else None, Target(of_down) if wanted[3] else None
+    inner = row_pass.backward(quantized, operands, parts, wanted[0], *targets)
+    if wanted[0]:
+        row_pass.carry_back(inner, operands, of_rows.zero_().flatten(0, -2))
     if wanted[1]:
-        of_row_weights.view(-1).copy_(sums[:-1])
+        torch.sum(parts, 0, out=of_row_weights.view(-1))
     return out
 
 

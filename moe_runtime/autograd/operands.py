@@ -1,24 +1,31 @@
 """Experts' weights in the forms that the forward and the backward GEMMs read."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_kernels import dequantize_weights, quantize_weights
-from moe_kernels.backend import training_kernels_for
+from moe_kernels import dequantize_weights, recording
+from moe_kernels.backend import kernels_for, training_kernels_for
 from moe_kernels.checks import values_of
 from moe_kernels.formats import BLOCK, GateUp, Operand, Quantized, blocks, empty_quantized, split_gate_up
 
-
-def _quantized(weights: Operand) -> Quantized:
-    return quantize_weights(weights) if isinstance(weights, Tensor) else weights
+Room = Callable[[tuple[int, ...]], Quantized]  # gives FP8 weights of this shape to write
 
 
-def _transposed(parts: list[Operand], out: Quantized | None) -> Quantized:
+def _quantized(weights: Operand, room: Room | None) -> Quantized:
+    if not isinstance(weights, Tensor):
+        return weights
+    out = room(weights.shape) if room else empty_quantized(weights.shape, weights.device, BLOCK)
+    kernels_for(weights.device).quantize_blocks(weights.detach(), out)
+    return out
+
+
+def _transposed(parts: list[Operand], room: Room) -> Quantized:
     """[E, K, N] for weights [E, N, K], with the parts side by side. Zeros fill each up to whole blocks."""
     values = values_of(parts[0])
     experts, width, height = len(values), blocks(values.shape[1]), blocks(values.shape[2])
-    out = out or empty_quantized((experts, height * BLOCK, len(parts) * width * BLOCK), values.device, BLOCK)
+    out = room((experts, height * BLOCK, len(parts) * width * BLOCK))
     for index, part in enumerate(parts):
         target = out[0].narrow(2, index * width * BLOCK, width * BLOCK), out[1].narrow(2, index * width, width)
         training_kernels_for(values.device).transpose_blocks(part, target)
@@ -32,15 +39,25 @@ class Weights(NamedTuple):
     down: Operand
     transposed: tuple[Quantized, Quantized] | None = None  # of gate_up and down, if a cache has them
 
+    def tensors(self) -> list[Tensor]:
+        operands = *self.gate_up, self.down, *(self.transposed or ())
+        return [tensor for operand in operands for tensor in ((operand,) if isinstance(operand, Tensor) else operand)]
+
     def for_forward(self) -> tuple[GateUp, Quantized]:
-        first, *second = map(_quantized, self.gate_up)
-        return GateUp(first, second[0]) if second else split_gate_up(first), _quantized(self.down)
+        return self.quantized_gate_up(), self.quantized_down()
 
-    def transposed_gate_up(self, out: Quantized | None = None) -> Quantized:
-        return self.transposed[0] if self.transposed else _transposed(self._halves(), out)
+    def quantized_gate_up(self, room: Room | None = None) -> GateUp:
+        first, *second = (_quantized(part, room) for part in self.gate_up)
+        return GateUp(first, second[0]) if second else split_gate_up(first)
 
-    def transposed_down(self, out: Quantized | None = None) -> Quantized:
-        return self.transposed[1] if self.transposed else _transposed([self.down], out)
+    def quantized_down(self, room: Room | None = None) -> Quantized:
+        return _quantized(self.down, room)
+
+    def transposed_gate_up(self, room: Room) -> Quantized:
+        return self.transposed[0] if self.transposed else _transposed(self._halves(), room)
+
+    def transposed_down(self, room: Room) -> Quantized:
+        return self.transposed[1] if self.transposed else _transposed([self.down], room)
 
     def _halves(self) -> list[Operand]:
         if len(self.gate_up) == 2:
@@ -49,5 +66,7 @@ class Weights(NamedTuple):
         if isinstance(fused, Tensor):
             return [fused[:, :half], fused[:, half:]]
         gate, up, offset = split_gate_up(fused)
-        # Up rows that start inside a block of scales need new blocks.
-        return [gate, dequantize_weights(fused)[:, half:] if offset else up]
+        if not offset:
+            return [gate, up]
+        recording.spoil()
+        return [gate, dequantize_weights(fused)[:, half:]]  # up rows that start inside a block of scales need new ones

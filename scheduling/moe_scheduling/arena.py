@@ -1,8 +1,8 @@
 """Carves one call's buffers out of a block of memory."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from moe_kernels.formats import FP8, PROGRESS_WORDS, ROW_ALIGNMENT, Quantized, b
 
 _BUFFER_ALIGNMENT = 256
 _MOST_REPLAYS = 8192
+
+Replay = Callable[[int, Sequence[int]], None]  # takes a stream's handle, and where the moving tensors now are
 
 
 def rows_bytes(rows: int, width: int, dtype: torch.dtype) -> int:
@@ -37,6 +39,15 @@ def mlp_bytes(rows: int, hidden: int, intermediate: int) -> int:
     return quantized_bytes(rows, intermediate) + rows_bytes(rows, hidden, torch.bfloat16)
 
 
+def replay_of(recorded: recording.Recording, device: torch.device, addresses: Sequence[int]) -> Replay | None:
+    """None unless the launches can stand for the call. `addresses` are of the tensors that may move."""
+    if not (recorded.complete and recorded.launches and all(addresses)) or len(set(addresses)) < len(addresses):
+        return None
+    from moe_kernels.jit import launch, replay
+
+    return replay.Replay(launch.loaded(device.index), recorded, addresses)
+
+
 def _outside_inference_mode() -> AbstractContextManager[object]:
     """So that calls in any mode can write to a block."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
@@ -47,8 +58,8 @@ class Arena:
 
     def __init__(self, nbytes: int, device: torch.device, block: Tensor | None = None) -> None:
         self.nbytes, self.device = nbytes, device
-        self.used = 0  # exceeds nbytes after an overflow
-        self.replays: dict[Hashable, Callable[[int, Sequence[int]], None]] = {}  # of calls that used this block
+        self.used = self.peak = 0  # they exceed nbytes after an overflow
+        self.replays: dict[Hashable, Replay] = {}  # of calls that used this block
         if block is None or block.storage_offset():
             with _outside_inference_mode():
                 new = torch.empty(round_up(nbytes, _BUFFER_ALIGNMENT), dtype=torch.uint8, device=device)
@@ -56,20 +67,22 @@ class Arena:
         self.block, self._typed = block, {torch.uint8: block}
 
     def remember(self, key: Hashable, recorded: recording.Recording, addresses: Sequence[int] = ()) -> None:
-        """Keeps a call's launches, if they can stand for it. `addresses` are of the tensors that may move."""
-        if key is None or not recorded.complete or not recorded.launches:
-            return
-        if not all(addresses) or len(set(addresses)) < len(addresses):
-            return
-        from moe_kernels.jit.launch import loaded
-        from moe_kernels.jit.replay import Replay
+        """Keeps a call's launches, if `replay_of` accepts them."""
+        if key is not None and (replay := replay_of(recorded, self.device, addresses)):
+            if len(self.replays) >= _MOST_REPLAYS:
+                self.replays.clear()
+            self.replays[key] = replay
 
-        if len(self.replays) >= _MOST_REPLAYS:
-            self.replays.clear()
-        self.replays[key] = Replay(loaded(self.device.index), recorded, addresses)
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """The buffers that are taken inside are handed out again afterwards."""
+        before = self.used
+        yield
+        self.used = before
 
     def _take(self, nbytes: int, shape: tuple[int, ...], pitch: int, dtype: torch.dtype) -> Tensor | None:
         start, self.used = self.used, self.used + nbytes
+        self.peak = max(self.peak, self.used)
         if self.used > self.nbytes or not self.nbytes:
             recording.spoil()
             return None
@@ -90,5 +103,6 @@ class Arena:
         taken = self._take(dense_bytes(math.prod(shape)), shape, shape[-1], dtype)
         return torch.empty(shape, dtype=dtype, device=self.device) if taken is None else taken
 
-    def quantized(self, shape: tuple[int, ...]) -> Quantized:
-        return self.rows(shape, FP8), self.dense((*shape[:-1], blocks(shape[-1])), torch.float32)
+    def quantized(self, shape: tuple[int, ...], block_rows: int = 1) -> Quantized:
+        *lead, rows, columns = shape
+        return self.rows(shape, FP8), self.dense((*lead, -(-rows // block_rows), blocks(columns)), torch.float32)

@@ -1,12 +1,12 @@
 """What a forward pass keeps for its backward pass: one block of memory of its own, outside the workspace."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, round_up
+from moe_kernels.formats import BLOCK, Quantized, round_up
 from moe_scheduling.arena import Arena, dense_bytes, quantized_bytes
 
 
@@ -37,19 +37,29 @@ class Traffic(NamedTuple):
 
 
 class Kept:
-    """Views of `block`, which is new unless it is given."""
+    """Views of `block`, which is new unless it is given. They are made at their first use: a replay needs none."""
+
+    tokens: Quantized
+    gate_up: Quantized  # the first GEMM's result, before the activation
+    sources: Tensor  # each row's token
+    row_weights: Tensor
+    counts: Tensor
+    positions: Tensor  # each slot's row, or -1
+    messages: Tensor  # where each own token lay among those sent, or -1
 
     def __init__(self, sizes: KeptSizes, traffic: Traffic, device: torch.device, block: Tensor | None = None) -> None:
-        ranks = len(traffic.sent)
-        arena = Arena(sizes.nbytes(traffic.tokens * ranks), device, block)
-        self.sizes, self.traffic, self.block = sizes, traffic, arena.block
-        self.tokens = arena.quantized((sizes.tokens, sizes.hidden))
-        self.gate_up = arena.quantized(sizes.gate_up_shape)  # the first GEMM's result, before the activation
-        self.sources = arena.dense((sizes.rows,))  # each row's token
-        self.row_weights = arena.dense((sizes.rows,), torch.float32)
-        self.counts = arena.dense((sizes.experts,))
-        self.positions = arena.dense((sizes.tokens, sizes.slots))  # each slot's row, or -1
-        self.messages = arena.dense((traffic.tokens, ranks))  # where each own token lay among those sent, or -1
+        self._arena = Arena(sizes.nbytes(traffic.tokens * len(traffic.sent)), device, block)
+        self.sizes, self.traffic, self.block = sizes, traffic, self._arena.block
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Kept.__annotations__:
+            raise AttributeError(name)
+        arena, sizes = self._arena, self.sizes
+        self.tokens, self.gate_up = arena.quantized((sizes.tokens, sizes.hidden)), arena.quantized(sizes.gate_up_shape)
+        self.sources, self.row_weights = arena.dense((sizes.rows,)), arena.dense((sizes.rows,), torch.float32)
+        self.counts, self.positions = arena.dense((sizes.experts,)), arena.dense((sizes.tokens, sizes.slots))
+        self.messages = arena.dense((self.traffic.tokens, len(self.traffic.sent)))
+        return getattr(self, name)
 
     @staticmethod
     def header_length(ranks: int) -> int:

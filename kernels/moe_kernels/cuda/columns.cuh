@@ -18,7 +18,7 @@ DEVICE void widen_fp8(u32 bits, float* to) {
       : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(bits));
 }
 
-// Mirrors formats.empty_columns: each expert's [count, 128 * its stretches] after the last.
+// A weight gradient's flat operand: each expert's [count, 128 * its stretches] after the last.
 struct Columns {
   u8* values;  // null: not wanted
   float* scales;

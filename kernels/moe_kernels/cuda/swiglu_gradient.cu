@@ -129,3 +129,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const 
     to.store(stretch, index, (part == 1) * p.intermediate + block * kBlock, p.intermediate - block * kBlock, v);
   }
 }
+
+struct SlotParams {
+  const float* parts;  // the `weight_gradients` above
+  const int* positions;
+  float* out;
+  int slots, blocks, rows;
+};
+
+// The gradient of each slot's router weight, added in a fixed order.
+extern "C" __global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ SlotParams p) {
+  const u32 slot = blockIdx.x * kThreads + threadIdx.x;
+  await_previous_kernel();
+  if (slot >= p.slots) return;
+  float sum = 0.f;
+  if (const int row = p.positions[slot]; row >= 0)
+    for (int block = 0; block < p.blocks; ++block) sum += p.parts[i64(block) * p.rows + row];
+  p.out[slot] = sum;
+}

@@ -37,7 +37,7 @@ def view(tensor: Tensor | None, in_bytes: bool = False) -> tuple[int, ...]:
     return tensor.data_ptr(), group * unit, row * unit, column * unit
 
 
-def _borrow(nbytes: int, index: int, stream: int) -> int:
+def borrow(nbytes: int, index: int, stream: int) -> int:
     """The address of memory from torch's allocator, which knows of graphs. A tensor would take three times as long."""
     if torch._C._cuda_getDevice() == index:
         return torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
@@ -125,7 +125,7 @@ class Device:
         def again() -> None:
             nonlocal latest
             stream = torch._C._cuda_getCurrentRawStream(index)
-            scratch = _borrow(scratch_bytes, index, stream) if scratch_bytes else 0
+            scratch = borrow(scratch_bytes, index, stream) if scratch_bytes else 0
             try:
                 prepared = latest  # another thread may replace it
                 if prepared[0] != stream or prepared[1] != scratch:
@@ -137,8 +137,7 @@ class Device:
 
         again()
         if recorded := recording.current.get():
-            recorded.launches.append((program, kernel, params, ctas, threads, shared_bytes))
-            recorded.complete &= scratch_bytes is None
+            recorded.launches.append((program, kernel, params, ctas, threads, shared_bytes, scratch_bytes))
         return again
 
     def launch_all(self, calls: list[tuple[Any, ...]]) -> None:

@@ -4,7 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from moe_kernels.jit.launch import Device
+import torch
+
+from moe_kernels.jit.launch import SCRATCH, Device, borrow
 from moe_kernels.recording import Recording
 
 
@@ -18,7 +20,13 @@ class Replay:
     def __init__(self, device: Device, recording: Recording, addresses: Sequence[int]) -> None:
         self._device, self._launches, self._stream = device, recording.launches, -1
         self._calls: list[tuple[Any, ...]] = []
-        self._structs = [memoryview(bytearray(params)).cast("Q") for _, _, params, *_ in self._launches]
+        self._structs = [
+            memoryview(bytearray(params + bytes(0 if scratch is None else SCRATCH.size))).cast("Q")
+            for _, _, params, *_, scratch in self._launches
+        ]
+        # The launches run in turn, so they can share their scratch memory.
+        self._scratch_bytes = max(launch[-1] or 0 for launch in self._launches)
+        self._with_scratch = [words for words, launch in zip(self._structs, self._launches, strict=True) if launch[-1]]
         self._pointers = [ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(s))) for s in self._structs]
         self._patches = [
             (words, index, addresses.index(word))
@@ -33,7 +41,15 @@ class Replay:
         if stream != self._stream:
             self._calls = [
                 (*self._device.target(program, kernel, *sizes, stream), ctypes.addressof(pointer), 0)
-                for (program, kernel, _, *sizes), pointer in zip(self._launches, self._pointers, strict=True)
+                for (program, kernel, _, *sizes, _), pointer in zip(self._launches, self._pointers, strict=True)
             ]
             self._stream = stream
-        self._device.launch_all(self._calls)
+        if not self._scratch_bytes:
+            return self._device.launch_all(self._calls)
+        scratch = borrow(self._scratch_bytes, self._device.index, stream)
+        try:
+            for words in self._with_scratch:
+                words[-SCRATCH.size // 8] = scratch
+            self._device.launch_all(self._calls)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)

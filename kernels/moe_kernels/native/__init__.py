@@ -2,7 +2,7 @@
 
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
-from moe_kernels.native.gradients import find_stretches, swiglu_gradient, transpose_blocks, transpose_rows
+from moe_kernels.native.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.native.layout import lay_out
 from moe_kernels.native.mlp import run_experts
 from moe_kernels.native.mqa import mqa_logits
@@ -27,6 +27,7 @@ __all__ = [
     "run_experts",
     "select_experts",
     "spread_rows",
+    "sum_slots",
     "swiglu_gradient",
     "tick",
     "transpose_blocks",

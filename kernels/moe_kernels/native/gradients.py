@@ -12,6 +12,7 @@ _STRETCHES = struct.Struct("3Q4i")
 _ROWS = struct.Struct(VIEW * 2 + "2Q" + _COLUMNS + "2i")
 _BLOCKS = struct.Struct(VIEW * 4 + "3i4x")
 _SWIGLU = struct.Struct(VIEW * 6 + _COLUMNS * 2 + "2Qi4x")
+_SLOTS = struct.Struct("3Q3i4x")
 _THREADS, _WARPS = 256, 8
 _BAND = 4
 _SWIGLU_BYTES = 3 * BLOCK * BLOCK * 2
@@ -61,3 +62,9 @@ def swiglu_gradient(
     params = _SWIGLU.pack(*views, *columns, pointer(row_weights), pointer(stretches.table), intermediate)
     ctas = stretches.table.shape[0] * blocks(intermediate)
     loaded(gradient.get_device()).launch("swiglu_gradient", "swiglu_gradient", params, ctas, _THREADS, _SWIGLU_BYTES)
+
+
+def sum_slots(parts: Tensor, positions: Tensor, out: Tensor) -> None:
+    if slots := out.numel():
+        params = _SLOTS.pack(pointer(parts), pointer(positions), pointer(out), slots, *parts.shape)
+        loaded(out.get_device()).launch("swiglu_gradient", "sum_slots", params, -(-slots // _THREADS), _THREADS)

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from moe_kernels import tiles
+from moe_kernels import recording, tiles
 from moe_kernels.formats import ROW_ALIGNMENT, Launch, Quantized, has_aligned_ends, round_up, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
 
@@ -22,6 +22,7 @@ def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
         values = with_aligned_rows(values)
         return values, values
     if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
+        recording.spoil()
         values = values.clone(memory_format=torch.contiguous_format)
     return values, values.view(scales.shape[0], -1)
 
@@ -30,6 +31,7 @@ def weight_gradient(
     a: Quantized, b: Quantized, sizes: Tensor | None, out: Tensor, accumulate: bool, max_sms: int | None = None
 ) -> Launch | None:
     if not has_aligned_ends(out):
+        recording.spoil()
         n = out.shape[-1]
         padded = out.new_empty((*out.shape[:-1], round_up(n, ROW_ALIGNMENT)))
         if accumulate:

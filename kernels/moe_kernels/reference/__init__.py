@@ -1,7 +1,7 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
 from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
-from moe_kernels.reference.gradients import find_stretches, swiglu_gradient, transpose_blocks, transpose_rows
+from moe_kernels.reference.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.reference.layout import lay_out
 from moe_kernels.reference.mlp import run_experts
 from moe_kernels.reference.mqa import mqa_logits
@@ -26,6 +26,7 @@ __all__ = [
     "run_experts",
     "select_experts",
     "spread_rows",
+    "sum_slots",
     "swiglu_gradient",
     "tick",
     "transpose_blocks",

@@ -49,7 +49,7 @@ def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0
 def transpose_rows(
     x: Quantized, sources: Tensor | None, stretches: Stretches, out: Quantized, factor: float = 1.0
 ) -> None:
-    """Fills `out`, from `formats.empty_columns`, with `factor` times the rows `x[sources]`. x has aligned rows."""
+    """Fills `out`, a weight gradient's flat operand, with `factor` times the aligned rows `x[sources]`."""
     for rows, first in _experts(stretches):
         _store_columns(_decoded(x, rows if sources is None else sources[rows]), first, out, factor)
 
@@ -94,3 +94,9 @@ def swiglu_gradient(
             _store_columns(torch.cat([half[:, :intermediate] for half in halves], 1).bfloat16(), first, out.columns)
         if out.activations is not None:
             _store_columns((silu * up * weights)[:, :intermediate].bfloat16(), first, out.activations)
+
+
+@torch.no_grad()
+def sum_slots(parts: Tensor, positions: Tensor, out: Tensor) -> None:
+    """Each slot's row of `SwigluGradients.row_weights`, summed, or 0 at position -1. All three are contiguous."""
+    out.copy_(pad(parts.sum(0), (0, 1))[positions])
