@@ -45,7 +45,7 @@ def _print_training(console: Console, case: Results) -> None:
         table.add_row(name, _spell(time), f"{times[PEER] / time:.2f}x", *cells, errors or "-")
     console.print(table)
     console.print(
-        f"Forward and backward; floor {_spell(case['floor_us'])}. {PEER} is "
+        f"Forward and backward; floor {_spell(case['floor_us'])}, host {_spell(case['host_us'])}. {PEER} is "
         f"{'compiled' if details['peer_is_compiled'] else 'eager'}. "
         f"Errors against its gradients of {', '.join(GRADIENTS)}."
     )

@@ -14,7 +14,7 @@ from moe_runtime.bench import torch_peer
 from moe_runtime.bench.bare_gemms import six_gemms
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights
 from moe_runtime.bench.saved_bytes import saved_bytes
-from moe_runtime.bench.timing import eager_microseconds
+from moe_runtime.bench.timing import eager_microseconds, host_microseconds
 from moe_runtime.bench.trial import OURS, check_rivals, relative_error
 from moe_runtime.experts import Experts
 
@@ -107,7 +107,7 @@ class TrainingTrial:
         return {
             "floor_us": max(6 * pairs * weights / peak["flops"], moved / peak["bytes"]) * 1e6,
             "ours_us": times[OURS],
-            "host_us": None,
+            "host_us": host_microseconds(steps[OURS]) if self.device.type == "cuda" else None,
             "workspace_bytes": None,
             "peers_us": {PEER: times[PEER]},
             "speedup": times[PEER] / times[OURS],
