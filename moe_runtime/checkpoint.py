@@ -27,8 +27,8 @@ class Checkpoint:
 
     def __init__(self, model: str) -> None:
         self._name, local = model, os.path.expanduser(model)
-        self._is_local = os.path.isdir(local)
-        self._folder = Path(local if self._is_local else _download(model, _SMALL_FILES)).absolute()
+        self._has_weights = os.path.isdir(local)
+        self._folder = Path(local if self._has_weights else _download(model, _SMALL_FILES)).absolute()
         if not (self._folder / "config.json").is_file():
             raise ValueError(f"model is {model!r}, which has no config.json; it must be a transformers checkpoint")
         config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
@@ -45,7 +45,9 @@ class Checkpoint:
         self.end_tokens: list[int] = [end] if isinstance(end, int) else list(end or [])
 
     def folder_with_weights(self) -> str:
-        return str(self._folder) if self._is_local else _download(self._name, _SMALL_FILES + _WEIGHTS)
+        if not self._has_weights:  # once, since the hub may have another revision by the end of a long run
+            self._folder, self._has_weights = Path(_download(self._name, _SMALL_FILES + _WEIGHTS)).absolute(), True
+        return str(self._folder)
 
     def digest(self) -> str:
         """Changes with the configuration and the weights, and not with their folder."""

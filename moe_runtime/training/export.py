@@ -1,0 +1,36 @@
+"""Writes a checkpoint as a model that plain transformers loads."""
+
+from pathlib import Path
+
+from torch import Tensor
+from transformers.utils import logging
+
+from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.rank import read_model
+from moe_runtime.training import tensors
+from moe_runtime.training.settings import Settings
+
+
+def export(source: Checkpoint, settings: Settings, checkpoint: Path, target: Path) -> None:
+    """The source model with its trained weights replaced, in its own dtype and tensor names, and its tokenizer.
+
+    Frozen weights come from the source, so they never pass through FP8.
+    """
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        model = read_model(source.folder_with_weights())
+        trained: dict[str, Tensor] = {}
+        stacked = tensors.stacked_weights(model)
+        for name, weight in model.named_parameters():
+            if settings.trains(name):
+                trained |= tensors.entries("weights", name, weight, range(len(weight)) if name in stacked else None)
+        tensors.load(trained, checkpoint)
+        # transformers loads generation settings that it refuses to save, such as a temperature without sampling.
+        generation, model.generation_config = model.generation_config, type(model.generation_config)()
+        model.save_pretrained(target, max_shard_size="5GB")
+        generation.to_json_file(target / "generation_config.json")
+        source.tokenizer.save_pretrained(target)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()

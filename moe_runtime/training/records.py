@@ -1,0 +1,93 @@
+"""Reads a data file as texts and conversations, and says what is wrong with a bad one."""
+
+import json
+import reprlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_EXPECTED = 'each line must be one JSON object with either "text" or "messages"'
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # the file and line, for errors
+    text: str = ""
+    messages: list[dict[str, Any]] | None = None
+    tools: Any = None
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}, is not UTF-8; --data must be uncompressed UTF-8 text") from None
+    except OSError as error:
+        raise ValueError(f"--data is {str(path)!r}, which cannot be read: {error.strerror}") from None
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do; --data must be UTF-8 text")
+    return text
+
+
+def _starts_with_a_record(text: str) -> bool:
+    try:
+        first = json.loads(text.lstrip().partition("\n")[0])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict)
+
+
+def _check_messages(messages: Any, place: str) -> None:
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise ValueError(f'{place}: "messages" is {reprlib.repr(messages)}; it must be a list of objects')
+    for number, message in enumerate(messages, 1):
+        role, content = message.get("role"), message.get("content")
+        if role not in _ROLES:  # some templates leave out a role that they do not know
+            raise ValueError(f'{place}: message {number} has the "role" {role!r}; it must be one of {_ROLES}')
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise ValueError(
+                f'{place}: message {number} has the "content" {reprlib.repr(content)}; it must be a string'
+            )
+    if all(message["role"] != "assistant" for message in messages[1:]):
+        raise ValueError(f'{place}: "messages" has no reply to learn; an "assistant" message must follow another one')
+
+
+def _record(line: str, place: str) -> Record:
+    try:
+        fields = json.loads(line)
+        json.dumps(fields, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}, column {error.colno}: {error.msg}; {_EXPECTED}") from None
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{place}: {error.object[error.start]!a} is half a character; strings must be Unicode"
+        ) from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"{place} is {reprlib.repr(fields)}; {_EXPECTED}")
+    text, messages = fields.get("text"), fields.get("messages")
+    if (text is None) == (messages is None):
+        raise ValueError(f"{place} is {reprlib.repr(fields)}; {_EXPECTED}")
+    if messages is not None:
+        _check_messages(messages, place)
+        return Record(place, messages=messages, tools=fields.get("tools"))
+    if not isinstance(text, str):
+        raise ValueError(f'{place}: "text" is {reprlib.repr(text)}; it must be a string')
+    return Record(place, text)
+
+
+def read_records(path: Path) -> list[Record]:
+    """A record for each line of JSON Lines, or one for a whole text file. Blank ones are left out."""
+    text = _read(path)
+    if path.suffix.lower() in _JSON_SUFFIXES or _starts_with_a_record(text):
+        if text.lstrip().startswith("["):
+            raise ValueError(f"{path} is a JSON array; {_EXPECTED}, as `jq -c '.[]'` writes them")
+        lines = enumerate(text.split("\n"), 1)  # splitlines would also cut at U+2028, which JSON strings may hold
+        records = [_record(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    else:
+        records = [Record(str(path), text.strip("\n").rstrip())]
+    if not (records := [record for record in records if record.messages or record.text.strip()]):
+        raise ValueError(f"--data is {str(path)!r}, which has no text; it must have some")
+    return records

@@ -1,0 +1,123 @@
+"""A run from start to end: checks its input, takes the steps, saves and exports."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from moe_runtime.actors import Report
+from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.training.data import Sequence, batches, digest, tokenize
+from moe_runtime.training.export import export
+from moe_runtime.training.folder import Origin, RunFolder
+from moe_runtime.training.plot import plot
+from moe_runtime.training.ranks import RayTrainer
+from moe_runtime.training.records import read_records
+from moe_runtime.training.settings import Settings
+from moe_runtime.training.trainer import Trainer
+
+# Starts the ranks, given the model's folder.
+Start = Callable[[str, Settings], contextlib.AbstractContextManager[Trainer | RayTrainer]]
+
+
+def _prepare(
+    model: str, data: Path, settings: Settings, stored: Origin | None, report: Report
+) -> tuple[Checkpoint, list[Sequence], Origin]:
+    """The quick checks come first, and the weights' download last."""
+    records = read_records(data.expanduser())
+    report("Finding the model", 0, 1)
+    source = Checkpoint(model)
+    settings.check_model(source.config.num_hidden_layers, source.positions)
+    day = stored.day if stored else date.today()
+    sequences = tokenize(records, source.tokenizer, source.config.vocab_size, settings.sequence_length, day, report)
+    origin = Origin(settings, day, model, source.digest(), str(data), digest(sequences))
+    report("Finding the model", 1, 1)
+    if stored is None:
+        return source, sequences, origin
+    if origin.model_digest != stored.model_digest:
+        raise ValueError(
+            f"--model is {model!r}, whose weights or config.json differ from those that the run started with "
+            f"({stored.model!r}); with --resume they must be the same"
+        )
+    if origin.data_digest != stored.data_digest:
+        raise ValueError(
+            f"--data is {str(data)!r}, whose tokens differ from those that the run started with ({stored.data!r}); "
+            "with --resume the data and the tokenizer must be the same"
+        )
+    return source, sequences, replace(stored, settings=settings)
+
+
+def _plot(folder: RunFolder) -> None:
+    with folder.replacing(folder.plot) as draft:
+        plot(folder.losses(), draft)
+
+
+def _take_steps(
+    trainer: Trainer | RayTrainer,
+    folder: RunFolder,
+    origin: Origin,
+    sequences: list[Sequence],
+    steps: range,
+    report: Report,
+) -> None:
+    settings, done, last = origin.settings, steps[0] - 1, steps[-1]
+    report("Training", done, last)
+    for step, batch in zip(steps, batches(sequences, settings.batch_size, settings.seed, done), strict=False):
+        start = time.perf_counter()
+        entry = trainer.step(batch)
+        seconds = time.perf_counter() - start
+        if step == steps[0]:  # not sooner, so that a run that cannot take one step leaves the folder as it was
+            folder.begin(origin, done)
+        folder.append({**entry, "seconds": round(seconds, 4)})
+        note = f"loss {entry['loss']:.4f}, {seconds:.2f} s"
+        if step % settings.save_every == 0 or step == last:
+            with folder.saving(step) as draft:
+                trainer.save(draft)
+            _plot(folder)
+            note += ", saved"
+        report("Training", step, last, note)
+
+
+def train(
+    model: str, data: Path, output: Path, steps: int, resume: bool, given: dict[str, Any], start: Start, report: Report
+) -> dict[str, Any]:
+    """Trains until step `steps`, with the `Settings` that are `given`. Returns what `--json` prints."""
+    with contextlib.closing(RunFolder(output)) as folder:
+        stored = folder.open(resume)
+        settings = stored.settings.resumed_with(given) if stored else Settings(**given)
+        done, checkpoint = folder.latest()
+        if steps < max(done, 1):
+            raise ValueError(
+                f"--steps is {steps}; it counts from the run's start, so it must be {max(done, 1)} or more"
+            )
+        source, sequences, origin = _prepare(model, data, settings, stored, report)
+        folder.claim()
+
+        if steps > done:
+            with start(source.folder_with_weights(), settings) as trainer:
+                if checkpoint:
+                    trainer.load(checkpoint, done)
+                _take_steps(trainer, folder, origin, sequences, range(done + 1, steps + 1), report)
+        else:  # it was stopped after its last save, or has ended
+            folder.begin(origin, done)
+            _plot(folder)
+
+        report("Exporting", 0, 1)
+        with folder.replacing(folder.export) as draft:
+            export(source, settings, folder.checkpoint(steps), draft)
+        report("Exporting", 1, 1)
+        losses = {entry["step"]: entry["loss"] for entry in folder.losses()}
+        return {
+            "steps": steps,
+            "resumed_from": done,
+            "sequences": len(sequences),
+            "epochs": steps * settings.batch_size / len(sequences),
+            "first_loss": losses.get(1),
+            "last_loss": losses.get(steps),
+            "export": str(folder.export),
+            "log": str(folder.log),
+            "plot": str(folder.plot),
+        }

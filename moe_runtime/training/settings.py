@@ -1,0 +1,72 @@
+"""The options that a run stores, and that a resumed run inherits."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+_MAY_CHANGE = ("micro_batch_size", "save_every")  # they alter nothing but rounding
+_LEAST = {"warmup_steps": 0, "batch_size": 1, "sequence_length": 1, "micro_batch_size": 1, "save_every": 1, "seed": 0}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _ranges(layers: str) -> list[range]:
+    matches = [re.fullmatch(r"\s*([0-9]+)(?:-([0-9]+))?\s*", part) for part in layers.split(",")]
+    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches]
+    if not all(ranges):
+        raise ValueError(f"--layers is {layers!r}; it must be 'all', or numbers and rising ranges such as 0,20-23")
+    return ranges
+
+
+@dataclass(frozen=True)
+class Settings:
+    learning_rate: float = 2e-5
+    warmup_steps: int = 0
+    batch_size: int = 8  # sequences in a step, over all ranks
+    sequence_length: int = 512
+    micro_batch_size: int = 4  # sequences that one rank runs at once
+    layers: str = "all"
+    save_every: int = 100
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"--learning-rate is {self.learning_rate}; it must be a finite number above 0")
+        for name, least in _LEAST.items():
+            if not least <= (value := getattr(self, name)) < 2**32:
+                raise ValueError(f"{_flag(name)} is {value}; it must be from {least} to {2**32 - 1}")
+        if self.layers != "all":
+            _ranges(self.layers)
+
+    def resumed_with(self, given: dict[str, Any]) -> Self:
+        """These settings with the options that a resuming command names, which may not alter the run."""
+        changed = replace(self, **given)
+        for name, value in given.items():
+            if name not in _MAY_CHANGE and value != (before := getattr(self, name)):
+                raise ValueError(
+                    f"{_flag(name)} is {value}, but the run started with {before}; with --resume it must be the same, "
+                    "or be left out"
+                )
+        return changed
+
+    def check_model(self, layers: int, positions: int | None) -> None:
+        if self.layers != "all" and max(numbers[-1] for numbers in _ranges(self.layers)) >= layers:
+            raise ValueError(f"--layers is {self.layers!r}; the model's layers are numbered 0 to {layers - 1}")
+        if positions and self.sequence_length > positions:
+            raise ValueError(
+                f"--sequence-length is {self.sequence_length}; it may not exceed the model's {positions} positions"
+            )
+
+    def trains(self, name: str) -> bool:
+        """Whether the parameter of this name is trained."""
+        if self.layers == "all":
+            return True
+        match = re.search(r"\blayers\.(\d+)\.", name)
+        return match is not None and any(int(match[1]) in numbers for numbers in _ranges(self.layers))
+
+    def learning_rate_at(self, step: int) -> float:
+        """Steps count from 1. The rate does not depend on the run's length, so that a run can be extended."""
+        return self.learning_rate * min(1.0, step / max(self.warmup_steps, 1))

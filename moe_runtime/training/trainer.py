@@ -1,0 +1,158 @@
+"""One rank's part in training: its share of the experts, a copy of the other weights, and their optimiser."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.utils.deterministic
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+import moe_runtime
+from moe_runtime.models import layers_of, parallelize
+from moe_runtime.training import tensors
+from moe_runtime.training.data import Sequence
+from moe_runtime.training.settings import Settings
+from moe_scheduling import Workspace
+
+_IGNORED = -100
+_MAX_GRADIENT_NORM = 1.0
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@contextlib.contextmanager
+def _repeatable() -> Iterator[None]:
+    """Attention's backward pass on a GPU otherwise adds in any order."""
+    options: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    filled, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        options.fill_uninitialized_memory = filled
+
+
+def _padded(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Inputs, targets and which positions are padding, all [B, S]. No sequences give one position of padding.
+
+    Padding comes last, where causal attention needs no mask for it.
+    """
+    shape = max(len(sequences), 1), max((len(learned) for _, learned in sequences), default=1)
+    inputs, targets, padding = np.zeros(shape, np.int64), np.full(shape, _IGNORED, np.int64), np.ones(shape, bool)
+    for row, (tokens, learned) in enumerate(sequences):
+        place = row, slice(len(learned))
+        inputs[place], targets[place], padding[place] = tokens[:-1], np.where(learned, tokens[1:], _IGNORED), False
+    return torch.as_tensor(inputs).to(device), torch.as_tensor(targets).to(device), torch.as_tensor(padding).to(device)
+
+
+class Trainer:
+    """Takes over a transformers model. Every rank of the group makes the same calls with the same arguments."""
+
+    def __init__(self, model: Any, settings: Settings, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self._model, self._settings, self._group, self._device = model.train(), settings, group, device
+        self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self._share = math.ceil(settings.batch_size / self._ranks)
+        self._trained = self._shard()
+        self._layers = layers_of(model)
+        for layer in self._layers:
+            layer.register_forward_pre_hook(self._skip_padding)
+        self._done = 0
+        weights = [weight for weight, _ in self._trained.values()]
+        self._optimizer = torch.optim.AdamW([{"params": weights}], weight_decay=0.0, fused=True)
+        for weight in weights:  # now, so that a checkpoint has somewhere to go
+            moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
+            self._optimizer.state[weight] = {"step": torch.zeros((), device=device), **moments}
+
+    def _shard(self) -> dict[str, tuple[nn.Parameter, list[int] | None]]:
+        """Returns this rank's trained parameters by their first names, each with the experts that it holds."""
+        model, settings = self._model, self._settings
+        stacked: dict[str, Any] = tensors.stacked_weights(model)
+        tokens = min(settings.micro_batch_size, self._share) * settings.sequence_length
+        options: dict[str, Any] = {"device": self._device, "max_tokens": tokens, "workspace": Workspace()}
+        masters: dict[str, Any] = {"trainable": True, "dtype": torch.float32, "cache_weights": True}
+        trained: dict[str, Any] = {}
+        for name, weight in model.named_parameters():
+            if name not in stacked:
+                weight.data = weight.data.to(self._device, torch.float32)
+                if weight.requires_grad_(settings.trains(name)).requires_grad:
+                    trained[name] = weight, None
+        for name, (module, part) in stacked.items():
+            if not layers_of(module):  # one by one, so that frozen experts keep nothing but FP8
+                parallelize(module, self._group, **options, **(masters if settings.trains(name) else {}))
+            if settings.trains(name) and (experts := module.parallel.local_experts):
+                trained[name] = getattr(module.parallel, part), experts
+        model.to(self._device)
+        return trained
+
+    def _skip_padding(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x, ids, *others = inputs
+        return x, ids.masked_fill(self._padding.view(-1, 1), -1), *others
+
+    def _backward(self, sequences: list[Sequence], count: int) -> Tensor:
+        """Adds these sequences' part of the mean loss over `count` tokens to the gradients, and returns it."""
+        inputs, targets, self._padding = _padded(sequences, self._device)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
+            logits = self._model(input_ids=inputs, use_cache=False).logits
+        total = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
+        del logits
+        (total / count).backward()
+        return total.detach().double() / count
+
+    def step(self, batch: list[Sequence]) -> dict[str, Any]:
+        """One optimiser step on the whole batch, of which this rank takes every Nth sequence. Returns its log entry."""
+        settings, step = self._settings, self._done + 1
+        mine, size = batch[self._rank :: self._ranks], settings.micro_batch_size
+        count = sum(int(learned.sum()) for _, learned in batch)
+        torch.manual_seed(int(np.random.RandomState([settings.seed, step, self._rank]).randint(2**32)))  # for dropout
+        with _repeatable():
+            # A rank that has run out of sequences goes on, since the others need its experts.
+            parts = [self._backward(mine[start : start + size], count) for start in range(0, self._share, size)]
+            loss = torch.stack(parts).sum()
+            if self._group is not None:  # an expert's gradient is the sum over all ranks already
+                dense = [weight.grad for weight, experts in self._trained.values() if experts is None]
+                for tensor in (loss, *(gradient for gradient in dense if gradient is not None)):
+                    dist.all_reduce(tensor, group=self._group)
+            norm = float(moe_runtime.clip_grad_norm_(self._model, _MAX_GRADIENT_NORM))
+        for layer in self._layers:
+            layer.check()
+        if not math.isfinite(float(loss) + norm):
+            raise RuntimeError(
+                f"step {step} has a loss of {float(loss):.4g} and a gradient norm of {norm:.4g}, so it was not taken; "
+                "a new run with a lower --learning-rate may do better"
+            )
+        self._optimizer.param_groups[0]["lr"] = rate = settings.learning_rate_at(step)
+        self._optimizer.step()
+        self._model.zero_grad()
+        self._advance_to(step)
+        return {"step": step, "loss": float(loss), "gradient_norm": norm, "learning_rate": rate, "tokens": count}
+
+    def _advance_to(self, step: int) -> None:
+        self._done = step
+        for layer in self._layers:
+            if layer.trainable:
+                layer.refresh_weights()
+
+    def _state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for name, (weight, experts) in self._trained.items():
+            state |= tensors.entries("weights", name, weight, experts)
+            for kind in _MOMENTS:
+                state |= tensors.entries(kind, name, self._optimizer.state[weight][kind], experts)
+        return state
+
+    def save(self, folder: Path) -> None:
+        tensors.save(self._state(), folder, self._group)
+
+    def load(self, folder: Path, step: int) -> None:
+        """Goes on from the checkpoint that any number of ranks saved after `step`."""
+        tensors.load(self._state(), folder)
+        for state in self._optimizer.state.values():
+            state["step"].fill_(step)
+        self._advance_to(step)
