@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
 from moe_runtime.experts import Experts
-from moe_runtime.masters import local
+from moe_runtime.masters import is_dtensor, local
 from moe_runtime.models import layers_of
 
 Groups = tuple[ProcessGroup, ...]
@@ -19,7 +18,7 @@ Groups = tuple[ProcessGroup, ...]
 def _groups_that_split(parameter: Tensor, expert_group: ProcessGroup | None) -> Groups:
     """The groups over which a sum counts each of the parameter's elements once."""
     groups = []
-    if isinstance(parameter, DTensor):
+    if is_dtensor(parameter):
         mesh = parameter.device_mesh
         groups = [mesh.get_group(axis) for axis, place in enumerate(parameter.placements) if not place.is_replicate()]
     # A layer on a mesh has its group among the parameter's axes already.
@@ -37,7 +36,7 @@ def local_gradient(parameter: Tensor, layer: Experts | None) -> Tensor | None:
             raise ValueError("a layer that FSDP2 shards has buffers from accumulate_into; it must use .grad")
         return buffer
     gradient = parameter.grad
-    if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
+    if is_dtensor(parameter) and is_dtensor(gradient):
         if gradient.placements != parameter.placements:  # a partial sum's norm says nothing of the whole's
             parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
         return gradient.to_local()
@@ -90,7 +89,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         return torch.zeros(())
 
     first = next(model.parameters())  # FSDP2 may keep shards on the CPU, where its groups cannot reach them
-    device = torch.device(first.device_mesh.device_type) if isinstance(first, DTensor) else first.device
+    device = torch.device(first.device_mesh.device_type) if is_dtensor(first) else first.device
     squares = [_sum_of_squares(gradients, device) for gradients in parts.values()]
     for groups, square in zip(parts, squares, strict=True):
         for group in groups:

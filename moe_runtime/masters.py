@@ -1,6 +1,6 @@
 """A trainable layer's master weights: their shards, their FP8 copies and their gradient buffers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,20 @@ from moe_runtime.autograd.operands import Weights
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.placement import chunk_of
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 NAMES = "gate_up", "down"
+
+
+def is_dtensor(tensor: Any) -> "TypeGuard[DTensor]":
+    """Without importing that class, which takes a second."""
+    return hasattr(tensor, "placements")
 
 
 def local(parameter: Any) -> Tensor:
     """This rank's part of a DTensor, or any other tensor itself."""
-    return parameter.to_local() if hasattr(parameter, "placements") else parameter
+    return parameter.to_local() if is_dtensor(parameter) else parameter
 
 
 def as_floats(operand: Operand) -> Tensor:
