@@ -21,6 +21,10 @@ def all_same(got, want):
     return all(same_bits(a, b) for a, b in zip(got, want, strict=True))
 
 
+def backend(device):
+    return "inductor" if device.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
+
+
 def leaves(*tensors):
     return [tensor.detach().requires_grad_() for tensor in tensors]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradients import all_same, close, leaves
+from gradients import all_same, backend, close, leaves
 from helpers import CUDA, capture, float_weights, mlp_oracle, numbers, same_bits, strided
 from moe_kernels import quantize, quantize_weights
 from moe_runtime import Workspace, expert_mlp
@@ -69,7 +69,7 @@ def test_separate_halves_and_fp8_operands(device):
 @pytest.mark.parametrize("masked", [False, True])
 def test_it_compiles_whole(device, masked):
     operands, counts, from_above, _ = problem(device, masked)
-    compiled = torch.compile(expert_mlp, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(expert_mlp, fullgraph=True, backend=backend(device))
     assert all_same(ours(operands, counts, from_above, compiled), ours(operands, counts, from_above))
 
 

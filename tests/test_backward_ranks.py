@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from gradients import all_same, close, gradients, leaves, oracle_gradients
+from gradients import all_same, backend, close, gradients, leaves, oracle_gradients
 from helpers import float_weights, same_bits, tokens
 from moe_runtime import Experts, PeerError
 from ranks import run_ranks
@@ -76,13 +75,19 @@ def _on_two_ranks(group, device):
     # An FP8 layer gives the same, from its inputs alone.
     assert all_same(gradients(Experts.from_weights(*masters, group, **OPTIONS), *batch)[1:], want[1:3])
 
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=backend(device))
     assert all_same(gradients(layer, *batch, call=compiled), want)
+
+    if device.type == "cuda":
+        out = layer(*batch[:3])
+        torch.cuda.set_sync_debug_mode("error")
+        got = torch.autograd.grad(out, list(layer.parameters()), batch[3])
+        torch.cuda.set_sync_debug_mode("default")
+        assert all_same(got, want[3:])
 
     # One rank's bad input raises on both, and the next call is right.
     with pytest.raises(PeerError if group.rank() else ValueError):
         layer(*leaves(batch[0][:, : H if group.rank() else 8]), *batch[1:3])
-    dist.barrier(group)
     assert all_same(gradients(layer, *batch), want)
 
 

@@ -64,11 +64,11 @@ def two_by_two(device):
     return init_device_mesh(device.type, (2, 2), mesh_dim_names=("data", "expert"))
 
 
-def _fsdp(group, device):
+def _fsdp(group, device, cached):
     mesh, everyone = two_by_two(device), init_device_mesh(device.type, (4,))
     with torch.device("meta"):
         model = tiny_model("qwen3_moe")
-    parallelize(model, mesh["expert"], gradient_scale=1 / 2, **OPTIONS)
+    parallelize(model, mesh["expert"], gradient_scale=1 / 2, cache_weights=cached, **OPTIONS)
     for layer in layers_of(model):
         fully_shard(layer, mesh=mesh["data"], shard_placement_fn=lambda _: Shard(1))
     for module in *model.model.layers, model:
@@ -94,13 +94,16 @@ def _fsdp(group, device):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        for layer in layers_of(model):
+            layer.refresh_weights()
     if group.rank() == 0:
         print("losses on four ranks and on one:", losses, flush=True)
     assert all(abs(got / want - 1) < 5e-3 for got, want in losses) and losses[-1][0] < 0.8 * losses[0][0], losses
 
 
-def test_expert_ranks_with_fsdp_shards_train_as_one_rank(device):
-    run_ranks(_fsdp, 4, device)
+@pytest.mark.parametrize("cached", [False, True])
+def test_expert_ranks_with_fsdp_shards_train_as_one_rank(device, cached):
+    run_ranks(_fsdp, 4, device, cached)
 
 
 def _replicas(group, device, on_mesh):

@@ -1,12 +1,13 @@
 """Master weights and their FP8 copies, and how a trainable layer works with the rest of torch."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from gradients import all_same, close, gradients, leaves, problem
+from gradients import all_same, backend, close, gradients, leaves, problem
 from helpers import CUDA, float_weights, fp8_weights, numbers, same_bits
 from moe_runtime import Experts, select_experts
 
@@ -57,10 +58,6 @@ class Block(torch.nn.Module):
         return x + self.experts(x, *select_experts(self.router(x), 3, renormalize=True))
 
 
-def backend(device):
-    return "inductor" if device.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
-
-
 def of_block(block, x, call=None):
     (x,) = leaves(x)
     return torch.autograd.grad((call or block)(x).square().sum(), [x, *block.parameters()])
@@ -77,6 +74,15 @@ def test_a_block_with_its_router_compiles_whole_and_once(device):
         assert close([compiled(block, x)], [block(x)], 2e-3)
 
 
+@pytest.mark.gpu
+def test_the_compilers_own_graphs_follow_new_routing():
+    torch._dynamo.reset()
+    block = Block(CUDA)
+    compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    for x in torch.randn(6, 200, 256, device=CUDA):
+        assert close(of_block(block, x, compiled), of_block(block, x), 2e-3)
+
+
 @pytest.mark.parametrize("wants_x", [False, True])
 def test_a_compiled_layer_adds_to_its_buffers(device, wants_x):
     layer, (x, ids, weights, from_above) = problem(device, dtype=torch.float32)
@@ -89,7 +95,10 @@ def test_a_compiled_layer_adds_to_its_buffers(device, wants_x):
 
 def test_checkpointing_and_autocast_change_no_bit(device):
     block, x = Block(device), torch.randn(100, 256, device=device)
-    assert all_same(of_block(block, x, lambda x: checkpoint(block, x, use_reentrant=False)), of_block(block, x))
+    selective = partial(create_selective_checkpoint_contexts, [torch.ops.moe_runtime.trained_experts.default])
+    for options in ({}, {"context_fn": selective}):
+        again = partial(checkpoint, block, use_reentrant=False, **options)
+        assert all_same(of_block(block, x, again), of_block(block, x))
     layer, batch = problem(device, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
         got = gradients(layer, *batch)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradients import GRADIENT_ERROR
+from gradients import GRADIENT_ERROR, backend, close
 from helpers import error
 from moe_runtime import parallelize
 from moe_runtime.models import experts_modules, layers_of
@@ -63,6 +63,13 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     got = gradients(model)
     assert got.keys() == want.keys() and all(torch.equal(got[name], want[name]) for name in want)
+
+
+def test_a_whole_model_compiles_without_a_break(device):
+    model = parallelize(tiny_model("qwen3_moe", num_hidden_layers=1).to(device), trainable=True)
+    want = gradients(model)
+    model.compile(fullgraph=True, backend=backend(device))
+    assert close(gradients(model).values(), want.values(), 0.03)  # other rounding tips FP8 values
 
 
 def test_frozen_weights_stay_frozen_and_pass_gradients_on():
