@@ -60,7 +60,7 @@ class Block(torch.nn.Module):
 
 def of_block(block, x, call=None):
     (x,) = leaves(x)
-    return torch.autograd.grad((call or block)(x).square().sum(), [x, *block.parameters()])
+    return torch.autograd.grad((block if call is None else call)(x).square().sum(), [x, *block.parameters()])
 
 
 def test_a_block_with_its_router_compiles_whole_and_once(device):
