@@ -33,20 +33,26 @@ def chunk_of(size: int, chunks: int, index: int) -> range:
     return range(size)[index * step : (index + 1) * step]
 
 
-def resolve_placement(placement: Any, experts: int, ranks: int) -> Placement:
+def resolve_placement(
+    placement: Any, experts: int, ranks: int, name: str = "placement", replicas: bool = False
+) -> Placement:
     """A checked placement from None, a list of expert ids for each rank, or an object with `experts_by_rank`."""
     if placement is None:
         return even_placement(experts, ranks)
     lists = getattr(placement, "experts_by_rank", placement)
     if not isinstance(lists, list | tuple) or not all(isinstance(ids, list | tuple | range) for ids in lists):
-        raise TypeError(f"placement is {placement!r}; it must hold a list of expert ids for each rank")
+        raise TypeError(f"{name} is {placement!r}; it must hold a list of expert ids for each rank")
     if len(lists) != ranks:
-        raise ValueError(f"placement lists {len(lists)} ranks; it must list the group's {ranks}")
+        raise ValueError(f"{name} lists {len(lists)} ranks; it must list the group's {ranks}")
+    for rank, ids in enumerate(lists):
+        for expert in ids:
+            if not isinstance(expert, int) or not 0 <= expert < experts:
+                raise ValueError(f"{name} names expert {expert!r}; ids must be integers from 0 to {experts - 1}")
+        if len(set(ids)) < len(ids):
+            raise ValueError(f"{name} gives rank {rank} the experts {ids}; a rank may hold each only once")
     times = Counter(expert for ids in lists for expert in ids)
-    for expert in times:
-        if not isinstance(expert, int) or not 0 <= expert < experts:
-            raise ValueError(f"placement names expert {expert!r}; ids must be integers from 0 to {experts - 1}")
     for expert in range(experts):
-        if times[expert] != 1:
-            raise ValueError(f"placement names expert {expert} {times[expert]} times; it must name each expert once")
+        if not times[expert] or (times[expert] > 1 and not replicas):
+            allowed = "at least once" if replicas else "once"
+            raise ValueError(f"{name} names expert {expert} {times[expert]} times; it must name each expert {allowed}")
     return Placement([list(ids) for ids in lists])
