@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moe_runtime.version import __version__
 
 __all__ = [
+    "Dispatcher",
     "Experts",
     "PeerError",
     "Workspace",
@@ -20,6 +21,7 @@ __all__ = [
 
 # Each name loads on first use, so that the command handles Ctrl-C before it spends seconds importing torch.
 _HOMES = {
+    "Dispatcher": "moe_dispatch",
     "Experts": "moe_runtime.experts",
     "PeerError": "moe_dispatch",
     "Workspace": "moe_scheduling",
@@ -32,7 +34,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from moe_dispatch import PeerError
+    from moe_dispatch import Dispatcher, PeerError
     from moe_kernels import select_experts
     from moe_runtime.ddp import data_parallel
     from moe_runtime.experts import Experts

@@ -34,8 +34,8 @@ def finish(stage: str, calls: list[Any], report: Report | None = None) -> list[A
 
 
 @contextlib.contextmanager
-def started_ranks(kind: type, ranks: int, folder: str, report: Report) -> Iterator[list[Any]]:
-    """Yields actors of a `BaseRank` class that have joined one group and read the model in `folder`."""
+def started_ranks(kind: type, ranks: int, folder: str | None, report: Report) -> Iterator[list[Any]]:
+    """Yields actors of a `BaseRank` class that have joined one group and read the model in `folder`, if any."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     report("Starting the ranks", 0, ranks)
     with embedded_ray() as scratch:
@@ -44,5 +44,6 @@ def started_ranks(kind: type, ranks: int, folder: str, report: Report) -> Iterat
         actors = [ray.remote(num_cpus=0)(kind).remote() for _ in range(ranks)]
         calls = [actor.connect.remote(i, ranks, str(scratch / "rendezvous"), gpus) for i, actor in enumerate(actors)]
         finish("Starting the ranks", calls, report)
-        finish("Reading the weights", [actor.read.remote(folder) for actor in actors], report)
+        if folder is not None:
+            finish("Reading the weights", [actor.read.remote(folder) for actor in actors], report)
         yield actors

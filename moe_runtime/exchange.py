@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_dispatch.interface import Batch, Dispatcher, bad_id_error
+from moe_dispatch.courier import Batch, Courier, Dispatched, Steps, complete
+from moe_dispatch.fault import bad_id_error
 from moe_kernels import recording
 from moe_kernels.checks import check_tensor
 from moe_kernels.formats import FLOATS, INTEGERS, GateUp, Quantized
@@ -19,8 +21,8 @@ from moe_scheduling.arena import Arena
 from moe_scheduling.workspace import Workspace
 
 
-def check_batch(batch: Batch, dispatcher: Dispatcher, weights: ExpertWeights | Masters, has_peers: bool) -> None:
-    config, device, x, ids = dispatcher.config, dispatcher.device, batch.x, batch.ids
+def check_batch(batch: Batch, courier: Courier, weights: ExpertWeights | Masters) -> None:
+    config, device, x, ids = courier.config, courier.device, batch.x, batch.ids
     if missing := weights.missing.difference(weights.shared):
         raise ValueError(f"experts {sorted(missing)} have no weights; load them with load_weights or load_expert")
     if weights.missing:
@@ -36,19 +38,10 @@ def check_batch(batch: Batch, dispatcher: Dispatcher, weights: ExpertWeights | M
         raise ValueError(f"expert_ids has {ids.shape[1]} slots a token; top_k allows {config.top_k}")
     if not x.is_cuda and len(wrong := ids[(ids < -1) | (ids >= config.num_experts)]):
         raise bad_id_error(int(wrong[0]), config.num_experts)
-    if not has_peers:
-        return
-    if batch.masked and len(x) > config.max_decode_tokens:
-        raise ValueError(f"x has {len(x)} tokens; max_decode_tokens allows a masked call {config.max_decode_tokens}")
-    if not batch.masked and x.is_cuda and torch.cuda.is_current_stream_capturing():
-        if batch.keeps:
-            raise RuntimeError(
-                "gradients are on in a CUDA graph's capture; a trainable layer with a group waits for the host"
-            )
-        raise RuntimeError("layout is 'contiguous' in a CUDA graph's capture; with a group it must be 'masked'")
+    courier.check_size(batch)
 
 
-def key_of(inputs: tuple[Any, ...], dispatcher: Dispatcher, weights: ExpertWeights) -> Hashable:
+def key_of(inputs: tuple[Any, ...], courier: Courier, weights: ExpertWeights) -> Hashable:
     """All that one rank's checks and launches depend on, but for the inputs' addresses. None off a GPU."""
     try:
         if not inputs[0].is_cuda:
@@ -56,7 +49,7 @@ def key_of(inputs: tuple[Any, ...], dispatcher: Dispatcher, weights: ExpertWeigh
         forms = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in inputs]
     except (AttributeError, RuntimeError):
         return None
-    return dispatcher.identity, len(weights.missing), weights.places(), *forms
+    return courier.identity, len(weights.missing), weights.places(), *forms
 
 
 def replay(key: Hashable, inputs: tuple[Tensor, ...], device: torch.device, workspace: Workspace) -> Tensor | None:
@@ -69,33 +62,34 @@ def replay(key: Hashable, inputs: tuple[Tensor, ...], device: torch.device, work
 
 
 @torch.no_grad()
-def run(whole: Batch, dispatcher: Dispatcher, weights: Weights, workspace: Workspace, key: Hashable = None) -> Tensor:
+def run(whole: Batch, courier: Courier, weights: Weights, workspace: Workspace, key: Hashable = None) -> Steps[Tensor]:
     """Runs a checked batch in chunks. With a `key`, a call of one chunk is remembered."""
     out = whole.x.new_empty(whole.x.shape)
-    limit, operands = dispatcher.token_limit(whole.masked), weights.for_forward()
+    limit, operands = courier.token_limit(whole.masked), weights.for_forward()
     for start in itertools.count(0, limit):
         batch, target = whole, out
         if start or len(out) > limit:
             x, ids, routed, target = (t[start : start + limit] for t in (whole.x, whole.ids, whole.weights, out))
             shared = None if whole.shared_weights is None else whole.shared_weights[start : start + limit]
             batch = replace(whole, x=x, ids=ids, weights=routed, shared_weights=shared, more=start + limit < len(out))
-        with workspace._lease(dispatcher.device) as arena, recording.record() as recorded:
-            more = _run_chunk(batch, target, dispatcher, operands, arena)
-            if key is not None and batch is whole:
+        with workspace._lease(courier.device) as arena:
+            steps = courier.exchange(batch, arena, partial(_run_experts, courier, operands, arena), target)
+            if key is None or batch is not whole:
+                dispatched = yield from steps
+            else:
+                with recording.record() as recorded:
+                    dispatched = complete(steps)
                 tensors = batch.x, batch.ids, batch.weights, batch.shared_weights, out
                 arena.remember(key, recorded, [tensor.data_ptr() for tensor in tensors if tensor is not None])
-        if not more:
+        if not dispatched.more:
             break
     return out
 
 
-def _run_chunk(
-    batch: Batch, out: Tensor, dispatcher: Dispatcher, weights: tuple[GateUp, Quantized], arena: Arena
-) -> bool:
-    """Returns whether any rank has more."""
-    config, got = dispatcher.config, dispatcher.dispatch(batch, arena)
-    activations = arena.quantized((got.rows, config.intermediate))
-    y = arena.rows((got.rows, config.hidden), torch.bfloat16)
-    dispatcher.kernels.run_experts(got.layout, weights, activations, y, config.batch_invariant)
-    dispatcher.combine(y, got, out, arena)
-    return got.more
+def _run_experts(courier: Courier, weights: tuple[GateUp, Quantized], arena: Arena, got: Dispatched) -> Tensor:
+    config, shape = courier.config, got.shape
+    y = arena.rows((*shape, config.hidden), torch.bfloat16)
+    own = y[: len(got.layout.counts)] if len(shape) == 2 else y
+    activations = arena.quantized((*own.shape[:-1], config.intermediate))
+    courier.kernels.run_experts(got.layout, weights, activations, own, config.batch_invariant)
+    return y

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,23 +9,20 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_dispatch.interface import Batch, Dispatcher
-from moe_dispatch.link import PeerError
-from moe_kernels.backend import training_kernels_for
+from moe_dispatch.choice import Wanted
+from moe_dispatch.courier import complete
 from moe_kernels.checks import check_size, values_of
 from moe_kernels.formats import Operand
-from moe_runtime import exchange
-from moe_runtime.autograd import exchange as training_exchange
+from moe_runtime import rebalancing
 from moe_runtime.autograd.layer_operators import call_layer, new_handle
-from moe_runtime.autograd.rows import Target
+from moe_runtime.calls import ExpertCalls
 from moe_runtime.masters import Masters, as_floats, check_training_options
+from moe_runtime.pending import PendingCall
 from moe_runtime.shared_expert import check_shared
-from moe_runtime.storage import ExpertStorage
 from moe_runtime.torch_guards import is_tracked
 from moe_runtime.transport import Transport, rank_and_size
 from moe_runtime.weights import ExpertWeights, check_weights
-from moe_scheduling.config import LayerConfig, is_masked
-from moe_scheduling.kept import Kept
+from moe_scheduling.config import LayerConfig
 from moe_scheduling.workspace import Workspace, check_workspace
 
 
@@ -35,7 +31,7 @@ def _making_current(device: torch.device) -> contextlib.AbstractContextManager[A
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-class Experts(ExpertStorage):
+class Experts(ExpertCalls):
     """The experts of one MoE layer, spread over the ranks of a group.
 
     With a group, every rank builds its layers, warms them up and calls them in the same order and layout.
@@ -46,10 +42,13 @@ class Experts(ExpertStorage):
         top_k: The most slots that a token has.
         max_tokens: The most tokens that one rank sends at once. A larger call runs in chunks.
         max_decode_tokens: The most tokens that one rank of a group brings to a masked call.
-        layout: "contiguous" exchanges exact sizes, for which the host waits. "masked" exchanges fixed sizes and
-            captures in a CUDA graph. "auto" is "contiguous". One rank never waits, in either.
-        dispatcher: "local", "collective", or "auto" for whichever the group needs.
-        placement: A list of expert ids for each rank. By default each rank has an even, consecutive share.
+        max_rows: Over "peer", the most rows that one rank's experts get in a contiguous call, which then never waits.
+        layout: "contiguous" takes the memory that a call needs, for which the host waits. "masked" takes a fixed
+            size and captures in a CUDA graph. "auto" is "contiguous". One rank never waits, in either.
+        dispatcher: "local", "collective", "peer", "deepep", "deepep-low-latency", "deepep-elastic", a subclass of
+            `Dispatcher`, or "auto" to pick by where the ranks are.
+        placement: A list of expert ids for each rank. By default each rank has an even, consecutive share. For
+            serving, an expert may be on several ranks, which take turns with its tokens.
         workspace: Scratch memory, best shared by all of a model's layers.
         batch_invariant: Give a token the same bits for any batch, rank count and placement, on the CPU too.
         shared_intermediate: The width of a shared expert, which every token visits on its own rank; 0 is none.
@@ -61,8 +60,6 @@ class Experts(ExpertStorage):
         gradient_scale: Multiplies their gradients, which are otherwise those of the sum of the ranks' losses.
     """
 
-    _gradient_scale = 1.0
-
     def __init__(
         self,
         num_experts: int,
@@ -73,8 +70,9 @@ class Experts(ExpertStorage):
         top_k: int = 8,
         max_tokens: int = 8192,
         max_decode_tokens: int = 128,
+        max_rows: int | None = None,
         layout: str = "auto",
-        dispatcher: str = "auto",
+        dispatcher: Wanted = "auto",
         placement: Any = None,
         workspace: Workspace | None = None,
         batch_invariant: bool = False,
@@ -89,15 +87,15 @@ class Experts(ExpertStorage):
         super().__init__()
         limits = top_k, max_tokens, max_decode_tokens
         self._config = LayerConfig(
-            num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate
+            num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate, max_rows
         )
         check_training_options(self._config, trainable, cache_weights, dtype)
         self.trainable, self.gradient_scale, self._handle = trainable, gradient_scale, new_handle(self)
-        self._transport = Transport(self._config, group, dispatcher, placement, timeout)
+        self._transport = Transport(self._config, group, dispatcher, placement, timeout, trainable)
         self.layout = layout
         self.workspace = Workspace() if workspace is None else check_workspace(workspace)
         device = torch.empty(0, device=device).device
-        self._transport.join(layout, trainable, device)
+        self._transport.join(layout, device)
         self.workspace.reserve(self.workspace_bytes)
         if trainable:
             self._masters = Masters(self._config, self.local_experts, group, cache_weights)
@@ -155,8 +153,8 @@ class Experts(ExpertStorage):
         """A layer on this rank's shards, in the order of `local_experts`. (values, scales) pairs are not copied,
         and nor are float tensors that become master weights.
 
-        `num_experts` is needed where the ranks' shards differ in size. With `shared_intermediate` the shards end
-        with the shared expert, cut into experts of the others' size.
+        `num_experts` is needed where the ranks' shards differ in size or hold replicas. With `shared_intermediate`
+        the shards end with the shared expert, cut into experts of the others' size.
         """
         gate_up, down = check_weights(gate_up, down, ["local experts"])
         device = values_of(gate_up).device
@@ -181,6 +179,16 @@ class Experts(ExpertStorage):
     @property
     def group(self) -> ProcessGroup | None:
         return self._transport.group
+
+    @property
+    def dispatcher(self) -> str:
+        """The transport's name. "auto" picks one in the first call."""
+        return self._transport.name
+
+    @property
+    def placement(self) -> list[list[int]]:
+        """The ids of each rank's experts."""
+        return [list(experts) for experts in self._transport.placement.experts_by_rank]
 
     @property
     def gradient_scale(self) -> float:
@@ -210,14 +218,14 @@ class Experts(ExpertStorage):
 
     def warmup(self) -> None:
         """Compiles the kernels, allocates the workspace and connects to the peers now, not in the first call."""
-        self._exchange(self._no_tokens(masked=True), self._local_masters())
+        complete(self._exchange(self._no_tokens(masked=True), self._local_masters()))
 
     def check(self) -> None:
         """Waits for the device, and raises what it has recorded: a bad id, or a peer's refusal or silence."""
-        if dispatcher := self._transport.dispatcher:
-            if dispatcher.device.type == "cuda":
-                torch.cuda.synchronize(dispatcher.device)
-            if error := dispatcher.take_error():
+        if courier := self._transport.courier:
+            if courier.device.type == "cuda":
+                torch.cuda.synchronize(courier.device)
+            if error := courier.take_error():
                 raise error
 
     def forward(
@@ -246,66 +254,33 @@ class Experts(ExpertStorage):
             return call_layer(self, inputs, layout)
         return self._run(inputs, layout)[0]
 
-    def _run(
-        self, inputs: tuple[Any, ...], layout: str | None, masters: tuple[Tensor, ...] = (), keeps: bool = False
-    ) -> tuple[Tensor, Kept | None]:
-        masked = is_masked(self.layout if layout is None else layout) and not keeps
-        has_peers, key = self._transport.has_peers, None
+    def start(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        router_weights: Tensor,
+        layout: str | None = None,
+        *,
+        shared_weights: Tensor | None = None,
+    ) -> PendingCall:
+        """Sends the tokens on their way, and returns the rest of the call. Other work can run until its `finish()`.
+
+        The inputs have to stay as they are until then. Module hooks do not run.
+        """
+        return PendingCall(self, (x, expert_ids, router_weights, shared_weights), layout)
+
+    def expert_load(self, reset: bool = False) -> Tensor:
+        """Each expert's rows on all ranks since the last reset or rebalance: int64 [E], on the CPU.
+
+        All ranks call it together.
+        """
+        return rebalancing.expert_load(self._transport, self._courier(), reset)
+
+    def rebalance(self, placement: Any = None) -> None:
+        """Moves experts between the ranks, in place: captured graphs stay valid. All ranks call it, between calls.
+
+        Each rank keeps its number of slots. By default the placement is planned for `expert_load()`.
+        """
         if self.trainable:
-            dispatcher = self._dispatcher()
-        else:
-            weights: Any = self._modules["_weights"]  # as an attribute it would take a microsecond
-            dispatcher, given = self._dispatcher(weights.device), inputs[:3] if inputs[3] is None else inputs
-            # A recorded error takes the full path, which raises it.
-            key = None if has_peers or dispatcher.has_fault() else exchange.key_of(given, dispatcher, weights)
-            if (out := exchange.replay(key, given, dispatcher.device, self.workspace)) is not None:
-                return out, None
-
-        batch = Batch(inputs[0], inputs[1], inputs[2], masked, shared_weights=inputs[3], keeps=keeps)
-        try:
-            exchange.check_batch(batch, dispatcher, self._store, has_peers)
-        except (TypeError, ValueError):
-            if has_peers:  # they are waiting for this rank
-                with contextlib.suppress(PeerError):
-                    self._exchange(self._no_tokens(masked, refused=True), masters)
-            raise
-        # An error from an earlier call is raised after this one's exchange, for the same reason.
-        recorded = dispatcher.take_error()
-        result = self._exchange(batch, masters, key)
-        if error := recorded or (None if batch.x.is_cuda else dispatcher.take_error()):
-            raise error
-        return result
-
-    def _exchange(self, batch: Batch, masters: tuple[Tensor, ...], key: Hashable = None) -> tuple[Tensor, Kept | None]:
-        dispatcher, weights = self._dispatcher(), self._operands(masters)
-        if not batch.keeps:
-            return exchange.run(batch, dispatcher, weights, self.workspace, key), None
-        out = batch.x.new_empty(batch.x.shape)
-        kept, more = training_exchange.forward(batch, dispatcher, weights, out)
-        if more:  # a peer without gradients runs in chunks
-            self._exchange(self._no_tokens(), masters)
-        return out, kept
-
-    def _repeat(self, inputs: tuple[Any, ...]) -> Kept:
-        """What an earlier call on these inputs would have kept."""
-        training_kernels_for(self._device)
-        batch = Batch(inputs[0], inputs[1], inputs[2], shared_weights=inputs[3], keeps=True)
-        return training_exchange.forward(batch, self._dispatcher(), self._operands(()), None)[0]
-
-    def _run_backward(
-        self, gradient: Tensor, kept: Kept, masters: tuple[Tensor, ...], wants_x: bool, targets: Sequence[Target | None]
-    ) -> tuple[Tensor, Tensor]:
-        parts = self._dispatcher(), self._operands(masters)
-        return training_exchange.backward(gradient, kept, *parts, wants_x, targets, self._gradient_scale)
-
-    def _dispatcher(self, device: torch.device | None = None) -> Dispatcher:
-        device = device or self._device
-        if device.type == "meta":
-            raise ValueError("the layer is on the meta device; load its weights with load_weights or load_expert")
-        if self.trainable:
-            training_kernels_for(device)  # compiles now, never inside an exchange
-        return self._transport.on(device)
-
-    def _no_tokens(self, masked: bool = False, refused: bool = False) -> Batch:
-        x = torch.empty(0, self._config.hidden, dtype=torch.bfloat16, device=self._device)
-        return Batch(x, x.new_empty(0, 1, dtype=torch.int32), x.new_empty(0, 1), masked, refused=refused)
+            raise ValueError("the layer is trainable; only a serving layer, which has no optimiser state, rebalances")
+        rebalancing.rebalance(self._transport, self._courier(), self._weights, placement)

@@ -85,7 +85,7 @@ class Rank(BaseRank):
             layer.check()
         seconds = time.perf_counter() - start
         experts = len(self._layers[0].local_experts)
-        rows = sum(int(layer._dispatcher().load.sum()) for layer in self._layers)
+        rows = sum(int(layer._courier().load.sum()) for layer in self._layers)
         return RankResult(
             tokens, seconds, str(self._device), experts, rows, decoder.replayed_steps, decoder.eager_reason
         )

@@ -83,6 +83,10 @@ class ExpertWeights(nn.Module):
                 target[index] = part
         self.missing.discard(self.experts[index])
 
+    def bytes_of(self, index: int) -> list[Tensor]:
+        """Views of all that the local expert at `index` consists of, as integers."""
+        return [buffer[index].view(_AS_INTEGERS[buffer.dtype]) for buffer in self.buffers()]
+
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows moves between devices, but not casts such as `model.bfloat16()`, which would spoil the format."""

@@ -3,7 +3,7 @@ import torch
 
 from moe_kernels.backend import obstacle
 
-pytest.register_assert_rewrite("kernel_checks")
+pytest.register_assert_rewrite("kernel_checks", "conformance")
 
 
 def pytest_collection_modifyitems(items):

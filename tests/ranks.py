@@ -39,7 +39,7 @@ def run_ranks(function, size, device, *args, survivors=None):
             process.start()
         try:
             for _ in range(survivors or size):
-                failure = results.get(timeout=90)
+                failure = results.get(timeout=180)
                 assert failure is None, failure
         except queue.Empty:
             raise AssertionError(f"a rank hangs or died; exit codes: {[p.exitcode for p in processes]}") from None

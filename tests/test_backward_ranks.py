@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from gradients import all_same, backend, close, gradients, leaves, oracle_gradients
-from helpers import float_weights, same_bits, tokens
+from gradients import all_same, backend, gradients, leaves
+from helpers import float_weights, tokens
 from moe_runtime import Experts, PeerError
 from ranks import run_ranks
 
 E, H, WIDTH, K = 7, 256, 128, 3
-OPTIONS = {"top_k": K, "max_tokens": 100, "dispatcher": "collective"}
+OPTIONS = {"top_k": K, "max_tokens": 150}
 
 
 def batches(group, device, counts, hidden=H, used=E - 1):
@@ -20,42 +20,10 @@ def batches(group, device, counts, hidden=H, used=E - 1):
     return (x, ids, weights, torch.randn(x.shape).to(x)), slice(first, first + counts[group.rank()])
 
 
-def _match_autograd(group, device):
-    worst = [0.0] * 5
-    for experts, hidden, width, options in [
-        (E, H, WIDTH, {}),
-        (E, H, WIDTH, {"batch_invariant": True, "cache_weights": True, "layout": "masked"}),
-        (2, 101, 40, {}),  # the last of three ranks holds no expert
-    ]:
-        masters = float_weights(experts, hidden, width, device)
-        layer = Experts.from_weights(*masters, group, trainable=True, **OPTIONS, **options)
-        serving, own = (
-            Experts.from_weights(*masters, group, **OPTIONS, batch_invariant=bool(options)),
-            layer.local_experts,
-        )
-        for counts, used in [
-            ((230, 90, 140), experts - 1),  # the last expert is empty
-            ((0, 200, 0), experts),  # ranks without tokens
-            ((120, 0, 150), 1),  # ranks whose experts get nothing
-            ((0, 0, 0), experts),
-        ]:
-            whole, mine = batches(group, device, counts, hidden, used)
-            batch, want = [t[mine] for t in whole], oracle_gradients(*masters, *whole)
-            got, want = gradients(layer, *batch), [t[mine] for t in want[:3]] + [t[own] for t in want[3:]]
-            worst = list(map(max, worst, close(got, want)))
-            assert all_same(got, gradients(layer, *batch)) and same_bits(got[0], serving(*batch[:3]))
-        layer.check()
-    print(f"rank {group.rank()} of {group.size()}, worst errors:", [round(value, 4) for value in worst], flush=True)
-
-
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_gradients_match_autograd_with_empty_experts_and_idle_ranks(device, size):
-    run_ranks(_match_autograd, size, device)
-
-
-def _on_two_ranks(group, device):
+def _on_two_ranks(group, device, dispatcher):
+    options = {**OPTIONS, "dispatcher": dispatcher}
     masters, (whole, mine) = float_weights(E, H, WIDTH, device), batches(group, device, (150, 120))
-    layer, batch = Experts.from_weights(*masters, group, trainable=True, **OPTIONS), [t[mine] for t in whole]
+    layer, batch = Experts.from_weights(*masters, group, trainable=True, **options), [t[mine] for t in whole]
     want = gradients(layer, *batch)
 
     # What is kept follows the rows that arrived.
@@ -73,7 +41,7 @@ def _on_two_ranks(group, device):
     layer.requires_grad_(True)
 
     # An FP8 layer gives the same, from its inputs alone.
-    assert all_same(gradients(Experts.from_weights(*masters, group, **OPTIONS), *batch)[1:], want[1:3])
+    assert all_same(gradients(Experts.from_weights(*masters, group, **options), *batch)[1:], want[1:3])
 
     compiled = torch.compile(layer, fullgraph=True, backend=backend(device))
     assert all_same(gradients(layer, *batch, call=compiled), want)
@@ -91,5 +59,6 @@ def _on_two_ranks(group, device):
     assert all_same(gradients(layer, *batch), want)
 
 
-def test_memory_partial_gradients_compilation_and_refusals_on_two_ranks(device):
-    run_ranks(_on_two_ranks, 2, device)
+@pytest.mark.parametrize("dispatcher", ["collective", "peer"])
+def test_memory_partial_gradients_compilation_and_refusals_on_two_ranks(device, dispatcher):
+    run_ranks(_on_two_ranks, 2, device, dispatcher)

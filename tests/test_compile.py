@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from moe_kernels import tiles
+from moe_kernels import mailbox, tiles
 from moe_kernels.backend import compiler_obstacle
 from moe_kernels.jit import cache
 
@@ -18,7 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler, launch
-from moe_kernels.native import dense, gemm, gradients, layout, mlp, mqa, runs, wgrad
+from moe_kernels.native import arrivals, dense, gemm, gradients, layout, mlp, mqa, peer, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,20 @@ def test_every_skinny_tile_has_its_kernel():
         ("runs", {"Params": runs._PARAMS.size}),
         ("mlp", {"Params": mlp._PARAMS.size}),
         ("lay_out", {"Params": layout._PARAMS.size}),
+        (
+            "arrivals",
+            {f"{name}Params": getattr(arrivals, f"_{name.upper()}").size for name in ("Address", "Place", "Sum")},
+        ),
+        (
+            "peer",
+            {
+                "State": 4 * mailbox.STATE_WORDS,
+                **{
+                    f"{name}Params": peer._MAILBOX.size + getattr(peer, f"_{name.upper()}").size
+                    for name in ("Send", "Meet", "List", "Reply")
+                },
+            },
+        ),
         ("swiglu_gradient", {"Params": gradients._SWIGLU.size, "SlotParams": gradients._SLOTS.size}),
         (
             "transpose",

@@ -58,7 +58,7 @@ def make_model(family, device, group=None, **changes):
 
 
 def rows_of(model):
-    return sum(int(layer._dispatcher().load.sum()) for layer in layers_of(model))
+    return sum(int(layer._courier().load.sum()) for layer in layers_of(model))
 
 
 def decode(model, group, *request, eager=False):

@@ -57,7 +57,7 @@ def test_minus_one_contributes_nothing_whatever_its_weight(device):
     ids[:256] = -1
     got = layer(x, ids, weights.masked_fill(ids < 0, torch.nan))
     assert not got[:256].any() and same_bits(got, layer(x, ids, weights))
-    assert int(layer._dispatcher().load.sum()) == 2 * int((ids >= 0).sum())
+    assert int(layer._courier().load.sum()) == 2 * int((ids >= 0).sum())
     assert not layer(x, ids[:, :0], weights[:, :0]).any()
 
 

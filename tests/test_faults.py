@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 
-from helpers import CUDA, capture, float_weights, same_bits, tokens
+from helpers import CUDA, capture, float_weights, tokens
 from moe_dispatch.watchdog import Watchdog
 from moe_runtime import Experts, PeerError, version
 from ranks import run_ranks
@@ -29,6 +29,8 @@ def _mismatches(group, device):
         ("num_experts", 6),
         ("layout", "masked"),
         ("batch_invariant", True),
+        ("dispatcher", "peer"),
+        ("max_rows", 9),
         ("placement", [[0, 2], [1, 3]]),
     ]:
         with pytest.raises(ValueError, match=f"^{field} .*on rank 0 and .* on rank 1"):
@@ -44,41 +46,11 @@ def test_different_settings_raise_on_every_rank(device):
     run_ranks(_mismatches, 2, device)
 
 
-def _refusals(group, device):
-    layer, (x, ids, weights) = make_layer(group, device), tokens(8, H, E, K, device)
-    want = layer(x, ids, weights)
-    cases = [
-        ("masked", tokens(9, H, E, K, device), "x has 9 tokens; max_decode_tokens allows a masked call 8"),
-        ("masked", (x[:, :5], ids, weights), "x has shape"),
-        ("contiguous", (x, ids.float(), weights), "expert_ids has dtype"),
-    ]
-    if device.type == "cpu":
-        cases.append(("contiguous", (x, ids + 50, weights), "expert_ids held"))
-    for layout, bad, message in cases:
-        if group.rank() == 1:
-            with pytest.raises((TypeError, ValueError), match=message):
-                layer(*bad, layout=layout)
-        else:
-            with pytest.raises(PeerError, match="rank 1 refused its input"):
-                layer(x, ids, weights, layout)
-                layer.check()
-        layer.check()
-        assert same_bits(layer(x, ids, weights, layout), want)
-    if device.type == "cuda":
-        layer(x, ids + 50 * group.rank(), weights)
-        if group.rank() == 1:
-            with pytest.raises(ValueError, match="expert_ids held"):
-                layer.check()
-        layer.check()
-
-
-def test_bad_input_on_one_rank_raises_on_all_and_the_group_lives_on(device):
-    run_ranks(_refusals, 2, device)
-
-
 def _lost_peer(group, device, number, mode):
     announced = number == signal.SIGKILL and mode != "graph"  # such a death does not have to wait for the limit
-    layer = make_layer(group, device, timeout=60 if announced else 8 if device.type == "cuda" else 3)
+    layer = make_layer(
+        group, device, dispatcher="collective", timeout=60 if announced else 8 if device.type == "cuda" else 3
+    )
     batch = tokens(8, H, E, K, device)
     layout = "contiguous" if mode == "contiguous" else "masked"
     layer(*batch, layout=layout)

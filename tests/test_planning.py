@@ -9,11 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import float_weights, same_bits, tokens
-from moe_runtime import Experts
 from moe_scheduling import plan_placement
 from moe_scheduling.placement import even_placement
-from ranks import run_ranks
 
 
 def plan(*args, **options):
@@ -148,19 +145,3 @@ def test_a_load_is_a_list_an_array_or_a_tensor():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         plan_placement(**{"load": [1, 2, 3], "ranks": 2} | options)
-
-
-def _planned_layer(group, device):
-    weights, batch = float_weights(6, 128, 128, device), tokens(20, 128, 6, 2, device)
-    options, load = {"top_k": 2, "max_tokens": 20, "batch_invariant": True}, [9, 8, 7, 1, 2, 3]
-    layer = Experts.from_weights(*weights, group, placement=plan_placement(load, 2), **options)
-    assert (
-        list(layer.local_experts) == plan(load, 2)[group.rank()] != even_placement(6, 2).experts_by_rank[group.rank()]
-    )
-    assert same_bits(layer(*batch), Experts.from_weights(*weights, **options)(*batch))
-    with pytest.raises(ValueError, match="2 times; it must name each expert once"):
-        Experts.from_weights(*weights, group, placement=plan_placement(load, 2, spare_slots=2), **options)
-
-
-def test_a_layer_takes_a_plan_without_replicas():
-    run_ranks(_planned_layer, 2, torch.device("cpu"))

@@ -129,7 +129,7 @@ def test_a_replay_is_much_quicker_than_a_checked_call():
 
 
 def remembered_passes(layer):
-    return sum(replay is not None for replay in layer._transport.dispatcher.warm_passes._replays.values())
+    return sum(replay is not None for replay in layer._transport.courier.warm_passes._replays.values())
 
 
 @pytest.mark.parametrize(

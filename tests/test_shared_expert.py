@@ -41,7 +41,7 @@ def test_its_output_is_added(device, intermediate, width, count):
     assert error(layer(*batch), sparse + dense) < FP8_ERROR
     assert error(layer(*batch, shared_weights=strided(gate)), sparse + dense * gate[:, None]) < FP8_ERROR
     assert error(layer(batch[0], batch[1][:, :0], batch[2][:, :0]), dense) < FP8_ERROR
-    assert int(layer._dispatcher().load.sum()) == 2 * int((batch[1] >= 0).sum())
+    assert int(layer._courier().load.sum()) == 2 * int((batch[1] >= 0).sum())
 
 
 @pytest.mark.parametrize("intermediate, width", [(72, 72), (128, 384), (256, 384)])

@@ -2,8 +2,10 @@
 
 import json
 import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,9 +15,19 @@ from moe_dispatch.watchdog import Watchdog
 
 _SETTINGS_BYTES = 1024
 
+Made = TypeVar("Made")
+
 
 class PeerError(RuntimeError):
     """Another rank refused its input, died or did not answer in time."""
+
+
+def refusal(rank: int) -> PeerError:
+    return PeerError(f"rank {rank} refused its input to this layer; the error raised there says why")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Link:
@@ -24,7 +36,7 @@ class Link:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.failure: PeerError | None = None
-        self._group, self._timeout = group, timeout
+        self.group, self._timeout = group, timeout
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._watchdog: Watchdog | None = None
 
@@ -32,34 +44,55 @@ class Link:
         if device.type not in self._backends:
             raise ValueError(f"the experts are on {device}; the group carries only {' and '.join(self._backends)}")
         if self._backends[device.type] == "nccl" and self._watchdog is None:
-            nccl: Any = self._group._get_backend(device)
+            nccl: Any = self.group._get_backend(device)
             self._watchdog = Watchdog(
                 device, self._timeout, weakref.WeakMethod(self._abort), lambda: nccl.get_error().name != "SUCCESS"
             )
 
-    def _fail(self, detail: str = "") -> PeerError:
+    def fail(self, detail: str = "") -> PeerError:
         message = f"a peer of rank {self.rank} is gone, or did not answer within {self._timeout:g} s{detail}"
         self.failure = self.failure or PeerError(message)
         return self.failure
 
     def _abort(self) -> None:
-        self._fail()
-        self._group.abort()  # ends NCCL's kernels, and so any wait for the device
+        self.fail()
+        self.group.abort()  # ends NCCL's kernels, and so any wait for the device
 
-    def all_to_all(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
-        """Sends `sent[r]` rows of `outbox` to rank r. On NCCL the host does not wait."""
+    def start(
+        self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int], overlapped: bool = False
+    ) -> Callable[[], None]:
+        """Begins to send `sent[r]` rows of `outbox` to rank r, and returns a function that waits for the end.
+
+        On NCCL only the stream waits. Without `overlapped` it does so at once, which saves a change of streams.
+        """
         if self.failure:
             raise self.failure
-        try:
-            if self._watchdog and self._backends[inbox.device.type] == "nccl":
-                with self._watchdog.watching():
-                    dist.all_to_all_single(inbox, outbox, received, sent, self._group)
-            else:
-                options = dist.AllToAllOptions()
+        watchdog = self._watchdog if self._backends[inbox.device.type] == "nccl" else None
+        with self._failing():
+            if watchdog and not overlapped:
+                with watchdog.watching():
+                    dist.all_to_all_single(inbox, outbox, received, sent, self.group)
+                return lambda: None
+            options = dist.AllToAllOptions()
+            if not watchdog:
                 options.timeout = timedelta(seconds=self._timeout)
-                self._group.alltoall_base(inbox, outbox, received, sent, options).wait(options.timeout)
+            work = self.group.alltoall_base(inbox, outbox, received, sent, options)
+
+        def wait() -> None:
+            with self._failing(), watchdog.watching() if watchdog else nullcontext():
+                work.wait() if watchdog else work.wait(options.timeout)
+
+        return wait
+
+    def all_to_all(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
+        self.start(inbox, outbox, received, sent)()
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
-            raise self._fail(f": {error}") from error
+            raise self.fail(f": {error}") from error
 
     def exchange_lists(self, rows: Tensor) -> list[list[list[int]]]:
         """Sends row r to rank r, and waits. Returns the rows sent and the rows received."""
@@ -70,16 +103,20 @@ class Link:
             raise self.failure
         return lists
 
-    def agree(self, settings: dict[str, Any], device: torch.device) -> None:
-        """Raises on every rank unless all have the same settings."""
+    def gather(self, value: Any, device: torch.device) -> list[Any]:
+        """Every rank's value, which has to be short as JSON."""
         if "cpu" in self._backends:
             device = torch.device("cpu")
         elif device.type not in self._backends:
             device = torch.device("cuda", torch.cuda.current_device())
         self.check_device(device)
-        text = list(json.dumps(settings).encode().ljust(_SETTINGS_BYTES))
+        text = list(json.dumps(value).encode().ljust(_SETTINGS_BYTES))
         _, texts = self.exchange_lists(torch.tensor([text] * self.size, dtype=torch.uint8, device=device))
-        first, *others = (json.loads(bytes(text)) for text in texts)
+        return [json.loads(bytes(text)) for text in texts]
+
+    def agree(self, settings: dict[str, Any], device: torch.device) -> None:
+        """Raises on every rank unless all have the same settings."""
+        first, *others = self.gather(settings, device)
         for rank, other in enumerate(others, 1):
             for field in {**first, **other}:
                 if first.get(field) != other.get(field):
@@ -96,3 +133,14 @@ _links: weakref.WeakValueDictionary[tuple[int, float], Link] = weakref.WeakValue
 def link_to(group: dist.ProcessGroup, timeout: float) -> Link:
     link = Link(group, timeout)
     return _links.setdefault((id(group), timeout), link)
+
+
+_shared: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def shared_by(group: dist.ProcessGroup, key: Hashable, make: Callable[[], Made]) -> Made:
+    """What the ranks make together, once. It lasts as long as the group, or some would make it again and some not."""
+    made = _shared.setdefault(group, {})
+    if key not in made:
+        made[key] = make()
+    return made[key]

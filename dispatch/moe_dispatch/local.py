@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_dispatch.interface import Batch, Dispatched, Dispatcher, layout_bytes
-from moe_kernels.formats import Quantized, Slots
-from moe_scheduling.arena import Arena, mlp_bytes
+from moe_dispatch.courier import Backward, Batch, Courier, Dispatched, Forward, Steps, experts_bytes
+from moe_kernels.formats import Slots
+from moe_scheduling.arena import Arena
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.kept import Kept
 from moe_scheduling.passes import WarmPasses
@@ -16,43 +16,46 @@ def _token_limit(config: LayerConfig) -> int:
     return max(config.max_tokens, config.max_decode_tokens)
 
 
-class LocalDispatcher(Dispatcher):
+class LocalCourier(Courier):
+    name = "local"
+
     def __init__(self, config: LayerConfig, placement: Placement, device: torch.device) -> None:
         super().__init__(config, config.num_experts, device)
-        indices = placement.local_indices(0)
-        self._reordering = None if indices == sorted(indices) else torch.tensor(indices, device=device).int()
+        (order,) = placement.experts_by_rank
+        self._reordering = None if order == sorted(order) else torch.tensor(order, device=device).argsort().int()
         self.warm_passes = WarmPasses(device)
 
     @staticmethod
     def workspace_bytes(config: LayerConfig) -> int:
         tokens = _token_limit(config)
-        rows = tokens * config.slots
-        return layout_bytes(tokens, rows, config) + mlp_bytes(rows, config.hidden, config.intermediate)
+        return experts_bytes(tokens, tokens * config.slots, config)
 
     def token_limit(self, masked: bool) -> int:
         return _token_limit(self.config)
 
-    def dispatch(self, batch: Batch, arena: Arena) -> Dispatched:
-        ids = batch.ids
+    def exchange(self, batch: Batch, arena: Arena, compute: Forward, out: Tensor | None) -> Steps[Dispatched]:
+        ids, kept = batch.ids, batch.kept
         if self._reordering is not None:
             ids = self.kernels.look_up(ids, self._reordering, self._bad_id.word)
         slots = Slots(ids, batch.weights, self.config.shared, batch.shared_weights)
-        rows = ids.numel() + len(ids) * slots.shared
-        if batch.keeps:
-            return self._lay_out_to_keep(batch.x, slots, batch.kept or self.room_to_keep(batch), arena)
-        dispatched = self._lay_out(batch.x, slots, rows, arena)
-        dispatched.more = batch.more
+        tokens, each = ids.shape[0], ids.shape[1] + slots.shared
+        if kept is None:
+            gathers = tokens < tokens * each and self._gathers(tokens * each)
+            layout = self._new_layout(tokens * each, arena.quantized(batch.x.shape) if gathers else None, arena)
+            positions = arena.dense((tokens, each))
+        else:
+            layout, positions = self._layout_in(kept, arena), kept.positions
+        self.kernels.lay_out(batch.x, slots, layout, positions, self._bad_id.word, self._load)
+        dispatched = Dispatched(layout, (tokens * each,), positions, batch.more, kept)
+        if (y := compute(dispatched)) is not None:
+            self.kernels.combine_rows(y, positions, out)
+        yield from ()  # nothing travels, so there is nothing to pause for
         return dispatched
 
-    def combine(self, y: Tensor, dispatched: Dispatched, out: Tensor, arena: Arena) -> None:
-        self.kernels.combine_rows(y, dispatched.positions, out)
-
-    def dispatch_gradient(self, gradient: Tensor, kept: Kept, arena: Arena) -> Quantized:
+    def carry_back(self, gradient: Tensor, kept: Kept, arena: Arena, compute: Backward, out: Tensor) -> Tensor:
         quantized = arena.quantized(gradient.shape)
         self.kernels.spread_rows(gradient, quantized)
-        return quantized
-
-    def combine_gradients(self, of_rows: Tensor | None, of_slots: Tensor, kept: Kept, out: Tensor) -> Tensor:
+        of_rows, of_slots = compute(quantized)
         if of_rows is not None:
             self.kernels.combine_rows(of_rows, kept.positions, out)
         return of_slots

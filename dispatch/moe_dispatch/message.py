@@ -4,39 +4,41 @@ import torch
 from torch import Tensor
 
 from moe_kernels.formats import FP8, ROW_ALIGNMENT, blocks, round_up
-from moe_scheduling.config import LayerConfig
 
 
-def _offsets(config: LayerConfig) -> tuple[int, int, int]:
-    routing = round_up(config.hidden, ROW_ALIGNMENT)
-    scales = routing + round_up(8 * config.slots, ROW_ALIGNMENT)
-    return routing, scales, round_up(scales + 4 * blocks(config.hidden), ROW_ALIGNMENT)
+def address_type(addresses: int) -> torch.dtype:
+    """With 32-bit addresses, routing would add over 5% to a row of 1024 values."""
+    return torch.int16 if addresses < 1 << 15 else torch.int32
 
 
-def message_bytes(config: LayerConfig) -> int:
-    return _offsets(config)[2]
+def _routing_bytes(slots: int, dtype: torch.dtype) -> int:
+    return round_up((4 + dtype.itemsize) * slots, ROW_ALIGNMENT)
+
+
+def message_bytes(hidden: int, slots: int, dtype: torch.dtype) -> int:
+    return round_up(hidden, ROW_ALIGNMENT) + _routing_bytes(slots, dtype) + round_up(4 * blocks(hidden), ROW_ALIGNMENT)
+
+
+def _routing_fields(routing: Tensor, slots: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    addresses = routing[:, 4 * slots : (4 + dtype.itemsize) * slots].view(dtype)
+    return addresses, routing[:, : 4 * slots].view(torch.float32)
 
 
 class Messages:
     """Views of the fields of a uint8 buffer [messages, message_bytes]."""
 
-    def __init__(self, buffer: Tensor, config: LayerConfig) -> None:
-        routing, scales, _ = _offsets(config)
-        self.buffer = buffer
-        self.rows = (
-            buffer[:, : config.hidden].view(FP8),
-            buffer[:, scales : scales + 4 * blocks(config.hidden)].view(torch.float32),
-        )
-        self.routing = buffer[:, routing:scales]
-        self.ids = self.routing[:, : 4 * config.slots].view(torch.int32)
-        self.weights = self.routing[:, 4 * config.slots : 8 * config.slots].view(torch.float32)
+    def __init__(self, buffer: Tensor, hidden: int, slots: int, dtype: torch.dtype) -> None:
+        start = round_up(hidden, ROW_ALIGNMENT)
+        end = start + _routing_bytes(slots, dtype)
+        self.buffer, self.routing = buffer, buffer[:, start:end]
+        self.rows = buffer[:, :hidden].view(FP8), buffer[:, end : end + 4 * blocks(hidden)].view(torch.float32)
+        self.addresses, self.weights = _routing_fields(self.routing, slots, dtype)
 
 
-def pack_routing(ids: Tensor, weights: Tensor, config: LayerConfig) -> Tensor:
-    """The `routing` field for each token. Slots that the caller did not use get the id -1."""
-    routing, scales, _ = _offsets(config)
-    words = torch.full((len(ids), (scales - routing) // 4), -1, dtype=torch.int32, device=ids.device)
-    slots = ids.shape[1]
-    words[:, :slots] = ids
-    words.view(torch.float32)[:, config.slots : config.slots + slots] = weights
-    return words.view(torch.uint8)
+def pack_routing(addresses: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """The `routing` field for each token."""
+    tokens, slots = addresses.shape
+    routing = addresses.new_empty((tokens, _routing_bytes(slots, dtype)), dtype=torch.uint8)
+    for target, source in zip(_routing_fields(routing, slots, dtype), (addresses, weights), strict=True):
+        target.copy_(source)
+    return routing

@@ -50,12 +50,21 @@ def kernels_for(device: torch.device) -> ModuleType:
     return importlib.import_module("moe_kernels.native")
 
 
+def _with_programs(device: torch.device, programs: str) -> ModuleType:
+    if (kernels := kernels_for(device)) is not reference:
+        from moe_kernels.jit import compiler, launch
+
+        launch.loaded(device.index).load(getattr(compiler, programs))
+    return kernels
+
+
 @functools.cache
 def training_kernels_for(device: torch.device) -> ModuleType:
     """As `kernels_for`. The first call for a GPU also compiles and loads what a backward pass needs."""
-    if (kernels := kernels_for(device)) is not reference:
-        from moe_kernels.jit.compiler import TRAINING_PROGRAMS
-        from moe_kernels.jit.launch import loaded
+    return _with_programs(device, "TRAINING_PROGRAMS")
 
-        loaded(device.index).load(TRAINING_PROGRAMS)
-    return kernels
+
+@functools.cache
+def group_kernels_for(device: torch.device) -> ModuleType:
+    """As `kernels_for`. The first call for a GPU also compiles and loads what an exchange between ranks needs."""
+    return _with_programs(device, "GROUP_PROGRAMS")

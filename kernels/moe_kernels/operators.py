@@ -15,6 +15,11 @@ def _is_watched(arguments: tuple[Any, ...]) -> bool:
     return any(type(item) not in (Tensor, Parameter) and isinstance(item, Tensor) for item in arguments)
 
 
+def only_needed(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What a `backward` returns, given a gradient for each argument."""
+    return tuple(value if needed else None for value, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+
+
 def define(
     name: str,
     schema: str,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.operators import define
+from moe_kernels.operators import define, only_needed
 from moe_runtime.autograd.rows import Target, gradient_dtype
+from moe_runtime.torch_guards import is_tracked
 from moe_scheduling.kept import Kept, KeptSizes
 
 _layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -64,14 +65,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
 
 
-def _only_needed(ctx: Any, *found: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(value if needed else None for value, needed in zip(found, ctx.needs_input_grad, strict=True))
-
-
 def _differentiate_served(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     handle, *inputs = ctx.saved_tensors
     of_x, of_weights, of_shared = _experts_backward(handle, gradient, *inputs)
-    return _only_needed(ctx, None, of_x, None, of_weights, of_shared, None, None, None)
+    return only_needed(ctx, None, of_x, None, of_weights, of_shared, None, None, None)
 
 
 _experts = _define(
@@ -139,7 +136,7 @@ def _differentiate_kept(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Te
     of_x, of_weights, *of_masters = _trained_backward(handle, gradient, block, *saved, ctx.top_k, wanted, ctx.adds)
     of_anchor = of_weights[:1].sum() if ctx.adds and not (needs[1] or needs[3]) else None
     of_masters = [None, None] if ctx.adds else of_masters
-    return _only_needed(ctx, None, of_x, None, of_weights, None, *of_masters, None, None, of_anchor)
+    return only_needed(ctx, None, of_x, None, of_weights, None, *of_masters, None, None, of_anchor)
 
 
 _trained = _define(
@@ -163,10 +160,34 @@ def call_layer(layer: Any, inputs: tuple[Any, ...], layout: Any) -> Tensor:
     """`inputs` are x, the ids, the router weights and the shared expert's weights."""
     masters = layer._local_masters()
     tensors = [t for t in (*inputs, *masters) if isinstance(t, Tensor)]
-    keeps = layer.trainable and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    keeps = layer.trainable and is_tracked(*tensors)
     fits = all(isinstance(t, Tensor) for t in inputs[:3]) and isinstance(inputs[3], Tensor | None)
     if not (fits and isinstance(layout, str | None)) or any(t.is_meta for t in tensors):
         return layer._run(inputs, layout, masters, keeps)[0]  # says what is wrong, to the peers too
     if not keeps:
         return _experts(layer._handle, *inputs, *masters, layout)
     return _trained(layer._handle, *inputs, *masters, layout, layer._transport.peers, layer._masters.anchor)[0]
+
+
+class _Finished(torch.autograd.Function):
+    """Takes an operator's arguments, with the results of its work, which is done already, in place of the layout."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        out, kept = arguments[7]
+        ctx.keeps = kept is not None
+        results: Any = (out, *kept.pack()) if ctx.keeps else out
+        (_save_kept if ctx.keeps else _save_inputs)(ctx, arguments, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return (_differentiate_kept if ctx.keeps else _differentiate_served)(ctx, *gradients)
+
+
+def track(layer: Any, inputs: tuple[Any, ...], masters: tuple[Any, ...], results: tuple[Tensor, Kept | None]) -> Tensor:
+    """The output of a call that ran outside the operators, with the backward pass that they would have given it."""
+    arguments = layer._handle, *inputs, *masters, results
+    if results[1] is None:
+        return _Finished.apply(*arguments)
+    return _Finished.apply(*arguments, layer._transport.peers, layer._masters.anchor)[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.backend import training_kernels_for
 from moe_kernels.formats import Operand, Quantized, blocks, empty_quantized, with_aligned_rows
-from moe_kernels.operators import define
+from moe_kernels.operators import define, only_needed
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.autograd.rows import RowPass, Target, gradient_dtype
 from moe_scheduling.arena import Arena
@@ -116,8 +116,7 @@ def _differentiate(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor |
     of_up = None
     if wanted[2] and weights[4] is not None:
         of_gate, of_up = of_gate.split([weights[2].shape[1]] * 2, 1)
-    found = of_rows, None, None, of_row_weights, of_down, None, of_gate, None, of_up, None
-    return tuple(value if needed else None for value, needed in zip(found, needs, strict=True))
+    return only_needed(ctx, of_rows, None, None, of_row_weights, of_down, None, of_gate, None, of_up, None)
 
 
 _operator = define(

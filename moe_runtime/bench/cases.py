@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials, router_trial
+from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials, packing_trial, router_trial
 from moe_runtime.bench.training_trial import TrainingTrial
 from moe_runtime.bench.trial import Trial
 
@@ -133,6 +133,14 @@ def _dispatched_cases() -> list[Case]:
     ]
 
 
+def _packing_cases(models: dict[str, tuple[int, int]], tokens: int) -> list[Case]:
+    return [
+        Case("packing", f"{model}, {step}", partial(packing_trial.packing, step, *shape, tokens))
+        for model, shape in models.items()
+        for step in packing_trial.STEPS
+    ]
+
+
 def all_cases(hopper: bool) -> list[Case]:
     """The published shapes on Hopper; small ones where the reference has to run them."""
     cases = []
@@ -144,6 +152,7 @@ def all_cases(hopper: bool) -> list[Case]:
     if not hopper:
         return [
             *cases,
+            *_packing_cases({"tiny": (16, 256)}, 32),
             *_model_cases("layer", layer_trial.layer, {"granite-1b": (32, 1024, 512)}, (1, 128)),
             *_model_cases("layer-skewed", layer_trial.skewed, _TINY, (16,)),
             *_model_cases("layer-scaling", layer_trial.alone, _TINY, (80,)),
@@ -152,6 +161,7 @@ def all_cases(hopper: bool) -> list[Case]:
         ]
     return [
         *cases,
+        *_packing_cases({"deepseek-v3": (256, 7168), "qwen3-30b-a3b": (128, 2048)}, 8192),
         *_model_cases("layer", layer_trial.layer, _MODELS, _TOKENS),
         *_model_cases("layer-tokens", layer_trial.layer, _MODELS, (4, 64, 512, 3000)),
         *_model_cases("layer-skewed", layer_trial.skewed, _MODELS, _TOKENS[1:]),

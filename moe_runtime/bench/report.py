@@ -84,3 +84,19 @@ def print_tables(results: Results) -> None:
         for case in cases:
             for name, failure in case["failures"].items():
                 console.print(f"{name} failed on {case['name']}: {failure}")
+
+
+def print_dispatch(results: Results) -> None:
+    console, nodes = Console(width=130, markup=False, highlight=False), results["nodes"]
+    console.print(f"{results['ranks']} ranks on {nodes} node{'s' * (nodes > 1)}, {results['device']}")
+    table = Table("dispatch", "Transport", "Dispatch us", "GB/s", "With combine us", "GB/s", "Run", box=box.MARKDOWN)
+    for case in results["cases"]:
+        pairs = [(case[f"{leg}_us"], case[f"{leg}_bytes"]) for leg in ("dispatch", "round_trip")]
+        cells = [cell for time, size in pairs for cell in (_spell(time), f"{size / time / 1e3:.3g}")]
+        table.add_row(case["name"], case["transport"], *cells, "replayed" if case["replayed"] else "eager")
+    console.print(table)
+    console.print("GB/s counts one row for each token and other rank that it goes to, out of one rank.")
+    if results["ranks_share_a_gpu"]:
+        console.print("Ranks share a GPU and take turns on it, so these times say nothing about a cluster.")
+    for transport, reason in results["skipped"].items():
+        console.print(f"{transport} was left out: {reason}")

@@ -62,7 +62,7 @@ def findings() -> dict[str, str]:
         "moe-runtime": __version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
-        **{module: _package(module) for module in ("transformers", "ray", "deep_gemm")},
+        **{module: _package(module) for module in ("transformers", "ray", "deep_gemm", "deep_ep")},
         "nvrtc": _compiler(),
         "kernel cache": _cache(),
         "ranks run on": ranks,

@@ -19,10 +19,11 @@ class LayerConfig:
     max_decode_tokens: int
     batch_invariant: bool
     shared_intermediate: int = 0
+    max_rows: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if field.type is int:
+            if field.type is int or (field.name == "max_rows" and self.max_rows is not None):
                 check_size(field.name, getattr(self, field.name), least=int(field.default != 0))
 
     @property

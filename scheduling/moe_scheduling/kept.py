@@ -22,18 +22,26 @@ class KeptSizes(NamedTuple):
     def gate_up_shape(self) -> tuple[int, int]:
         return self.rows, 2 * round_up(self.intermediate, BLOCK)
 
-    def nbytes(self, messages: int = 0) -> int:
+    def nbytes(self, own_tokens: int = 0) -> int:
         """The sizes may be symbolic."""
-        tables = sum(map(dense_bytes, (self.rows, self.rows, self.experts, self.tokens * self.slots, messages)))
-        return quantized_bytes(self.tokens, self.hidden) + quantized_bytes(*self.gate_up_shape) + tables
+        tables = self.rows, self.rows, self.experts, self.tokens * self.slots, own_tokens * self.slots
+        rows = quantized_bytes(self.tokens, self.hidden) + quantized_bytes(*self.gate_up_shape)
+        return rows + sum(map(dense_bytes, tables))
 
 
 class Traffic(NamedTuple):
-    """The messages of an exchange. One rank alone has none."""
+    """What the backward pass needs to repeat an exchange. One rank alone has none."""
 
     tokens: int = 0  # this rank's own
-    sent: Sequence[int] = ()  # to each rank
-    received: Sequence[int] = ()
+    memo: Sequence[int] = ()  # the dispatcher's
+
+    @staticmethod
+    def padded(memo: Sequence[int], ranks: int) -> list[int]:
+        """A compiled graph has to know the length beforehand."""
+        length = 2 * ranks + 2 if ranks else 0
+        if len(memo) > length:
+            raise ValueError(f"the dispatcher's memo has {len(memo)} numbers; it may have {length}")
+        return [*memo, *[0] * (length - len(memo))]
 
 
 class Kept:
@@ -45,10 +53,10 @@ class Kept:
     row_weights: Tensor
     counts: Tensor
     positions: Tensor  # each slot's row, or -1
-    messages: Tensor  # where each own token lay among those sent, or -1
+    addresses: Tensor  # where the slots of this rank's own tokens went
 
     def __init__(self, sizes: KeptSizes, traffic: Traffic, device: torch.device, block: Tensor | None = None) -> None:
-        self._arena = Arena(sizes.nbytes(traffic.tokens * len(traffic.sent)), device, block)
+        self._arena = Arena(sizes.nbytes(traffic.tokens), device, block)
         self.sizes, self.traffic, self.block = sizes, traffic, self._arena.block
 
     def __getattr__(self, name: str) -> Any:
@@ -58,21 +66,20 @@ class Kept:
         self.tokens, self.gate_up = arena.quantized((sizes.tokens, sizes.hidden)), arena.quantized(sizes.gate_up_shape)
         self.sources, self.row_weights = arena.dense((sizes.rows,)), arena.dense((sizes.rows,), torch.float32)
         self.counts, self.positions = arena.dense((sizes.experts,)), arena.dense((sizes.tokens, sizes.slots))
-        self.messages = arena.dense((self.traffic.tokens, len(self.traffic.sent)))
+        self.addresses = arena.dense((self.traffic.tokens, sizes.slots))
         return getattr(self, name)
 
     @staticmethod
     def header_length(ranks: int) -> int:
-        return len(KeptSizes._fields) + 1 + 2 * ranks
+        return len(KeptSizes._fields) + 1 + len(Traffic.padded((), ranks))
 
     def pack(self) -> tuple[Tensor, Tensor]:
         """The block, and its sizes on the host. As tensors they pass through saved-tensor hooks and compiled graphs."""
-        tokens, sent, received = self.traffic
-        return self.block, torch.tensor([*self.sizes, tokens, *sent, *received], dtype=torch.int64, device="cpu")
+        tokens, memo = self.traffic
+        return self.block, torch.tensor([*self.sizes, tokens, *memo], dtype=torch.int64, device="cpu")
 
     @classmethod
     def unpack(cls, block: Tensor, header: Tensor) -> Self:
         numbers, start = header.tolist(), cls.header_length(0)
-        middle = (start + len(numbers)) // 2
-        traffic = Traffic(numbers[start - 1], numbers[start:middle], numbers[middle:])
+        traffic = Traffic(numbers[start - 1], numbers[start:])
         return cls(KeptSizes(*numbers[: start - 1]), traffic, block.device, block)

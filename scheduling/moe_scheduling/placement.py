@@ -1,6 +1,6 @@
 """Which rank holds which expert."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,26 @@ from typing import Any
 class Placement:
     experts_by_rank: list[list[int]]  # a rank stores its experts in this order
 
-    def owners(self) -> list[int]:
-        """The rank of each expert."""
-        pairs = ((expert, rank) for rank, experts in enumerate(self.experts_by_rank) for expert in experts)
-        return [rank for _, rank in sorted(pairs)]
+    def copies(self) -> list[list[tuple[int, int]]]:
+        """For each expert, the rank and the index there of each of its copies."""
+        found = defaultdict(list)
+        for rank, experts in enumerate(self.experts_by_rank):
+            for index, expert in enumerate(experts):
+                found[expert].append((rank, index))
+        return [found[expert] for expert in range(len(found))]
 
-    def local_indices(self, rank: int) -> list[int]:
-        """Each expert's index on `rank`, or -1."""
-        index = {expert: i for i, expert in enumerate(self.experts_by_rank[rank])}
-        return [index.get(expert, -1) for expert in range(sum(map(len, self.experts_by_rank)))]
+    def experts_per_rank(self, shared: int) -> int:
+        """The most that a rank has, with a shared expert's pieces after its own."""
+        return max(map(len, self.experts_by_rank)) + shared
+
+    def address_table(self, rank: int, shared: int) -> list[list[int]]:
+        """What `address_slots` takes on `rank`. Its shape depends only on the numbers of experts and ranks."""
+        each, ranks = self.experts_per_rank(shared), len(self.experts_by_rank)
+        pieces = [[(rank, len(self.experts_by_rank[rank]) + piece)] for piece in range(shared)]
+        return [
+            [len(copies), *(owner * each + index for owner, index in copies), *[-1] * (ranks - len(copies))]
+            for copies in self.copies() + pieces
+        ]
 
 
 def even_placement(experts: int, ranks: int) -> Placement:

@@ -3,25 +3,19 @@
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from moe_kernels.checks import check_size
 from moe_scheduling.arena import PROGRESS_BYTES, Arena, quantized_bytes
+from moe_scheduling.streams import StreamOrder
 
 
-@dataclass
 class _Slot:
-    arena: Arena
-    stream: torch.cuda.Stream | None = None  # of the last call
-    raw_stream: int | None = None  # its handle, which is quicker to get
-
-
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.arena = Arena(nbytes, device)
+        self.order = StreamOrder(device, self.arena.block)
 
 
 class Workspace:
@@ -69,10 +63,10 @@ class Workspace:
             slot = idle.pop() if idle else None
         if slot is None or slot.arena.nbytes < self._nbytes:
             slot = None  # frees the old block first, unless a graph has seen it
-            slot = _Slot(Arena(self._nbytes, device))
+            slot = _Slot(self._nbytes, device)
         try:
             if device.type == "cuda":
-                self._follow_last_call(slot, device)
+                self._follow_last_call(slot)
             slot.arena.used = 0
             yield slot.arena
         finally:
@@ -87,30 +81,17 @@ class Workspace:
                 return False
             slot = idle.pop()
         try:
-            replay(self._follow_last_call(slot, device), addresses)
+            replay(self._follow_last_call(slot), addresses)
         finally:
             with self._lock:
                 idle.append(slot)
         return True
 
-    def _follow_last_call(self, slot: _Slot, device: torch.device) -> int:
+    def _follow_last_call(self, slot: _Slot) -> int:
         """Returns the current stream's handle."""
-        capturing, raw_stream = (
-            torch.cuda.is_current_stream_capturing(),
-            torch._C._cuda_getCurrentRawStream(device.index),
-        )
-        if capturing:
+        if torch.cuda.is_current_stream_capturing():
             self._captured.add(slot.arena)
-        if raw_stream == slot.raw_stream:
-            return raw_stream
-        stream = torch.cuda.current_stream(device)
-        if slot.stream is not None:
-            if _is_capturing(slot.stream) == capturing:  # a capture cannot wait for work outside it
-                stream.wait_stream(slot.stream)
-            if not capturing:
-                slot.arena.block.record_stream(stream)
-        slot.stream, slot.raw_stream = stream, raw_stream
-        return raw_stream
+        return slot.order.follow()
 
 
 def check_workspace(workspace: Any) -> Workspace:

@@ -53,10 +53,13 @@ TRAINING_PROGRAMS = {
     "swiglu_gradient": Program("swiglu_gradient.cu"),
     "wgrad": Program("wgrad.cu"),
 }
+# What a layer with a group adds.
+GROUP_PROGRAMS = {"arrivals": Program("arrivals.cu"), "peer": Program("peer.cu")}
 # All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 PROGRAMS = {
     **LAYER_PROGRAMS,
     **TRAINING_PROGRAMS,
+    **GROUP_PROGRAMS,
     "skinny": Program("skinny.cu"),
     "runs": Program("runs.cu"),
     **{

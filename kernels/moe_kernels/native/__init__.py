@@ -1,11 +1,13 @@
 """Launchers of the CUDA kernels. The functions of the same names in `reference` say what each does."""
 
+from moe_kernels.native.arrivals import address_slots, place_rows, sum_rows
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
 from moe_kernels.native.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.native.layout import lay_out
 from moe_kernels.native.mlp import run_experts
 from moe_kernels.native.mqa import mqa_logits
+from moe_kernels.native.peer import list_arrivals, meet, reply_rows, send_rows
 from moe_kernels.native.router import select_experts
 from moe_kernels.native.routing import look_up, route, tick
 from moe_kernels.native.rows import combine_rows, quantize_blocks, spread_rows
@@ -13,6 +15,7 @@ from moe_kernels.native.runs import find_runs
 from moe_kernels.native.wgrad import weight_gradient
 
 __all__ = [
+    "address_slots",
     "combine_rows",
     "dense_gemm",
     "find_runs",
@@ -20,13 +23,19 @@ __all__ = [
     "grouped_gemm",
     "grouped_swiglu",
     "lay_out",
+    "list_arrivals",
     "look_up",
+    "meet",
     "mqa_logits",
+    "place_rows",
     "quantize_blocks",
+    "reply_rows",
     "route",
     "run_experts",
     "select_experts",
+    "send_rows",
     "spread_rows",
+    "sum_rows",
     "sum_slots",
     "swiglu_gradient",
     "tick",

@@ -23,7 +23,7 @@ def lay_out(
     counting_ctas, pieces = -(-experts // _WARPS), -(-out.rows[0].shape[1] // (16 * _THREADS))
     few = 0 < tokens * each <= _MOST_SLOTS and each <= _THREADS
     if not (few and experts and max(experts, tokens * pieces) < _LIMIT):
-        route(slots.ids, positions, out.counts, 0, fault, load, slots.shared, out.progress)
+        route(slots.ids, positions, out.counts, 0, fault, load, out.progress, slots.shared)
         spread_rows(x, out.rows, positions, weights, None, slots.shared_weights, out.sources)
         return
     ids = contiguous(slots.ids)

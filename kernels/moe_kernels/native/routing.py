@@ -28,8 +28,8 @@ def route(
     capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
-    shared: int = 0,
     progress: Tensor | None = None,
+    shared: int = 0,
 ) -> None:
     if not len(counts):
         recording.spoil()

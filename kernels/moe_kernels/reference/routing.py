@@ -7,12 +7,24 @@ memory, pinned for a GPU.
 import torch
 from torch import Tensor
 
+from moe_kernels.formats import Slots
+
 
 def checked_ids(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
     wrong = (ids < -1) | (ids >= limit)
     if fault is not None and wrong.any():
         fault.fill_(int(ids[wrong][0]))
     return ids.long().masked_fill(wrong, -1)
+
+
+def with_shared(slots: Slots, limit: int, fault: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The checked ids and FP32 weights of all of a token's slots. The shared ones have the ids from `limit` up."""
+    ids, weights = checked_ids(slots.ids, limit, fault), slots.weights.float()
+    if not slots.shared:
+        return ids, weights
+    shared_ids = torch.arange(limit, limit + slots.shared, device=ids.device).expand(len(ids), -1)
+    shared_weights = weights.new_ones(len(ids)) if slots.shared_weights is None else slots.shared_weights.float()
+    return torch.cat([ids, shared_ids], 1), torch.cat([weights, shared_weights[:, None].expand(shared_ids.shape)], 1)
 
 
 def route(
@@ -22,11 +34,12 @@ def route(
     capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
+    progress: Tensor | None = None,
 ) -> None:
     """Sorts slots by id, keeping their order: fills `positions` (shaped as ids) and `counts` [groups], both int32.
 
     Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
-    The counts are also added to the int64 `load`.
+    The counts are also added to the int64 `load`, and a layout's `progress` is cleared.
     """
     ordered, order = checked_ids(ids, len(counts), fault).flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(counts) + 1, device=ids.device))
@@ -36,6 +49,8 @@ def route(
     positions.view(-1)[order] = rows.masked_fill(ordered < 0, -1).int()
     if load is not None:
         load += counts
+    if progress is not None:
+        progress.zero_()
 
 
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:

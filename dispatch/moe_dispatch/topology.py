@@ -1,0 +1,91 @@
+"""Where a group's ranks are, as all of them agree."""
+
+import contextlib
+import ctypes
+import hashlib
+import itertools
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from moe_dispatch.link import Link, shared_by
+from moe_kernels.backend import obstacle
+from moe_kernels.mailbox import MOST_RANKS
+
+_NVLINK = 2  # NVML's index of that capability
+
+
+class Topology(NamedTuple):
+    nodes: list[int]  # each rank's
+    unshared: str | None  # why the ranks cannot write each other's memory
+    unlinked: str | None  # why that would not pay
+
+    @property
+    def even_nodes(self) -> int:
+        """How many there are, if each has as many consecutive ranks as the others; else 1."""
+        sizes = [len(list(ranks)) for _, ranks in itertools.groupby(self.nodes)]
+        return len(sizes) if len(set(sizes)) == 1 and len(sizes) == len(set(self.nodes)) else 1
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _machine() -> str:
+    with contextlib.suppress(OSError):
+        return _digest(socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text())
+    return _digest(socket.gethostname())
+
+
+def _container() -> str:
+    """torch passes memory over sockets in the temporary folder, which it names by process ids."""
+    paths = [path for path in (tempfile.gettempdir(), "/proc/self/ns/pid") if os.path.exists(path)]
+    return _digest(*[(found.st_dev, found.st_ino) for found in map(os.stat, paths)])
+
+
+def has_nvlink(gpu: str, other: str) -> bool:
+    """Of two GPUs' UUIDs. NVML also knows those that CUDA hides from this process, as it does in a Ray actor."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    if nvml.nvmlInit_v2():
+        return False
+    handles, status = (ctypes.c_void_p(), ctypes.c_void_p()), ctypes.c_int(-1)
+    pairs = zip((gpu, other), handles, strict=True)
+    if not any(nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.byref(to)) for uuid, to in pairs):
+        nvml.nvmlDeviceGetP2PStatus(*handles, _NVLINK, ctypes.byref(status))
+    nvml.nvmlShutdown()
+    return status.value == 0
+
+
+def _first(reasons: list[str | None]) -> str | None:
+    return next((f"on rank {rank}, {reason}" for rank, reason in enumerate(reasons) if reason), None)
+
+
+def _discover(link: Link, device: torch.device) -> Topology:
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    reason = None if device.type == "cpu" else obstacle(device)
+    facts = link.gather([_machine(), _container(), gpu, reason and reason[:120]], device)
+    machines, containers, gpus, reasons = (list(column) for column in zip(*facts, strict=True))
+    nodes = [list(dict.fromkeys(machines)).index(machine) for machine in machines]
+    checks = [
+        (max(nodes) > 0, f"the ranks are on {max(nodes) + 1} nodes"),
+        (len(set(containers)) > 1, "the ranks do not share their temporary folder and process ids"),
+        (link.size > MOST_RANKS, f"the group has more than {MOST_RANKS} ranks"),
+        (any(gpus) and not all(gpus), "only some ranks are on a GPU"),
+    ]
+    unshared = next((why for fails, why in checks if fails), _first(reasons))
+    if unshared or gpu is None:
+        return Topology(nodes, unshared, unshared or "the ranks are on the CPU")
+    far = [rank for rank, other in enumerate(gpus) if other != gpu and not has_nvlink(gpu, other)]
+    return Topology(nodes, None, _first(link.gather(f"there is no NVLink to rank {far[0]}" if far else None, device)))
+
+
+def topology_of(link: Link, device: torch.device) -> Topology:
+    """All ranks call it together."""
+    return shared_by(link.group, (Topology, device), lambda: _discover(link, device))

@@ -1,0 +1,109 @@
+// What a rank does on either side of any transport: it addresses its slots, lays out the tokens that arrive, and sums
+// their rows.
+#include "ids.cuh"
+#include "sums.cuh"
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+DEVICE int warp_number() { return blockIdx.x * kWarps + uniform(threadIdx.x / 32); }
+
+// Mirrors native.arrivals._ADDRESS.
+struct AddressParams {
+  Ids ids;
+  View<const u8> weights[2];  // of the routed slots, and optionally of the shared ones; strides in bytes
+  const int* table;           // a row for each expert, then for each shared one: its copies' number and addresses
+  int* out;
+  float* out_weights;
+  int slots, table_width, first_copy;
+  Type weights_types[2];
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) address_slots(const __grid_constant__ AddressParams p) {
+  const int index = blockIdx.x * kThreads + threadIdx.x, token = index / p.slots, slot = index % p.slots;
+  await_previous_kernel();
+  if (token >= p.ids.tokens) return;
+  int expert = -1;
+  float weight = 1.f;
+  if (slot < p.ids.slots) {
+    const int at = token * p.ids.slots + slot;
+    const i64 id = p.ids.are_64_bit ? p.ids.at<i64>(at) : p.ids.at<int>(at);
+    weight = load_element(p.weights[0].at(0, token, slot), p.weights_types[0]);
+    p.ids.report(id);
+    expert = p.ids.checked(id);
+  } else if (slot < p.ids.slots + p.ids.shared) {
+    expert = p.ids.limit + slot - p.ids.slots;
+    if (p.weights[1].data) weight = load_element(p.weights[1].at(0, token), p.weights_types[1]);
+  }
+  int address = -1;
+  if (expert >= 0) {
+    const int* row = p.table + i64(expert) * p.table_width;
+    const int copies = row[0], first = row[1];
+    address = copies == 1 ? first : row[1 + (token + p.first_copy) % copies];
+  }
+  p.out[index] = address, p.out_weights[index] = expert < 0 ? 0.f : weight;
+}
+
+// Mirrors native.arrivals._PLACE. FP8 rows start on 16 bytes and are padded to 16 bytes.
+struct PlaceParams {
+  View<const u8> x;
+  View<const float> x_scales, weights;
+  View<u8> out;  // null: the tokens stay where they are
+  View<float> out_scales;
+  const int* places;     // optional: each token's row of x, or -1
+  const int* positions;  // optional
+  float* out_weights;
+  int* out_sources;  // optional. With it, as without positions, token n goes to row n.
+  int tokens, columns, slots, pieces;
+};
+
+// A warp takes 2048 values of one token, and their 16 scales.
+extern "C" __global__ void __launch_bounds__(kThreads) place_rows(const __grid_constant__ PlaceParams p) {
+  constexpr int kVectors = 4;
+  const int unit = warp_number(), token = unit / p.pieces, piece = unit % p.pieces, lane = lane_index();
+  const int column = piece * 2048 + lane * 16, block = piece * 16 + lane;
+  await_previous_kernel();
+  if (token >= p.tokens) return;
+  const int* positions = p.positions + i64(token) * p.slots;
+  const int place = p.places ? p.places[token] : token, own = lane < p.slots ? positions[lane] : -1;
+  if (place < 0) return;
+
+  if (p.out.data) {
+    const bool has_scale = lane < 16 && block * kBlock < p.columns;
+    const float scale = has_scale ? *p.x_scales.at(0, place, block) : 0.f;
+    uint4 values[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      if (column + 512 * i < p.columns) values[i] = __ldcs(reinterpret_cast<const uint4*>(p.x.at(0, place) + column) + 32 * i);
+    auto write = [&](int, int row) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i)
+        if (column + 512 * i < p.columns) reinterpret_cast<uint4*>(p.out.at(0, row) + column)[32 * i] = values[i];
+      if (has_scale) *p.out_scales.at(0, row, block) = scale;
+    };
+    if (!p.positions || p.out_sources) write(0, token); else for_each_row(positions, p.slots, own, write);
+  }
+  for (int slot = lane; slot < p.slots && piece == 0; slot += 32) {
+    const int position = slot < 32 ? own : positions[slot];
+    if (position < 0) continue;
+    p.out_weights[position] = *p.weights.at(0, token, slot);
+    if (p.out_sources) p.out_sources[position] = p.out.data ? token : place;
+  }
+}
+
+// Mirrors native.arrivals._SUM. Strides are in bytes.
+struct SumParams {
+  View<const u8> y;
+  View<u8> out;
+  const int* positions;
+  int tokens, columns, slots, pieces;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ SumParams p) {
+  const int unit = warp_number(), token = unit / p.pieces;
+  await_previous_kernel();
+  if (token >= p.tokens) return;
+  const int* positions = p.positions + i64(token) * p.slots;
+  PieceSum piece(unit % p.pieces, p.columns);
+  for_each_row(positions, p.slots, lane_index() < p.slots ? positions[lane_index()] : -1, [&](int, int row) { piece.add(p.y.at(0, row)); });
+  piece.move_to(p.out.at(0, token));
+}

@@ -1,0 +1,63 @@
+"""Launches cuda/arrivals.cu."""
+
+import struct
+
+from torch import Tensor
+
+from moe_kernels.formats import Layout, Quantized, Slots, contiguous, with_aligned_rows
+from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
+from moe_kernels.native.routing import IDS, pack_ids
+
+SUM_COLUMNS = 1024
+_ADDRESS = struct.Struct(IDS + VIEW * 2 + "3Q5i4x")
+_PLACE = struct.Struct(VIEW * 5 + "4Q4i")
+_SUM = struct.Struct(VIEW * 2 + "Q4i")
+_THREADS, _PLACE_COLUMNS = 256, 2048
+
+
+def _launch(kernel: str, params: bytes, on: Tensor, threads: int) -> None:
+    if threads:
+        loaded(on.get_device()).launch("arrivals", kernel, params, -(-threads // _THREADS), _THREADS)
+
+
+def address_slots(
+    slots: Slots, table: Tensor, first_copy: int, out: tuple[Tensor, Tensor], fault: Tensor | None
+) -> None:
+    ids, shared = contiguous(slots.ids), slots.shared_weights
+    params = _ADDRESS.pack(
+        *pack_ids(ids, len(table) - slots.shared, fault, slots.shared),
+        *view(slots.weights, in_bytes=True),
+        *view(None if shared is None else shared.unsqueeze(-1), in_bytes=True),
+        *map(pointer, (table, *out)),
+        out[0].shape[1],
+        table.shape[1],
+        first_copy,
+        TYPES[slots.weights.dtype],
+        0 if shared is None else TYPES[shared.dtype],
+    )
+    _launch("address_slots", params, table, out[0].numel())
+
+
+def place_rows(
+    x: Quantized, places: Tensor | None, out: Quantized, routing: tuple[Tensor, Tensor, Layout] | None = None
+) -> None:
+    positions, weights, layout = routing or (None, None, None)
+    values, tokens = with_aligned_rows(x[0]), len(x[0] if places is None else places)
+    pieces = 1 if out is x else -(-values.shape[1] // _PLACE_COLUMNS)
+    tensors = values, x[1], weights, *((None, None) if out is x else out)
+    params = _PLACE.pack(
+        *(field for tensor in tensors for field in view(tensor)),
+        *map(pointer, (places, positions, *((layout.row_weights, layout.sources) if layout else (None, None)))),
+        tokens,
+        values.shape[1],
+        0 if positions is None else positions.shape[1],
+        pieces,
+    )
+    _launch("place_rows", params, values, 32 * tokens * pieces)
+
+
+def sum_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+    (tokens, columns), views = out.shape, (*view(y, in_bytes=True), *view(out, in_bytes=True))
+    pieces = -(-columns // SUM_COLUMNS)
+    params = _SUM.pack(*views, pointer(positions), tokens, columns, positions.shape[1], pieces)
+    _launch("sum_rows", params, out, 32 * tokens * pieces)

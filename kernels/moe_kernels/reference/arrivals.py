@@ -1,0 +1,56 @@
+"""What a rank does on either side of any transport."""
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import Layout, Quantized, Slots
+from moe_kernels.reference.routing import with_shared
+from moe_kernels.reference.rows import combine_rows
+
+
+@torch.no_grad()
+def address_slots(
+    slots: Slots, table: Tensor, first_copy: int, out: tuple[Tensor, Tensor], fault: Tensor | None
+) -> None:
+    """Fills int32 addresses and FP32 weights, both [T, S] and dense. Unused slots get -1 and 0.
+
+    `table` is int32, with a row for each expert and then each shared one: its number of copies, and their addresses.
+    Tokens take turns among the copies, and token 0 has `first_copy`.
+    """
+    ids, weights = with_shared(slots, len(table) - slots.shared, fault)
+    turns = torch.arange(len(ids), device=ids.device)[:, None] + first_copy
+    addresses = table[ids, 1 + turns % table[ids, 0]]
+    out[0].fill_(-1)[:, : ids.shape[1]] = addresses.masked_fill(ids < 0, -1)
+    out[1].zero_()[:, : ids.shape[1]] = weights.masked_fill(ids < 0, 0)
+
+
+@torch.no_grad()
+def place_rows(
+    x: Quantized, places: Tensor | None, out: Quantized, routing: tuple[Tensor, Tensor, Layout] | None = None
+) -> None:
+    """Copies token n from row `places[n]` of x to row n of `out`. A place of -1 is no token; None is row n.
+
+    `routing` is the tokens' positions and FP32 weights, and the layout whose rows are `out`. The tokens then go to
+    their positions, or with `sources` those name them. If `out` is x, they name the places and nothing is copied.
+    """
+    if places is None:
+        places = torch.arange(len(x[0]), device=x[0].device)
+    tokens = targets = (places >= 0).nonzero()[:, 0]
+    if routing is not None:
+        positions, weights, layout = routing
+        owners, used = (positions >= 0).nonzero(as_tuple=True)
+        rows = positions[owners, used].long()
+        if layout.row_weights is not None:
+            layout.row_weights[rows] = weights[owners, used]
+        if layout.sources is None:
+            tokens, targets = owners, rows
+        else:
+            layout.sources.zero_()[rows] = (places[owners] if out is x else owners).int()
+    if out is not x:
+        out[0].view(torch.uint8)[targets] = x[0].view(torch.uint8)[places[tokens]]
+        out[1][targets] = x[1][places[tokens]]
+
+
+def sum_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+    """`combine_rows`, for tokens with few rows and a BF16 `out` with aligned rows."""
+    combine_rows(y, positions, out)

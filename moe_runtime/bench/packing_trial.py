@@ -1,0 +1,138 @@
+"""The kernels that pack and unpack messages, beside a plain copy of as many bytes. One device plays every rank."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.message import Messages, message_bytes, pack_routing
+from moe_kernels import dequantize
+from moe_kernels.backend import group_kernels_for
+from moe_kernels.formats import PROGRESS_WORDS, Layout
+from moe_kernels.mailbox import BACK, HEADER_BYTES, OUT, STATE_WORDS, Flag, Mailbox, MailSizes, Meeting
+from moe_runtime.bench.model_inputs import TOP_K, mild_routing
+from moe_runtime.bench.trial import OURS, Trial, relative_error
+from moe_scheduling.arena import Arena
+
+STEPS = "send", "pack", "unpack", "sort and unpack", "reply", "pack replies", "sum"
+RANKS = 8
+
+
+class Step(NamedTuple):
+    run: Callable[[], object]
+    out: Tensor
+    nbytes: int  # read once and written once
+
+
+class Rehearsal:
+    """One exchange among ranks whose experts multiply each row by its weight. `steps` repeats rank 0's parts of it."""
+
+    def __init__(self, sizes: MailSizes, experts_per_rank: int, batches: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        """A batch is x, int32 addresses and FP32 weights."""
+        device, start = batches[0][0].device, HEADER_BYTES + sizes.nbytes(OUT)
+        self._kernels, self._arena, self._experts = group_kernels_for(device), Arena(0, device), experts_per_rank
+        zeros = functools.partial(torch.zeros, device=device)
+        memory = [zeros(start + sizes.nbytes(BACK), dtype=torch.uint8) for _ in batches]
+        self._words = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda").split(1)
+        self.boxes = [
+            Mailbox(sizes, rank, memory, start, *zeros(STATE_WORDS + 1, dtype=torch.int32).split(STATE_WORDS))
+            for rank in range(sizes.ranks)
+        ]
+        self.steps: dict[str, Step] = {}
+        ranks = list(zip(self.boxes, batches, strict=True))[::-1]  # rank 0 comes last, so its steps remain
+        meetings = [self._send(box, *batch) for box, batch in ranks]
+        for (box, _), meeting in zip(ranks, meetings, strict=True):
+            self._kernels.meet(box, meeting, signals=False)
+            self._reply(box)
+            self._kernels.meet(box, meeting._replace(leg=BACK), waits=False)
+        self.outs = [self._sum(box, batch[0], m) for (box, batch), m in zip(ranks, meetings, strict=True)][::-1]
+
+    def _step(self, name: str, run: Callable[[], object], out: Tensor, nbytes: int) -> None:
+        run()
+        self.steps[name] = Step(run, out, nbytes)
+
+    def _send(self, box: Mailbox, x: Tensor, addresses: Tensor, weights: Tensor) -> Meeting:
+        kernels, arena, sizes = self._kernels, self._arena, box.sizes
+        reply_rows, ranks = arena.dense((len(x), sizes.replies_a_token)), torch.arange(sizes.ranks, device=x.device)
+        goes = (addresses.div(self._experts, rounding_mode="floor")[:, :, None] == ranks).any(1)
+        positions, form = arena.dense(goes.shape), (sizes.hidden, sizes.slots, torch.int16)
+        kernels.route(ranks.where(goes, -1), positions, arena.dense(ranks.shape))
+        outbox = Messages(arena.rows((int(goes.sum()), message_bytes(*form)), torch.uint8), *form)
+        routing, nbytes = pack_routing(addresses, weights, torch.int16), x.nbytes + outbox.buffer.nbytes
+
+        def pack() -> None:
+            kernels.spread_rows((routing, None), (outbox.routing, None), positions)
+            kernels.spread_rows(x, outbox.rows, positions)
+
+        self._step("pack", pack, outbox.rows[0], nbytes)
+        send = functools.partial(kernels.send_rows, box, x, addresses, weights, self._experts, reply_rows)
+        self._step("send", send, box.tokens[0][: len(x)], nbytes)
+        meeting = Meeting(OUT, Flag(0), len(x), reply_rows, 1 << 30, 1 << 30, 10.0, *self._words)
+        kernels.meet(box, meeting, waits=False)
+        return meeting
+
+    def _reply(self, box: Mailbox) -> None:
+        kernels, arena, hidden = self._kernels, self._arena, box.sizes.hidden
+        tokens, rows = box.state[1:3].tolist()
+        places, shape = arena.dense((tokens,)), (tokens, box.sizes.slots)
+        ids, positions, weights = arena.dense(shape), arena.dense(shape), arena.dense(shape, torch.float32)
+        counts, row_weights = arena.dense((self._experts,)), arena.dense((rows,), torch.float32)
+        layout = Layout(arena.quantized((rows, hidden)), counts, row_weights, arena.dense((PROGRESS_WORDS,)))
+        unpack = functools.partial(kernels.place_rows, box.tokens, places, layout.rows, (positions, weights, layout))
+
+        def sort_and_unpack() -> None:
+            kernels.list_arrivals(box, places, ids, weights)
+            kernels.route(ids, positions, counts)
+            unpack()
+
+        for name, run in (("sort and unpack", sort_and_unpack), ("unpack", unpack)):
+            self._step(name, run, layout.rows[0], (tokens + rows) * (hidden + box.tokens[1][0].nbytes))
+        y, sums = (arena.rows((count, hidden), torch.bfloat16) for count in (rows, tokens))
+        y.copy_(dequantize(layout.rows) * row_weights[:, None])
+        self._step("pack replies", lambda: kernels.sum_rows(y, positions, sums), sums, y.nbytes + sums.nbytes)
+        own = box.replies[:-1][:: box.sizes.replies_a_token]
+        self._step("reply", lambda: kernels.reply_rows(box, y, places, positions, None), own, y.nbytes + sums.nbytes)
+
+    def _sum(self, box: Mailbox, x: Tensor, meeting: Meeting) -> Tensor:
+        out, rows = x.new_empty(x.shape), meeting.reply_rows
+        self._kernels.meet(box, meeting._replace(leg=BACK), signals=False)
+        nbytes = out.nbytes + int((rows >= 0).sum()) * box.replies[0].nbytes
+        self._step("sum", lambda: self._kernels.combine_rows(box.replies, rows, out), out, nbytes)
+        return out
+
+
+@functools.lru_cache(maxsize=1)
+def _checked_rehearsal(experts: int, hidden: int, tokens: int, device: torch.device) -> Rehearsal:
+    ids, weights = mild_routing(RANKS * tokens, experts, device)
+    x = torch.randn(RANKS * tokens, hidden, dtype=torch.bfloat16, device=device)
+    batches = list(zip(x.split(tokens), ids.split(tokens), weights.split(tokens), strict=True))
+    rehearsal = Rehearsal(MailSizes(RANKS, tokens, hidden, TOP_K, False), experts // RANKS, batches)
+    if not (error := relative_error(torch.cat(rehearsal.outs), x.float())) < 0.04:  # a token's weights add up to 1
+        raise RuntimeError(f"tokens come back off by {error:.3g} (relative L2); they may be by 0.04")
+    return rehearsal
+
+
+def packing(name: str, experts: int, hidden: int, tokens: int, device: torch.device, _: ModuleType | None) -> Trial:
+    step = _checked_rehearsal(experts, hidden, tokens, device).steps[name]
+    want, source = step.out.float(), torch.randn(step.nbytes // 8, device=device)
+    target = torch.empty_like(source)
+    checks: list[str] = []
+
+    def ours() -> Tensor:
+        step.run()
+        return step.out
+
+    def error(got: Tensor) -> float:
+        return relative_error(got, -source if got is target else want)
+
+    def reset() -> None:
+        """Later steps read this one's output, so it is cleared only before our own check."""
+        if not checks:
+            step.out.zero_()
+        checks.append(name)
+
+    rivals: dict[str, Callable[[], Tensor]] = {OURS: ours, "copy": lambda: torch.neg(source, out=target)}
+    return Trial(rivals, error, 1e-9, 0, step.nbytes, reset)
