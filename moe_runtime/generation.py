@@ -36,6 +36,7 @@ def generate(
     return {
         "texts": [checkpoint.decode(*pair) for pair in zip(encoded, new, strict=True)],
         "model": model,
+        "dispatcher": results[0].dispatcher,
         "new_tokens": tokens,
         "seconds": seconds,
         "tokens_per_second": tokens / seconds,

@@ -67,6 +67,7 @@ class RankResult:
     rows: int  # (token, expert) pairs that this rank computed, over all layers
     replayed_steps: int
     eager_reason: str | None  # why no step can be replayed
+    dispatcher: str
 
 
 class Rank(BaseRank):
@@ -86,6 +87,5 @@ class Rank(BaseRank):
         seconds = time.perf_counter() - start
         experts = len(self._layers[0].local_experts)
         rows = sum(int(layer._courier().load.sum()) for layer in self._layers)
-        return RankResult(
-            tokens, seconds, str(self._device), experts, rows, decoder.replayed_steps, decoder.eager_reason
-        )
+        replays = decoder.replayed_steps, decoder.eager_reason
+        return RankResult(tokens, seconds, str(self._device), experts, rows, *replays, self._layers[0].dispatcher)

@@ -18,7 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler, launch
-from moe_kernels.native import arrivals, dense, gemm, gradients, layout, mlp, mqa, peer, runs, wgrad
+from moe_kernels.native import arrivals, dense, gemm, gradients, layout, mlp, mqa, peer, routing, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -59,12 +59,16 @@ def test_every_skinny_tile_has_its_kernel():
         ("skinny", {"Params": dense._PARAMS.size}),
         ("wgrad", {"Params": wgrad._PARAMS.size + launch.SCRATCH.size}),
         ("mqa_64x128", {"Params": mqa._PARAMS.size}),
+        ("sorting", {"Params": routing._SORT.size}),
         ("runs", {"Params": runs._PARAMS.size}),
         ("mlp", {"Params": mlp._PARAMS.size}),
         ("lay_out", {"Params": layout._PARAMS.size}),
         (
             "arrivals",
-            {f"{name}Params": getattr(arrivals, f"_{name.upper()}").size for name in ("Address", "Place", "Sum")},
+            {
+                f"{name}Params": getattr(arrivals, f"_{name.upper()}").size
+                for name in ("Address", "Pack", "Place", "Sum")
+            },
         ),
         (
             "peer",

@@ -72,6 +72,7 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks):
     result = json.loads(out)
     assert result["texts"] == expected(folder, PROMPTS, device)
     assert [(r["device"], r["experts"]) for r in result["ranks"]] == [(str(device), 6 // ranks)] * ranks
+    assert result["dispatcher"] == ("local" if ranks == 1 else "peer" if device.type == "cuda" else "collective")
     replay = (4, None) if device.type == "cuda" else (0, "cpu is not an NVIDIA GPU")
     assert [(r["replayed_steps"], r["eager_reason"]) for r in result["ranks"]] == [replay] * ranks
     assert "Reading the weights" in err and result["tokens_per_second"] > 0

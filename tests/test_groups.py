@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from helpers import CUDA, capture, error, float_weights, same_bits, tokens
+from helpers import CUDA, capture, error, float_weights, fp8_weights, same_bits, tokens
 from moe_dispatch import symmetric, topology
 from moe_runtime import Experts
 from ranks import run_ranks
@@ -38,6 +38,19 @@ def _shards(group, device):
 
 def test_local_shards_and_meta_device(device):
     run_ranks(_shards, 2, device)
+
+
+def _many_experts(group, device):
+    """Their addresses need 32 bits."""
+    experts = 1 << 15
+    layer = Experts.from_local(*fp8_weights(experts // 2, 16, 8, device), group, dispatcher="collective", **LIMITS)
+    x, _, routed = own_tokens(group, device, (4, 4), 16)
+    assert layer(x, torch.full_like(routed, experts - 1).long(), routed).ne(0).any(1).all()
+    assert layer.expert_load().nonzero().tolist() == [[experts - 1]]
+
+
+def test_more_experts_than_16_bits_can_name(device):
+    run_ranks(_many_experts, 2, device)
 
 
 def _subgroup(group, device):

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from helpers import CUDA, error, same_bits, strided
+from moe_kernels import reference
+from moe_kernels.backend import group_kernels_for
+from moe_kernels.formats import PROGRESS_WORDS
 from moe_kernels.mailbox import MailSizes
 from moe_runtime.bench.packing_trial import Rehearsal
 
@@ -45,3 +48,20 @@ def test_the_kernels_give_the_references_bits(seed):
     got, want = Rehearsal(sizes, each, on_gpu), Rehearsal(sizes, each, batches)
     assert [name for name in want.steps if not same_bits(got.steps[name].out, want.steps[name].out)] == []
     assert all(map(same_bits, got.outs, want.outs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens, groups", [(2049, 1), (5000, 7), (40000, 32), (3001, 300), (2560, 1024), (2100, 1025)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_many_ids_are_sorted_as_few_are(tokens, groups, dtype):
+    ids = torch.randint(-groups, groups, (tokens, 8), dtype=dtype).clamp(min=-1)
+    ids[tokens // 2, 3] = groups
+
+    def results(kernels, device):
+        sizes = (tokens, 8), (groups,), (PROGRESS_WORDS,)
+        positions, counts, progress = (torch.full(size, 9, dtype=torch.int32, device=device) for size in sizes)
+        fault, load = torch.zeros(1, dtype=torch.int64, device=device), torch.arange(groups, device=device)
+        kernels.route_many(ids.to(device), positions, counts, 0, fault, load, progress)
+        return positions, counts, progress, fault, load
+
+    assert all(map(same_bits, results(group_kernels_for(CUDA), CUDA), results(reference, "cpu")))

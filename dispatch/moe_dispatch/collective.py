@@ -17,7 +17,7 @@ from torch import Tensor
 from moe_dispatch.fault import Fault
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
 from moe_dispatch.link import link_to, refusal
-from moe_dispatch.message import Messages, address_type, message_bytes, pack_routing
+from moe_dispatch.message import Messages, address_type, message_bytes
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import ROW_ALIGNMENT, round_up
 
@@ -82,9 +82,8 @@ class CollectiveDispatcher(Dispatcher):
             outbox.addresses.fill_(-1)
             if outgoing.refused:
                 outbox.addresses[::capacity, 0] = torch.where(self._ranks == self._link.rank, -1, -2 - self._link.rank)
-        routing = pack_routing(outgoing.addresses, outgoing.weights, self._form[2])
-        self._kernels.spread_rows((routing, None), (outbox.routing, None), positions)
-        self._kernels.spread_rows(outgoing.x, outbox.rows, positions)
+        routing = outgoing.addresses, outgoing.weights
+        self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
         wait = self._link.start(inbox.buffer, outbox.buffer, messages.received, messages.sent, outgoing.overlapped)
         return _Handle(outgoing, messages, slots, more, inbox, reply_rows, wait)
 
@@ -129,7 +128,7 @@ class CollectiveDispatcher(Dispatcher):
 
     def _route_to_ranks(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
         positions, counts = outgoing._arena.dense(ranks.shape), outgoing._arena.dense(self._ranks.shape)
-        self._kernels.route(ranks, positions, counts, capacity)
+        self._kernels.route_many(ranks, positions, counts, capacity)
         return positions, counts
 
     def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:

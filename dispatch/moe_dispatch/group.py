@@ -152,7 +152,9 @@ class GroupCourier(Courier):
         else:
             layout = self._new_layout(rows, arrived.tokens if self._gathers(rows, expected) else None, arena, expected)
             positions = arena.dense(arrived.ids.shape)
-        self.kernels.route(arrived.ids, positions, layout.counts, 0, self._bad_id.word, self._load, layout.progress)
+        self.kernels.route_many(
+            arrived.ids, positions, layout.counts, 0, self._bad_id.word, self._load, layout.progress
+        )
         self.kernels.place_rows(arrived.tokens, arrived.places, layout.rows, (positions, arrived.weights, layout))
         return Dispatched(layout, (rows,), positions, arrived.more, kept)
 

@@ -1,4 +1,6 @@
-"""What travels for one token and destination rank: its FP8 values, its routing and its scales, in one row of bytes."""
+"""What travels for one token and destination rank: its FP8 values, its scales and its routing, in one row of bytes."""
+
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,34 +13,19 @@ def address_type(addresses: int) -> torch.dtype:
     return torch.int16 if addresses < 1 << 15 else torch.int32
 
 
-def _routing_bytes(slots: int, dtype: torch.dtype) -> int:
-    return round_up((4 + dtype.itemsize) * slots, ROW_ALIGNMENT)
+def _offsets(hidden: int, slots: int, dtype: torch.dtype) -> list[int]:
+    """Of the scales, the weights, the addresses and the end."""
+    return list(accumulate([round_up(hidden, ROW_ALIGNMENT), 4 * blocks(hidden), 4 * slots, dtype.itemsize * slots]))
 
 
 def message_bytes(hidden: int, slots: int, dtype: torch.dtype) -> int:
-    return round_up(hidden, ROW_ALIGNMENT) + _routing_bytes(slots, dtype) + round_up(4 * blocks(hidden), ROW_ALIGNMENT)
-
-
-def _routing_fields(routing: Tensor, slots: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    addresses = routing[:, 4 * slots : (4 + dtype.itemsize) * slots].view(dtype)
-    return addresses, routing[:, : 4 * slots].view(torch.float32)
+    return round_up(_offsets(hidden, slots, dtype)[-1], ROW_ALIGNMENT)
 
 
 class Messages:
     """Views of the fields of a uint8 buffer [messages, message_bytes]."""
 
     def __init__(self, buffer: Tensor, hidden: int, slots: int, dtype: torch.dtype) -> None:
-        start = round_up(hidden, ROW_ALIGNMENT)
-        end = start + _routing_bytes(slots, dtype)
-        self.buffer, self.routing = buffer, buffer[:, start:end]
-        self.rows = buffer[:, :hidden].view(FP8), buffer[:, end : end + 4 * blocks(hidden)].view(torch.float32)
-        self.addresses, self.weights = _routing_fields(self.routing, slots, dtype)
-
-
-def pack_routing(addresses: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """The `routing` field for each token."""
-    tokens, slots = addresses.shape
-    routing = addresses.new_empty((tokens, _routing_bytes(slots, dtype)), dtype=torch.uint8)
-    for target, source in zip(_routing_fields(routing, slots, dtype), (addresses, weights), strict=True):
-        target.copy_(source)
-    return routing
+        values, scales, weights, addresses, _ = buffer.tensor_split(_offsets(hidden, slots, dtype), 1)
+        self.buffer, self.rows = buffer, (values[:, :hidden].view(FP8), scales.view(torch.float32))
+        self.weights, self.addresses = weights.view(torch.float32), addresses.view(dtype)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_dispatch.message import Messages, message_bytes, pack_routing
+from moe_dispatch.message import Messages, message_bytes
 from moe_kernels import dequantize
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import PROGRESS_WORDS, Layout
@@ -61,12 +61,8 @@ class Rehearsal:
         positions, form = arena.dense(goes.shape), (sizes.hidden, sizes.slots, torch.int16)
         kernels.route(ranks.where(goes, -1), positions, arena.dense(ranks.shape))
         outbox = Messages(arena.rows((int(goes.sum()), message_bytes(*form)), torch.uint8), *form)
-        routing, nbytes = pack_routing(addresses, weights, torch.int16), x.nbytes + outbox.buffer.nbytes
-
-        def pack() -> None:
-            kernels.spread_rows((routing, None), (outbox.routing, None), positions)
-            kernels.spread_rows(x, outbox.rows, positions)
-
+        routing, nbytes = (outbox.addresses, outbox.weights), x.nbytes + outbox.buffer.nbytes
+        pack = functools.partial(kernels.pack_messages, x, (addresses, weights), positions, outbox.rows, routing)
         self._step("pack", pack, outbox.rows[0], nbytes)
         send = functools.partial(kernels.send_rows, box, x, addresses, weights, self._experts, reply_rows)
         self._step("send", send, box.tokens[0][: len(x)], nbytes)
@@ -85,7 +81,7 @@ class Rehearsal:
 
         def sort_and_unpack() -> None:
             kernels.list_arrivals(box, places, ids, weights)
-            kernels.route(ids, positions, counts)
+            kernels.route_many(ids, positions, counts)
             unpack()
 
         for name, run in (("sort and unpack", sort_and_unpack), ("unpack", unpack)):

@@ -136,8 +136,7 @@ class Trainer:
     def _advance_to(self, step: int) -> None:
         self._done = step
         for layer in self._layers:
-            if layer.trainable:
-                layer.refresh_weights()
+            layer.refresh_weights()
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}

@@ -1,6 +1,7 @@
-// What a rank does on either side of any transport: it addresses its slots, lays out the tokens that arrive, and sums
-// their rows.
+// What a rank does on either side of any transport: it addresses and packs its slots, lays out the tokens that arrive,
+// and sums their rows.
 #include "ids.cuh"
+#include "pieces.cuh"
 #include "sums.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
@@ -41,6 +42,37 @@ extern "C" __global__ void __launch_bounds__(kThreads) address_slots(const __gri
     address = copies == 1 ? first : row[1 + (token + p.first_copy) % copies];
   }
   p.out[index] = address, p.out_weights[index] = expert < 0 ? 0.f : weight;
+}
+
+// Mirrors native.arrivals._PACK. Strides of bytes are in bytes.
+struct PackParams {
+  View<const u8> x;
+  View<u8> out, out_addresses;
+  View<float> out_scales, out_weights;
+  const int* addresses;
+  const float* weights;
+  const int* positions;
+  int tokens, columns, slots, copies, pieces, address_bytes;
+  Type x_type;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4) pack_messages(const __grid_constant__ PackParams p) {
+  const int unit = warp_number(), token = unit / p.pieces, piece = unit % p.pieces, lane = lane_index();
+  await_previous_kernel();
+  if (token >= p.tokens) return;
+  const int* positions = p.positions + i64(token) * p.copies;
+  const int own = lane < p.copies ? positions[lane] : -1;
+  const QuantizedPiece values(p.x, p.x_type, token, piece, p.columns);
+  for_each_row(positions, p.copies, own, [&](int, int row) { values.write(p.out.at(0, row), p.out_scales.at(0, row)); });
+  for (int first = 0; first < p.slots && piece == 0; first += 32) {
+    const int slot = min(first + lane, p.slots - 1), address = p.addresses[token * p.slots + slot];
+    const float weight = p.weights[token * p.slots + slot];
+    for_each_row(positions, p.copies, own, [&](int, int row) {
+      u8* at = p.out_addresses.at(0, row, slot);
+      if (p.address_bytes == 2) *reinterpret_cast<short*>(at) = address; else *reinterpret_cast<int*>(at) = address;
+      *p.out_weights.at(0, row, slot) = weight;
+    });
+  }
 }
 
 // Mirrors native.arrivals._PLACE. FP8 rows start on 16 bytes and are padded to 16 bytes.

@@ -1,6 +1,6 @@
 // Dispatch and combine by stores into other GPUs' memory. Only `meet` waits, and it takes one warp.
 #include "mailbox.cuh"
-#include "spread.cuh"
+#include "pieces.cuh"
 #include "sums.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
@@ -42,35 +42,19 @@ DEVICE void list_tokens(const SendParams& p, int word) {
   }
 }
 
-// A warp quantises 1024 values of a token once, and stores them on each rank that has one of its slots.
+// A warp stores a piece of a token on each rank that has one of its slots.
 DEVICE void send_piece(const SendParams& p, int token, int piece) {
   const Mailbox& box = p.box;
-  const int lane = lane_index(), column = piece * 1024 + lane * 16, blocks = ceil_div(box.columns, kBlock);
-  const int own = p.address(token, lane);
+  const int lane = lane_index(), own = p.address(token, lane);
   const bool broken = *box.missing;
-  float v[2][16];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) load_run(v[i], p.x.at(0, token, column + 512 * i), p.x.column_stride, box.columns - column - 512 * i, p.x_type);
+  const QuantizedPiece values(p.x, p.x_type, token, piece, box.columns);
   u32 destinations = own < 0 ? 0 : 1u << p.rank_of(own);
   for (int slot = lane + 32; slot < box.slots; slot += 32)
     if (const int to = p.rank_of(p.address(token, slot)); to >= 0) destinations |= 1u << to;
-  destinations = __reduce_or_sync(kAllLanes, broken ? 0 : destinations);
-
-  uint4 values[2];
-  float scale = 0.f;  // the piece's eight go to neighbouring lanes, so that they travel as one sector
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const BlockScale block(max_across_lanes<1, 8>(peak_of(v[i])));
-    values[i] = encode_run(block, v[i]);
-    if (const float other = __shfl_sync(kAllLanes, block.scale, lane % 4 * 8); lane / 4 == i) scale = other;
-  }
   const i64 place = i64(box.rank) * box.capacity + token;
-  for (; destinations; destinations &= destinations - 1) {
+  for (destinations = __reduce_or_sync(kAllLanes, broken ? 0 : destinations); destinations; destinations &= destinations - 1) {
     const int to = __ffs(destinations) - 1;
-    u8* row = box.in<u8>(to, box.values) + place * (ceil_div(box.columns, 16) * 16);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) if (column + 512 * i < box.columns) *reinterpret_cast<uint4*>(row + column + 512 * i) = values[i];
-    if (lane < 8 && piece * 8 + lane < blocks) box.in<float>(to, box.scales)[place * blocks + piece * 8 + lane] = scale;
+    values.write(box.in<u8>(to, box.values) + place * (ceil_div(box.columns, 16) * 16), box.in<float>(to, box.scales) + place * ceil_div(box.columns, kBlock));
     for (int slot = lane; slot < box.slots && piece == 0; slot += 32) {
       const int index = (slot < 32 ? own : p.address(token, slot)) - to * p.experts_per_rank;
       box.in<short>(to, box.indices)[place * box.slots + slot] = index >= 0 && index < p.experts_per_rank ? index : -1;

@@ -24,7 +24,7 @@ struct Run {
 // Mirrors native.rows.pack_spread. Strides of bytes are in bytes.
 struct Spread {
   View<const u8> x;
-  View<const float> x_scales;  // only beside kBytes, and optional
+  View<const float> x_scales;  // only beside kBytes
   View<const u8> weights[2];   // optional: of the routed slots, and of all of a token's later ones
   View<u8> out;
   View<float> out_scales;
@@ -37,7 +37,7 @@ struct Spread {
   DEVICE Run read(int row, int run, int count) const {
     if (x_type == kBytes) {
       if (count <= 0) return {};
-      return {*reinterpret_cast<const uint4*>(x.at(0, row, run * 16)), x_scales.data ? *x_scales.at(0, row, run / 8) : 0.f};
+      return {*reinterpret_cast<const uint4*>(x.at(0, row, run * 16)), *x_scales.at(0, row, run / 8)};
     }
     float v[16];
     load_run(v, x.at(0, row, run * 16), x.column_stride, count, x_type);
@@ -47,7 +47,7 @@ struct Spread {
 
   DEVICE void write(int row, int run, const Run& what) const {
     *reinterpret_cast<uint4*>(out.at(0, row) + run * 16) = what.values;
-    if (run % 8 == 0 && out_scales.data) *out_scales.at(0, row, run / 8) = what.scale;
+    if (run % 8 == 0) *out_scales.at(0, row, run / 8) = what.scale;
   }
 
   DEVICE void note(int position, int token, float weight) const {

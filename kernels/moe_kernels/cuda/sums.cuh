@@ -3,7 +3,7 @@
 #pragma once
 #include "elements.cuh"
 
-constexpr int kSumVectors = 4, kSumColumns = kSumVectors * 32 * 8;  // mirrors native.arrivals.SUM_COLUMNS
+constexpr int kSumVectors = 4, kSumColumns = kSumVectors * 32 * 8;  // mirrors native.arrivals.PIECE_COLUMNS
 
 struct PieceSum {
   int column, columns;

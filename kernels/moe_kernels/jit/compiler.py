@@ -54,7 +54,7 @@ TRAINING_PROGRAMS = {
     "wgrad": Program("wgrad.cu"),
 }
 # What a layer with a group adds.
-GROUP_PROGRAMS = {"arrivals": Program("arrivals.cu"), "peer": Program("peer.cu")}
+GROUP_PROGRAMS = {name: Program(f"{name}.cu") for name in ("arrivals", "sorting", "peer")}
 # All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 PROGRAMS = {
     **LAYER_PROGRAMS,

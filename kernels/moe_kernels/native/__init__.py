@@ -1,6 +1,6 @@
 """Launchers of the CUDA kernels. The functions of the same names in `reference` say what each does."""
 
-from moe_kernels.native.arrivals import address_slots, place_rows, sum_rows
+from moe_kernels.native.arrivals import address_slots, pack_messages, place_rows, sum_rows
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
 from moe_kernels.native.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
@@ -9,7 +9,7 @@ from moe_kernels.native.mlp import run_experts
 from moe_kernels.native.mqa import mqa_logits
 from moe_kernels.native.peer import list_arrivals, meet, reply_rows, send_rows
 from moe_kernels.native.router import select_experts
-from moe_kernels.native.routing import look_up, route, tick
+from moe_kernels.native.routing import look_up, route, route_many, tick
 from moe_kernels.native.rows import combine_rows, quantize_blocks, spread_rows
 from moe_kernels.native.runs import find_runs
 from moe_kernels.native.wgrad import weight_gradient
@@ -27,10 +27,12 @@ __all__ = [
     "look_up",
     "meet",
     "mqa_logits",
+    "pack_messages",
     "place_rows",
     "quantize_blocks",
     "reply_rows",
     "route",
+    "route_many",
     "run_experts",
     "select_experts",
     "send_rows",

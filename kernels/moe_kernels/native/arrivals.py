@@ -8,8 +8,9 @@ from moe_kernels.formats import Layout, Quantized, Slots, contiguous, with_align
 from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
 from moe_kernels.native.routing import IDS, pack_ids
 
-SUM_COLUMNS = 1024
+PIECE_COLUMNS = 1024
 _ADDRESS = struct.Struct(IDS + VIEW * 2 + "3Q5i4x")
+_PACK = struct.Struct(VIEW * 5 + "3Q7i4x")
 _PLACE = struct.Struct(VIEW * 5 + "4Q4i")
 _SUM = struct.Struct(VIEW * 2 + "Q4i")
 _THREADS, _PLACE_COLUMNS = 256, 2048
@@ -38,6 +39,20 @@ def address_slots(
     _launch("address_slots", params, table, out[0].numel())
 
 
+def pack_messages(
+    x: Tensor, routing: tuple[Tensor, Tensor], positions: Tensor, out: Quantized, out_routing: tuple[Tensor, Tensor]
+) -> None:
+    pieces = -(-x.shape[1] // PIECE_COLUMNS)
+    params = _PACK.pack(
+        *(field for tensor in (x, out[0], out_routing[0]) for field in view(tensor, in_bytes=True)),
+        *view(out[1]),
+        *view(out_routing[1]),
+        *map(pointer, (*routing, positions)),
+        *(*x.shape, routing[0].shape[1], positions.shape[1], pieces, out_routing[0].itemsize, TYPES[x.dtype]),
+    )
+    _launch("pack_messages", params, x, 32 * len(x) * pieces)
+
+
 def place_rows(
     x: Quantized, places: Tensor | None, out: Quantized, routing: tuple[Tensor, Tensor, Layout] | None = None
 ) -> None:
@@ -58,6 +73,6 @@ def place_rows(
 
 def sum_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
     (tokens, columns), views = out.shape, (*view(y, in_bytes=True), *view(out, in_bytes=True))
-    pieces = -(-columns // SUM_COLUMNS)
+    pieces = -(-columns // PIECE_COLUMNS)
     params = _SUM.pack(*views, pointer(positions), tokens, columns, positions.shape[1], pieces)
     _launch("sum_rows", params, out, 32 * tokens * pieces)

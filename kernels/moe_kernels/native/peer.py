@@ -7,14 +7,14 @@ from torch import Tensor
 
 from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
 from moe_kernels.mailbox import MOST_RANKS, Mailbox, Meeting
-from moe_kernels.native.arrivals import SUM_COLUMNS
+from moe_kernels.native.arrivals import PIECE_COLUMNS
 
 _MAILBOX = struct.Struct(f"{MOST_RANKS}Q7q2Q6i")
 _SEND = struct.Struct(VIEW + "3Q5i4x")  # these four follow a Mailbox
 _MEET = struct.Struct("4Q7i4x")
 _LIST = struct.Struct("3Q2i")
 _REPLY = struct.Struct(VIEW + "3Q2i")
-_THREADS, _WARPS, _SEND_COLUMNS = 256, 8, 1024
+_THREADS, _WARPS = 256, 8
 _REPLY_CTAS = 4  # on each SM
 
 _packed: weakref.WeakKeyDictionary[Mailbox, bytes] = weakref.WeakKeyDictionary()
@@ -31,7 +31,7 @@ def _launch(kernel: str, box: Mailbox, params: bytes, ctas: int, threads: int = 
 def send_rows(
     box: Mailbox, x: Tensor, addresses: Tensor, weights: Tensor, experts_per_rank: int, reply_rows: Tensor
 ) -> None:
-    tokens, pieces = len(x), -(-x.shape[1] // _SEND_COLUMNS)
+    tokens, pieces = len(x), -(-x.shape[1] // PIECE_COLUMNS)
     listing_ctas = max(-(-tokens // _THREADS), 1)
     tables = map(pointer, (addresses, weights, reply_rows))
     params = _SEND.pack(
@@ -56,7 +56,7 @@ def list_arrivals(box: Mailbox, places: Tensor, ids: Tensor, weights: Tensor) ->
 
 
 def reply_rows(box: Mailbox, y: Tensor, places: Tensor, positions: Tensor, slot_values: Tensor | None) -> None:
-    pieces = -(-box.sizes.hidden // SUM_COLUMNS)
+    pieces = -(-box.sizes.hidden // PIECE_COLUMNS)
     params = _REPLY.pack(*view(y, in_bytes=True), *map(pointer, (places, positions, slot_values)), len(places), pieces)
     if ctas := min(-(-len(places) * pieces // _WARPS), _REPLY_CTAS * loaded(y.get_device()).sm_count):
         _launch("reply_rows", box, params, ctas)

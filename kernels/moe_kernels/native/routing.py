@@ -1,4 +1,4 @@
-"""Launches cuda/routing.cu."""
+"""Launches cuda/routing.cu and cuda/sorting.cu."""
 
 import struct
 
@@ -12,8 +12,11 @@ from moe_kernels.jit.launch import loaded, pointer
 IDS = "2Q6i"  # the struct format of Ids in ids.cuh
 _ROUTE = struct.Struct(IDS + "4Qi4x")
 _LOOK_UP = struct.Struct(IDS + "2Q")
+_SORT = struct.Struct(IDS + "5Q")
 _TICK = struct.Struct("2Q")
 _IDS_A_WARP = 256  # in one step of `route`
+_CHUNK, _MOST_GROUPS = 2048, 1024  # sorting.cu's
+_FEW = 16384  # ids, for which one launch of `route` is quicker
 
 
 def pack_ids(ids: Tensor, limit: int, fault: Tensor | None, shared: int = 0) -> tuple[int, ...]:
@@ -40,6 +43,25 @@ def route(
     params = _ROUTE.pack(*pack_ids(ids, len(counts) - shared, fault, shared), *tables, capacity)
     warps = min(max(-(-ids.numel() // _IDS_A_WARP), 1), 32)
     loaded(ids.get_device()).launch("routing", "route", params, len(counts), 32 * warps)
+
+
+def route_many(
+    ids: Tensor,
+    positions: Tensor,
+    counts: Tensor,
+    capacity: int = 0,
+    fault: Tensor | None = None,
+    load: Tensor | None = None,
+    progress: Tensor | None = None,
+) -> None:
+    if capacity or ids.numel() <= _FEW or not 0 < len(counts) <= _MOST_GROUPS:
+        return route(ids, positions, counts, capacity, fault, load, progress)
+    recording.spoil()
+    ids, chunks = ids.contiguous(), -(-ids.numel() // _CHUNK)
+    tables = counts.new_empty(chunks, len(counts)), positions, counts, load, progress
+    params = _SORT.pack(*pack_ids(ids, len(counts), fault), *map(pointer, tables))
+    for kernel in ("count_chunks", "number_chunks"):
+        loaded(ids.get_device()).launch("sorting", kernel, params, chunks, 256)
 
 
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:

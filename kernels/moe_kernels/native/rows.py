@@ -6,7 +6,6 @@ from torch import Tensor
 
 from moe_kernels.formats import Quantized, blocks
 from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
-from moe_kernels.reference.rows import Rows
 
 SPREAD = VIEW * 6 + "2Q7i4x"  # the struct format of Spread in spread.cuh
 _SPREAD = struct.Struct(SPREAD + "2Qi4x")
@@ -21,8 +20,8 @@ def _launch(kernel: str, params: bytes, on: Tensor, threads: int) -> None:
 
 
 def pack_spread(
-    x: Tensor | Rows,
-    out: Rows,
+    x: Tensor | Quantized,
+    out: Quantized,
     slots: int,
     weights: tuple[Tensor, Tensor] | None,
     shared_weights: Tensor | None,
@@ -48,8 +47,8 @@ def pack_spread(
 
 
 def spread_rows(
-    x: Tensor | Rows,
-    out: Rows,
+    x: Tensor | Quantized,
+    out: Quantized,
     positions: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,

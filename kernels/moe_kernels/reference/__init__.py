@@ -1,6 +1,6 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
-from moe_kernels.reference.arrivals import address_slots, place_rows, sum_rows
+from moe_kernels.reference.arrivals import address_slots, pack_messages, place_rows, sum_rows
 from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
 from moe_kernels.reference.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.reference.layout import lay_out
@@ -8,7 +8,7 @@ from moe_kernels.reference.mlp import run_experts
 from moe_kernels.reference.mqa import mqa_logits
 from moe_kernels.reference.peer import list_arrivals, meet, reply_rows, send_rows
 from moe_kernels.reference.router import select_experts
-from moe_kernels.reference.routing import look_up, route, tick
+from moe_kernels.reference.routing import look_up, route, route_many, tick
 from moe_kernels.reference.rows import combine_rows, quantize_blocks, spread_rows
 from moe_kernels.reference.runs import find_runs
 from moe_kernels.reference.wgrad import weight_gradient
@@ -26,10 +26,12 @@ __all__ = [
     "look_up",
     "meet",
     "mqa_logits",
+    "pack_messages",
     "place_rows",
     "quantize_blocks",
     "reply_rows",
     "route",
+    "route_many",
     "run_experts",
     "select_experts",
     "send_rows",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_kernels.formats import Layout, Quantized, Slots
 from moe_kernels.reference.routing import with_shared
-from moe_kernels.reference.rows import combine_rows
+from moe_kernels.reference.rows import combine_rows, spread_rows
 
 
 @torch.no_grad()
@@ -22,6 +22,17 @@ def address_slots(
     addresses = table[ids, 1 + turns % table[ids, 0]]
     out[0].fill_(-1)[:, : ids.shape[1]] = addresses.masked_fill(ids < 0, -1)
     out[1].zero_()[:, : ids.shape[1]] = weights.masked_fill(ids < 0, 0)
+
+
+@torch.no_grad()
+def pack_messages(
+    x: Tensor, routing: tuple[Tensor, Tensor], positions: Tensor, out: Quantized, out_routing: tuple[Tensor, Tensor]
+) -> None:
+    """As `spread_rows`. Each copy also gets its token's addresses, as int16 or int32, and weights."""
+    spread_rows(x, out, positions)
+    tokens, used = (positions >= 0).nonzero(as_tuple=True)
+    for target, source in zip(out_routing, routing, strict=True):
+        target[positions[tokens, used]] = source[tokens].to(target.dtype)
 
 
 @torch.no_grad()

@@ -53,6 +53,9 @@ def route(
         progress.zero_()
 
 
+route_many = route  # on a GPU it is quicker for many ids, but takes scratch memory from torch
+
+
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
     """`table[ids]` for an int32 table, with -1 for -1."""
     ids = checked_ids(ids, len(table), fault)

@@ -1,7 +1,7 @@
 """Quantisation, permutation and combine.
 
 `positions` is int32 [tokens, slots] and dense: the row that each slot of each token has, or -1 for none.
-Every FP8, byte or BF16 matrix of rows has aligned rows (`formats.empty_rows`), whose padding may be overwritten.
+Every FP8 or BF16 matrix of rows has aligned rows (`formats.empty_rows`), whose padding may be overwritten.
 """
 
 import torch
@@ -10,13 +10,11 @@ from torch import Tensor
 from moe_kernels.formats import BLOCK, Quantized
 from moe_kernels.reference.quantization import encode
 
-Rows = tuple[Tensor, Tensor | None]  # FP8 values and their scales, or plain bytes
-
 
 @torch.no_grad()
 def spread_rows(
-    x: Tensor | Rows,
-    out: Rows,
+    x: Tensor | Quantized,
+    out: Quantized,
     positions: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
@@ -35,8 +33,7 @@ def spread_rows(
         if weights is not None:
             weights[1][target] = weights[0][source, slots].float()
     out[0].view(torch.uint8)[target] = values.view(torch.uint8)[source]
-    if scales is not None and out[1] is not None:
-        out[1][target] = scales[source]
+    out[1][target] = scales[source]
 
 
 @torch.no_grad()

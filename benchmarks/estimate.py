@@ -1,0 +1,84 @@
+"""Estimates DeepSeek-V3's routed experts on 8 to 256 GPUs, from one H100: python benchmarks/estimate.py.
+
+It times one rank's GEMMs and counts its bytes. The links' rates are assumed, and `--help` lists them.
+"""
+
+import argparse
+from functools import partial
+
+import torch
+
+from moe_dispatch.group import GroupCourier
+from moe_dispatch.message import message_bytes
+from moe_kernels.backend import obstacle
+from moe_kernels.mailbox import BACK, OUT, MailSizes
+from moe_runtime import Workspace, expert_mlp, select_experts
+from moe_runtime.bench.timing import microseconds
+from moe_runtime.bench.trial import random_fp8
+from moe_scheduling.config import LayerConfig
+
+CONFIG = LayerConfig(256, 7168, 2048, top_k=8, max_tokens=8192, max_decode_tokens=128, batch_invariant=False)
+LAYERS, NODE, GIB = 58, 8, 2**30
+MESSAGE, REPLY = message_bytes(CONFIG.hidden, CONFIG.top_k, torch.int16), 2 * CONFIG.hidden
+DEVICE = torch.device("cuda", 0)
+
+
+def routing(tokens: int) -> torch.Tensor:
+    """The model's rule on even scores: a token's experts lie in four of eight groups."""
+    logits, bias = (
+        torch.randn(tokens, CONFIG.num_experts, device=DEVICE),
+        torch.zeros(CONFIG.num_experts, device=DEVICE),
+    )
+    return select_experts(logits, CONFIG.top_k, scoring="sigmoid", bias=bias, groups=8, top_groups=4)[0]
+
+
+def experts_microseconds(ranks: int, tokens: int) -> tuple[float, int]:
+    """Rank 0's two GEMMs when every rank brings these tokens, and the bytes of its weights."""
+    experts, hidden, width = CONFIG.num_experts // ranks, CONFIG.hidden, CONFIG.intermediate
+    counts = routing(ranks * tokens).flatten().bincount()[:experts].int()
+    weights = [random_fp8((experts, *shape), DEVICE, weights=True) for shape in ((2 * width, hidden), (hidden, width))]
+    rows = random_fp8((int(counts.sum()), hidden), DEVICE)
+    out, row_weights = rows[1].new_empty(rows[0].shape, dtype=torch.bfloat16), rows[1].new_ones(len(rows[0]))
+    call = partial(expert_mlp, rows, *weights, counts, row_weights, out, Workspace())
+    return microseconds({"": call}, DEVICE, graphs=True)[""], sum(part.nbytes for pair in weights for part in pair)
+
+
+def copies(ranks: int, by_slot: bool) -> tuple[float, float, float]:
+    """A token's mean messages: in all, to other ranks of its node, and to other nodes."""
+    owners = routing(65536).long() // (CONFIG.num_experts // ranks)
+    each = torch.zeros(len(owners), ranks, device=DEVICE).scatter_add_(1, owners, torch.ones_like(owners).float())
+    total = float((each if by_slot else each.clamp(max=1)).sum(1).mean())
+    return total, total * (NODE - 1) / ranks, total * (ranks - NODE) / ranks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--nvlink", type=float, default=360, help="GB/s out of a GPU, within a node")
+    parser.add_argument("--network", type=float, default=45, help="GB/s out of a GPU, between nodes")
+    parser.add_argument("--latency", type=float, nargs=2, default=(10, 20), help="us a leg, within and between nodes")
+    parser.add_argument("--packing", type=float, default=2700, help="GB/s, as `bench packing` measures")
+    rates = parser.parse_args()
+    if reason := obstacle(DEVICE) if torch.cuda.is_available() else "there is no GPU":
+        parser.error(f"it times the CUDA kernels, and {reason}")
+    torch.manual_seed(0)
+    for tokens in (CONFIG.max_decode_tokens, CONFIG.max_tokens):
+        print(f"\n{tokens} tokens a GPU\n")
+        print("| GPUs | Messages a token | MB out of a GPU | GEMMs, us | Packing, us | Links, us | All layers, ms |")
+        for ranks in (8, 16, 32, 64, 128, 256):
+            total, near, far = copies(ranks, by_slot=ranks > NODE and tokens == CONFIG.max_decode_tokens)
+            both = tokens * (MESSAGE + REPLY) / 1e3  # a rate in GB/s divides it to microseconds
+            links = both * max(near / rates.nvlink, far / rates.network) + 2 * rates.latency[ranks > NODE]
+            packing = (2 * tokens * REPLY / 1e3 + both * (2 * total + CONFIG.top_k)) / rates.packing
+            gemms, weights = experts_microseconds(ranks, tokens)
+            cells = f"{total:.2f}", f"{both * (near + far) / 1e3:.1f}", *(f"{t:.0f}" for t in (gemms, packing, links))
+            print(f"| {ranks} | {' | '.join(cells)} | {LAYERS * (gemms + packing + links) / 1e3:.1f} |", flush=True)
+    print("\n| GPUs | Weights, GiB | Workspace, GiB | Shared memory, GiB |")
+    for ranks in (8, 16, 32, 64, 128, 256):
+        mail = MailSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
+        workspace = GroupCourier.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
+        sizes = LAYERS * weights * 256 // ranks, workspace, (mail.nbytes(OUT) + mail.nbytes(BACK)) * (ranks == NODE)
+        print(f"| {ranks} | {' | '.join(f'{size / GIB:.1f}' for size in sizes)} |")
+
+
+if __name__ == "__main__":
+    main()
