@@ -30,11 +30,10 @@ class ExpertCalls(ExpertStorage):
         self, inputs: tuple[Any, ...], layout: str | None, masters: tuple[Tensor, ...] = (), keeps: bool = False
     ) -> Results:
         masked, key = self._is_masked(layout, keeps), None
-        if not (self.trainable or self._transport.has_peers):
+        if not self.trainable:
             weights: Any = self._modules["_weights"]  # as an attribute it would take a microsecond
             courier, given = self._courier(weights.device), inputs[:3] if inputs[3] is None else inputs
-            # A recorded error takes the full path, which raises it.
-            key = None if courier.has_fault() else exchange.key_of(given, courier, weights)
+            key = exchange.key_of(given, courier.replay_key(masked), weights)
             if (out := exchange.replay(key, given, courier.device, self.workspace)) is not None:
                 return out, None
         batch = Batch(inputs[0], inputs[1], inputs[2], masked, shared_weights=inputs[3], keeps=keeps)

@@ -41,15 +41,15 @@ def check_batch(batch: Batch, courier: Courier, weights: ExpertWeights | Masters
     courier.check_size(batch)
 
 
-def key_of(inputs: tuple[Any, ...], courier: Courier, weights: ExpertWeights) -> Hashable:
-    """All that one rank's checks and launches depend on, but for the inputs' addresses. None off a GPU."""
+def key_of(inputs: tuple[Any, ...], replay_key: Hashable, weights: ExpertWeights) -> Hashable:
+    """All that a call's checks and launches depend on, but for the inputs' addresses; or None, as off a GPU."""
     try:
-        if not inputs[0].is_cuda:
+        if replay_key is None or not inputs[0].is_cuda:
             return None
         forms = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in inputs]
     except (AttributeError, RuntimeError):
         return None
-    return courier.identity, len(weights.missing), weights.places(), *forms
+    return replay_key, len(weights.missing), weights.places(), *forms
 
 
 def replay(key: Hashable, inputs: tuple[Tensor, ...], device: torch.device, workspace: Workspace) -> Tensor | None:

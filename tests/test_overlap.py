@@ -23,13 +23,16 @@ def _work_goes_on(group, device, dispatcher):
         assert float(torch.ones(8, device=device).sum()) == 8
         return result, time.monotonic() - began
 
+    seconds(layer.check)  # loading its kernels later would wait for those that run
+    layer(*batch)
+    layer.check()
     time.sleep(1.5 * s.rank)
     call, starting = seconds(lambda: layer.start(*batch))
-    time.sleep(1.5 * (1 - s.rank) + 0.2 + 1.5 * s.rank)
+    time.sleep(1.7)
     _, computing = seconds(call.compute)
     out, finishing = seconds(call.finish)
     assert same_bits(out, want) and call.finish() is out
-    assert max(starting, computing) < 0.7 and (s.rank or finishing > 0.7)
+    assert max(starting, computing) < 0.7 and (s.rank or finishing > 0.7), (starting, computing, finishing)
 
 
 @pytest.mark.parametrize("dispatcher", ["collective", "peer"])

@@ -1,5 +1,6 @@
 """What `peer` does beyond the conformance suite. On the CPU the reference runs the same protocol in shared files."""
 
+import contextlib
 import os
 import signal
 import time
@@ -224,6 +225,29 @@ def _replays(group, device, replays):
 @pytest.mark.parametrize("size", [2, 4])
 def test_decode_prefill_and_backward_replay_200_times_with_a_late_rank(size):
     run_ranks(_replays, size, CUDA, 200)
+
+
+def _warm_calls(group, device):
+    s = Subject(group, device, "peer")
+    layer, alone = s.layers(s.weights(), batch_invariant=True, max_tokens=4000, max_rows=24000)
+    for layout, counts in [("masked", (16, 0)), ("masked", (3, 9)), ("contiguous", (4000, 50))]:
+        for turn in range(3):
+            batch = s.tokens(counts)
+            with pytest.MonkeyPatch.context() as patch:
+                if turn and len(batch[0]):
+                    patch.setattr(exchange, "check_batch", None)
+                got = layer(*batch, layout)
+            assert same_bits(got, alone(*batch))
+    for refusing in (True, False):  # a warm call still raises what an earlier one has recorded
+        batch = s.tokens((17 if refusing else 3, 9))
+        with pytest.raises((ValueError, PeerError)) if refusing != s.rank else contextlib.nullcontext():
+            layer(*batch, "masked")
+        torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_a_warm_call_that_does_not_wait_repeats_its_launches():
+    run_ranks(_warm_calls, 2, CUDA)
 
 
 def _real_sizes(group, device):

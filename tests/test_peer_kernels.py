@@ -1,15 +1,16 @@
 """The kernels of an exchange in one process, where a debugger or memcheck sees every rank."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
 from helpers import CUDA, error, same_bits, strided
-from moe_kernels import reference
+from moe_kernels import quantize, reference
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import PROGRESS_WORDS
-from moe_kernels.mailbox import MailSizes
+from moe_kernels.mailbox import BACK, OUT, Flag, MailSizes, Meeting
 from moe_runtime.bench.packing_trial import Rehearsal
 
 
@@ -61,7 +62,46 @@ def test_many_ids_are_sorted_as_few_are(tokens, groups, dtype):
         sizes = (tokens, 8), (groups,), (PROGRESS_WORDS,)
         positions, counts, progress = (torch.full(size, 9, dtype=torch.int32, device=device) for size in sizes)
         fault, load = torch.zeros(1, dtype=torch.int64, device=device), torch.arange(groups, device=device)
-        kernels.route_many(ids.to(device), positions, counts, 0, fault, load, progress)
+        kernels.route_many(counts.new_empty, ids.to(device), positions, counts, 0, fault, load, progress)
         return positions, counts, progress, fault, load
 
     assert all(map(same_bits, results(group_kernels_for(CUDA), CUDA), results(reference, "cpu")))
+
+
+@pytest.mark.gpu
+def test_ranks_on_streams_of_their_own_run_at_the_same_time():
+    """Processes only take turns on a GPU. Here a store that was signalled too early would be seen missing."""
+    (ranks, tokens, hidden, slots, _) = sizes = MailSizes(4, 600, 2048, 4, False)
+    kernels, turns, room = group_kernels_for(CUDA), 60, ranks * tokens
+    xs = torch.randn(3, ranks, tokens, hidden, device=CUDA).bfloat16()
+    addresses = torch.randint(-1, ranks, (3, ranks, tokens, slots), dtype=torch.int32, device=CUDA)
+    weights, words = torch.ones(tokens, slots, device=CUDA), torch.zeros(2, dtype=torch.int64).pin_memory()
+    boxes = Rehearsal(sizes, 1, [(xs[0, r], addresses[0, r], weights) for r in range(ranks)]).boxes
+    outs = torch.zeros(turns, ranks, tokens, hidden, dtype=torch.bfloat16, device=CUDA)
+    streams, new = [torch.cuda.Stream() for _ in boxes], addresses.new_empty
+    tables = [(new(tokens, ranks), new(room), new(room, slots), new(room, slots).float()) for _ in boxes]
+    rows = [(xs.new_empty(room, hidden), new(room, slots)) for _ in boxes]
+
+    def run_experts(box, y, places, ids, positions):
+        """A slot's output is its token's FP8 values, without their scales."""
+        y.copy_(box.tokens[0])
+        torch.add(places[:, None], ids.mul_(room), out=positions).clamp_(min=-1)
+
+    run_experts(boxes[0], rows[0][0], *tables[0][1:3], rows[0][1])  # loading these kernels later would wait for all
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    for turn, (rank, box) in itertools.product(range(turns), enumerate(boxes)):
+        (reply_rows, places, ids, arrived_weights), (y, positions) = tables[rank], rows[rank]
+        meeting = Meeting(OUT, Flag.FIXED, tokens, reply_rows, room, room * slots, 5.0, *words.split(1))
+        with torch.cuda.stream(streams[rank]):
+            torch.cuda._sleep(30_000_000 * (turn % 15 == rank))  # the host gets ahead, and the ranks then race
+            kernels.send_rows(box, xs[turn % 3, rank], addresses[turn % 3, rank], weights, 1, reply_rows)
+            kernels.meet(box, meeting)
+            kernels.list_arrivals(box, places, ids, arrived_weights)
+            run_experts(box, y, places, ids, positions)
+            kernels.reply_rows(box, y, places, positions, None)
+            kernels.meet(box, meeting._replace(leg=BACK))
+            kernels.combine_rows(box.replies, reply_rows, outs[turn, rank])
+    torch.cuda.synchronize()
+    values = quantize(xs.flatten(0, 2))[0].float().view(xs.shape)
+    assert not words.any() and (outs.unflatten(0, (-1, 3)) == (values * (addresses >= 0).sum(3, True)).bfloat16()).all()

@@ -128,7 +128,7 @@ class CollectiveDispatcher(Dispatcher):
 
     def _route_to_ranks(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
         positions, counts = outgoing._arena.dense(ranks.shape), outgoing._arena.dense(self._ranks.shape)
-        self._kernels.route_many(ranks, positions, counts, capacity)
+        self._kernels.route_many(outgoing._arena.dense, ranks, positions, counts, capacity)
         return positions, counts
 
     def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A layer's side of an exchange: from a batch to its experts' rows, and from their outputs back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -107,9 +107,12 @@ class Courier(ABC):
         tokens, slots = batch.ids.shape[0], batch.ids.shape[1] + self.config.shared
         return self._new_kept(tokens, slots, tokens * slots, Traffic())
 
-    def has_fault(self) -> bool:
-        """Whether the device has recorded a bad id."""
-        return bool(self._bad_id)
+    def replay_key(self, masked: bool) -> Hashable:
+        """What the next call's launches depend on, beside its tensors. None if the call is more than launches.
+
+        So it is while the device has recorded an error: the full path raises that.
+        """
+        return None if self._bad_id else self.identity
 
     def take_error(self) -> Exception | None:
         """What the device has recorded so far, once."""

@@ -1,6 +1,6 @@
 """Drives a `Dispatcher`: addresses the slots that go out, and lays out the tokens that arrive."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing
 from moe_dispatch.link import Link, is_capturing
 from moe_dispatch.message import message_bytes
 from moe_kernels.backend import group_kernels_for
-from moe_kernels.formats import PROGRESS_WORDS, Layout, Slots
+from moe_kernels.formats import PROGRESS_WORDS, SORTED_CHUNK, Layout, Slots
 from moe_scheduling.arena import Arena, dense_bytes, rows_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.kept import Kept, Traffic
@@ -36,6 +36,8 @@ class GroupCourier(Courier):
         def total(tokens: int, messages: int, rows: int) -> int:
             own, arrived = tokens * max(ranks, config.slots), messages * config.slots
             tables = sum(map(dense_bytes, (own, own, own, own, arrived, arrived, messages, ranks, ranks)))
+            chunks = -(-max(own, arrived) // SORTED_CHUNK)
+            tables += 3 * dense_bytes(chunks * max(config.num_experts + config.shared, ranks))
             wire = rows_bytes(messages, message_bytes(config.hidden, config.slots, torch.int32), torch.uint8)
             wire += rows_bytes(rows if config.batch_invariant else messages, config.hidden, torch.bfloat16)
             return tables + (0 if has_own_memory else 2 * wire) + experts_bytes(messages, rows, config)
@@ -55,6 +57,10 @@ class GroupCourier(Courier):
 
     def waits(self, masked: bool) -> bool:
         return self._dispatcher.waits(masked)
+
+    def replay_key(self, masked: bool) -> Hashable:
+        theirs = None if self._bad_id else self._dispatcher._replay_key(masked)
+        return theirs and (self.identity, masked, theirs)
 
     def check_size(self, batch: Batch) -> None:
         tokens, limit = len(batch.x), self.token_limit(batch.masked)
@@ -136,8 +142,7 @@ class GroupCourier(Courier):
         # A call that does not wait has room for every rank's slots, but with even routing gets as many as one sends.
         expected = None
         if not self.waits(outgoing.masked):
-            tokens = self.token_limit(outgoing.masked)
-            tokens = tokens if outgoing.masked else len(outgoing.x) or tokens
+            tokens = len(outgoing.x) or self.token_limit(outgoing.masked)
             expected = -(-tokens * self.config.slots // max(len(self._load), 1))
         if isinstance(arrived, ExpertRows):
             if outgoing.keeps:
@@ -153,7 +158,7 @@ class GroupCourier(Courier):
             layout = self._new_layout(rows, arrived.tokens if self._gathers(rows, expected) else None, arena, expected)
             positions = arena.dense(arrived.ids.shape)
         self.kernels.route_many(
-            arrived.ids, positions, layout.counts, 0, self._bad_id.word, self._load, layout.progress
+            arena.dense, arrived.ids, positions, layout.counts, 0, self._bad_id.word, self._load, layout.progress
         )
         self.kernels.place_rows(arrived.tokens, arrived.places, layout.rows, (positions, arrived.weights, layout))
         return Dispatched(layout, (rows,), positions, arrived.more, kept)

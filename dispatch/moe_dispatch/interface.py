@@ -1,7 +1,7 @@
 """What a transport does. T is this rank's tokens, N those that arrive, S a token's slots and H the hidden size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,4 +113,8 @@ class Dispatcher(ABC):
 
     def take_error(self) -> Exception | None:
         """What the device has recorded so far, without waiting for it."""
+        return None
+
+    def _replay_key(self, masked: bool) -> Hashable:
+        """Not None if the next exchange is only launches of our kernels, which the layer may then repeat itself."""
         return None

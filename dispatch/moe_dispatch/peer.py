@@ -5,7 +5,7 @@ run in chunks, its host reads the totals, unless it is being captured or the lay
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -142,6 +142,13 @@ class PeerDispatcher(Dispatcher):
         if not handle.detour:
             self._kernels.meet(handle.box, handle.meeting._replace(leg=BACK, flags=Flag.ABANDONED))
             handle.lane.busy = False
+
+    def _replay_key(self, masked: bool) -> Hashable:
+        if self.waits(masked) or self._report or self._lanes.failure(self._link):
+            return None
+        lane = self._lanes.idle_lane(self._link, self._largest)
+        lane.order.follow()
+        return id(lane)
 
     def _room(self, outgoing: Outgoing) -> tuple[int, int]:
         """The most tokens and rows that an exchange takes if its host does not read their numbers."""

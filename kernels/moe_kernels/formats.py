@@ -17,6 +17,7 @@ ROW_ALIGNMENT = 16  # bytes; the copy engine and vector accesses need it
 INDEXER_HEADS, INDEXER_DEPTHS = (32, 64), (32, 64, 128)
 PAGE_KEYS = 64
 PROGRESS_WORDS = 513  # int32 counters that the launch of both GEMMs needs; mirrors progress.cuh
+SORTED_CHUNK = 2048  # ids for which `route_many` takes a counter for each group; mirrors sorting.cu
 
 Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
 Operand = Tensor | Quantized

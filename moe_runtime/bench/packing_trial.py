@@ -81,7 +81,7 @@ class Rehearsal:
 
         def sort_and_unpack() -> None:
             kernels.list_arrivals(box, places, ids, weights)
-            kernels.route_many(ids, positions, counts)
+            kernels.route_many(arena.dense, ids, positions, counts)
             unpack()
 
         for name, run in (("sort and unpack", sort_and_unpack), ("unpack", unpack)):

@@ -2,8 +2,8 @@
 #include "ids.cuh"
 #include "progress.cuh"
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kEach = 8;
-constexpr int kMostGroups = 1024;  // this and the chunk's size are mirrored in native.routing
+constexpr int kThreads = 256, kWarps = kThreads / 32, kEach = 8;  // a chunk mirrors formats.SORTED_CHUNK
+constexpr int kMostGroups = 1024;  // mirrors native.routing._MOST_GROUPS
 
 // Mirrors native.routing._SORT.
 struct Params {

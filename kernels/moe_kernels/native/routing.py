@@ -1,12 +1,13 @@
 """Launches cuda/routing.cu and cuda/sorting.cu."""
 
 import struct
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from moe_kernels import recording
-from moe_kernels.formats import contiguous
+from moe_kernels.formats import SORTED_CHUNK, contiguous
 from moe_kernels.jit.launch import loaded, pointer
 
 IDS = "2Q6i"  # the struct format of Ids in ids.cuh
@@ -15,7 +16,7 @@ _LOOK_UP = struct.Struct(IDS + "2Q")
 _SORT = struct.Struct(IDS + "5Q")
 _TICK = struct.Struct("2Q")
 _IDS_A_WARP = 256  # in one step of `route`
-_CHUNK, _MOST_GROUPS = 2048, 1024  # sorting.cu's
+_MOST_GROUPS = 1024  # sorting.cu's
 _FEW = 16384  # ids, for which one launch of `route` is quicker
 
 
@@ -46,6 +47,7 @@ def route(
 
 
 def route_many(
+    room: Callable[[tuple[int, ...]], Tensor],
     ids: Tensor,
     positions: Tensor,
     counts: Tensor,
@@ -56,9 +58,8 @@ def route_many(
 ) -> None:
     if capacity or ids.numel() <= _FEW or not 0 < len(counts) <= _MOST_GROUPS:
         return route(ids, positions, counts, capacity, fault, load, progress)
-    recording.spoil()
-    ids, chunks = ids.contiguous(), -(-ids.numel() // _CHUNK)
-    tables = counts.new_empty(chunks, len(counts)), positions, counts, load, progress
+    ids, chunks = contiguous(ids), -(-ids.numel() // SORTED_CHUNK)
+    tables = room((chunks, len(counts))), positions, counts, load, progress
     params = _SORT.pack(*pack_ids(ids, len(counts), fault), *map(pointer, tables))
     for kernel in ("count_chunks", "number_chunks"):
         loaded(ids.get_device()).launch("sorting", kernel, params, chunks, 256)

@@ -4,6 +4,9 @@ An id outside [-1, limit) counts as -1. It is also written to `fault`, if that i
 memory, pinned for a GPU.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -53,7 +56,9 @@ def route(
         progress.zero_()
 
 
-route_many = route  # on a GPU it is quicker for many ids, but takes scratch memory from torch
+def route_many(room: Callable[[tuple[int, ...]], Tensor], *arguments: Any) -> None:
+    """`route`. On a GPU it is quicker for many ids, with int32 scratch memory that `room` gives in any shape."""
+    route(*arguments)
 
 
 def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
