@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from moe_kernels.formats import Slots
+from moe_kernels.reference import address_slots
 from moe_runtime.cli.generate import DEFAULT_MODEL
 from moe_scheduling import plan_placement
-from moe_scheduling.placement import even_placement
+from moe_scheduling.placement import Placement, even_placement
 
 RANKS, WINDOWS, WINDOW_TOKENS = 4, 32, 512
 EXPERTS, RANKS_A_NODE, SEEDS = 256, 8, 20
@@ -29,6 +31,18 @@ def imbalance(placement: Lists, load: np.ndarray) -> float:
     return float(max(share[experts].sum() for experts in placement) * len(placement) / load.sum())
 
 
+def routed_imbalance(placement: Lists, ids: torch.Tensor) -> float:
+    """The same for ids [windows, tokens, k], addressed as a layer does it. The ranks take the windows in turn."""
+    plan, rows = Placement(placement), torch.zeros(len(placement), dtype=torch.int64)
+    for window, chosen in enumerate(ids):
+        rank, out = window % len(placement), (torch.empty(chosen.shape, dtype=torch.int32), torch.empty(chosen.shape))
+        address_slots(
+            Slots(chosen, torch.ones(chosen.shape)), torch.tensor(plan.address_table(rank, 0)), rank, out, None
+        )
+        rows += (out[0].flatten() // plan.experts_per_rank(0)).bincount(minlength=len(placement))
+    return float(rows.max() / rows.float().mean())
+
+
 def copies(old: Lists, new: Lists, ranks_a_node: int = 1) -> int:
     """How many slots of `new` need weights that their node does not have in `old`."""
     nodes = [set().union(*old[first : first + ranks_a_node]) for first in range(0, len(old), ranks_a_node)]
@@ -36,19 +50,18 @@ def copies(old: Lists, new: Lists, ranks_a_node: int = 1) -> int:
 
 
 @torch.no_grad()
-def recorded_load(model: Any, tokens: list[int]) -> np.ndarray:
-    """[layers, E]: each expert's tokens, in windows spread evenly over `tokens`."""
+def recorded_ids(model: Any, tokens: list[int]) -> torch.Tensor:
+    """[layers, windows, tokens, k], for windows spread evenly over `tokens`."""
     if len(tokens) < WINDOWS * WINDOW_TOKENS:
         sys.exit(f"a text has {len(tokens)} tokens; it must have {WINDOWS * WINDOW_TOKENS}, and TEXT_FILE twice that")
     ids: list[torch.Tensor] = []
     layers = [layer.block_sparse_moe.experts for layer in model.model.layers]
-    hooks = [layer.register_forward_pre_hook(lambda _, args: ids.append(args[1].flatten())) for layer in layers]
+    hooks = [layer.register_forward_pre_hook(lambda _, args: ids.append(args[1])) for layer in layers]
     for window in range(WINDOWS):
         model.model(torch.tensor([tokens[window * len(tokens) // WINDOWS :][:WINDOW_TOKENS]]), use_cache=False)
     for hook in hooks:
         hook.remove()
-    counts = torch.stack([chosen.bincount(minlength=model.config.num_local_experts) for chosen in ids])
-    return counts.view(WINDOWS, len(layers), -1).sum(0).numpy()
+    return torch.stack(ids).unflatten(0, (WINDOWS, len(layers))).transpose(0, 1)
 
 
 def on_granite(files: list[str]) -> None:
@@ -56,14 +69,15 @@ def on_granite(files: list[str]) -> None:
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.bfloat16)
     first, *others = (tokenizer(Path(file).read_text("utf-8-sig"), verbose=False).input_ids for file in files)
     names = ["planned for", "later", *(Path(file).name for file in files[1:])]
-    loads = [recorded_load(model, text) for text in (first[: len(first) // 2], first[len(first) // 2 :], *others)]
-    even = even_placement(loads[0].shape[1], RANKS).experts_by_rank
-    plans = {"even shares": [even] * len(loads[0])}
+    traffic = [recorded_ids(model, text) for text in (first[: len(first) // 2], first[len(first) // 2 :], *others)]
+    loads = [ids.flatten().bincount(minlength=model.config.num_local_experts) for ids in traffic[0]]
+    even = even_placement(len(loads[0]), RANKS).experts_by_rank
+    plans = {"even shares": [even] * len(loads)}
     for spare in (0, 4):
-        plans[f"{spare} spare slots"] = [plan_placement(load, RANKS, spare).experts_by_rank for load in loads[0]]
+        plans[f"{spare} spare slots"] = [plan_placement(load, RANKS, spare).experts_by_rank for load in loads]
     print(f"Granite on {RANKS} ranks: the busiest rank over the mean, in the median and the worst layer")
     for label, layers in plans.items():
-        ratios = [[imbalance(*pair) for pair in zip(layers, load, strict=True)] for load in loads]
+        ratios = [[routed_imbalance(*pair) for pair in zip(layers, ids, strict=True)] for ids in traffic]
         cells = (f"{name} {statistics.median(r):.3f}, {max(r):.3f}" for name, r in zip(names, ratios, strict=True))
         print(f"{label}: {'; '.join(cells)}; {statistics.median(copies(even, plan) for plan in layers):g} copies")
 

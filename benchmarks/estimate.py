@@ -20,6 +20,7 @@ from moe_scheduling.config import LayerConfig
 CONFIG = LayerConfig(256, 7168, 2048, top_k=8, max_tokens=8192, max_decode_tokens=128, batch_invariant=False)
 LAYERS, NODE, GIB = 58, 8, 2**30
 MESSAGE, REPLY = message_bytes(CONFIG.hidden, CONFIG.top_k, torch.int16), 2 * CONFIG.hidden
+EXPERT = 3 * CONFIG.hidden * CONFIG.intermediate * (1 + 4 / 128**2)  # bytes, with the scales
 DEVICE = torch.device("cuda", 0)
 
 
@@ -32,15 +33,15 @@ def routing(tokens: int) -> torch.Tensor:
     return select_experts(logits, CONFIG.top_k, scoring="sigmoid", bias=bias, groups=8, top_groups=4)[0]
 
 
-def experts_microseconds(ranks: int, tokens: int) -> tuple[float, int]:
-    """Rank 0's two GEMMs when every rank brings these tokens, and the bytes of its weights."""
+def experts_microseconds(ranks: int, tokens: int) -> float:
+    """Rank 0's two GEMMs when every rank brings these tokens."""
     experts, hidden, width = CONFIG.num_experts // ranks, CONFIG.hidden, CONFIG.intermediate
     counts = routing(ranks * tokens).flatten().bincount()[:experts].int()
     weights = [random_fp8((experts, *shape), DEVICE, weights=True) for shape in ((2 * width, hidden), (hidden, width))]
     rows = random_fp8((int(counts.sum()), hidden), DEVICE)
     out, row_weights = rows[1].new_empty(rows[0].shape, dtype=torch.bfloat16), rows[1].new_ones(len(rows[0]))
     call = partial(expert_mlp, rows, *weights, counts, row_weights, out, Workspace())
-    return microseconds({"": call}, DEVICE, graphs=True)[""], sum(part.nbytes for pair in weights for part in pair)
+    return microseconds({"": call}, DEVICE, graphs=True)[""]
 
 
 def copies(ranks: int, by_slot: bool) -> tuple[float, float, float]:
@@ -69,14 +70,18 @@ def main() -> None:
             both = tokens * (MESSAGE + REPLY) / 1e3  # a rate in GB/s divides it to microseconds
             links = both * max(near / rates.nvlink, far / rates.network) + 2 * rates.latency[ranks > NODE]
             packing = (2 * tokens * REPLY / 1e3 + both * (2 * total + CONFIG.top_k)) / rates.packing
-            gemms, weights = experts_microseconds(ranks, tokens)
+            gemms = experts_microseconds(ranks, tokens)
             cells = f"{total:.2f}", f"{both * (near + far) / 1e3:.1f}", *(f"{t:.0f}" for t in (gemms, packing, links))
             print(f"| {ranks} | {' | '.join(cells)} | {LAYERS * (gemms + packing + links) / 1e3:.1f} |", flush=True)
     print("\n| GPUs | Weights, GiB | Workspace, GiB | Shared memory, GiB |")
     for ranks in (8, 16, 32, 64, 128, 256):
         mail = MailSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
         workspace = GroupCourier.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
-        sizes = LAYERS * weights * 256 // ranks, workspace, (mail.nbytes(OUT) + mail.nbytes(BACK)) * (ranks == NODE)
+        sizes = (
+            LAYERS * EXPERT * CONFIG.num_experts // ranks,
+            workspace,
+            (mail.nbytes(OUT) + mail.nbytes(BACK)) * (ranks == NODE),
+        )
         print(f"| {ranks} | {' | '.join(f'{size / GIB:.1f}' for size in sizes)} |")
 
 

@@ -14,7 +14,7 @@ from moe_dispatch.courier import Courier
 from moe_dispatch.deepep import deep_ep
 from moe_dispatch.group import GroupCourier
 from moe_dispatch.interface import Dispatcher, Setup
-from moe_dispatch.link import Link, is_capturing, link_to
+from moe_dispatch.link import Link, brief, is_capturing, link_to
 from moe_dispatch.local import LocalCourier
 from moe_runtime import version
 from moe_scheduling.config import LayerConfig, is_masked
@@ -143,7 +143,7 @@ class Transport:
             deep_ep()
             failure = None
         except Exception as error:  # its import also checks the machine
-            failure = str(error)[:500]
+            failure = brief(error)
         for rank, theirs in enumerate(link.gather(failure, device)):
             if theirs is not None:
                 raise ImportError(f"on rank {rank}, {theirs}")

@@ -44,6 +44,7 @@ def _checked(function, real):
 
 def _gathered(group, *tensors):
     """For each tensor, all ranks' rows. Then which of them are this rank's."""
+    assert len(tensors[0])
     everyone = [None] * group.size()
     dist.all_gather_object(everyone, [t.view(torch.uint8) if t.dtype == FP8 else t.clone() for t in tensors], group)
     first = sum(len(theirs[0]) for theirs in everyone[: group.rank()])

@@ -154,6 +154,7 @@ def test_what_does_not_fit_raises_on_every_rank_and_the_group_lives_on(device):
 def _lost_peer(group, device, number, mode):
     s = Subject(group, device, "peer")
     layout = "masked" if mode == "masked" else "contiguous"
+    s.layer(s.weights()).warmup()  # connecting may take longer than the limit below
     layer, batch = s.layer(s.weights(), timeout=5 if device.type == "cuda" else 2, layout=layout), s.tokens((8,))
     layer.warmup()
 

@@ -4,7 +4,7 @@ To DeepEP an address is an expert's id. So the ranks need not divide the experts
 """
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +43,14 @@ def merge_repeats(addresses: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return addresses.masked_fill(same.tril(-1).any(2), -1), weights[:, None, :].where(same, 0).sum(2)
 
 
+def not_empty(outgoing: Outgoing) -> Outgoing:
+    """DeepEP takes the null pointer of an empty tensor for a missing one. So an idle rank brings a token for nobody."""
+    if len(outgoing.x):
+        return outgoing
+    x, addresses, weights = (t.new_zeros(1, t.shape[1]) for t in (outgoing.x, outgoing.addresses, outgoing.weights))
+    return replace(outgoing, x=x, addresses=addresses.fill_(-1), weights=weights)
+
+
 @dataclass
 class Flight:
     outgoing: Outgoing
@@ -78,8 +86,8 @@ class DeepEPBase(Dispatcher):
 
     def finish_combine(self, handle: Flight, out: Tensor) -> Tensor | None:
         self._wait(handle)
-        out.copy_(handle.combined)
-        return handle.slot_values
+        out.copy_(handle.combined[: len(out)])
+        return None if handle.slot_values is None else handle.slot_values[: len(out)]
 
     def _buffer_sizes(self) -> tuple[int, ...]:
         """Layers that agree in these share a buffer."""
@@ -133,7 +141,8 @@ class DeepEPDispatcher(DeepEPBase):
         return True
 
     def start_dispatch(self, outgoing: Outgoing) -> Flight:
-        more, ids = self._announce(outgoing), outgoing.addresses.to(self._id_type)
+        more, outgoing = self._announce(outgoing), not_empty(outgoing)
+        ids = outgoing.addresses.to(self._id_type)
         per_rank, per_node, per_expert, goes, _ = self._buffer.get_dispatch_layout(ids, self._experts)
         tokens, local_ids, weights, counts, handle, event = self._buffer.dispatch(
             self._quantized(outgoing),

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_dispatch.deepep import DeepEPBase, Flight, Limit, merge_repeats
+from moe_dispatch.deepep import DeepEPBase, Flight, Limit, merge_repeats, not_empty
 from moe_dispatch.interface import ExpertRows, Outgoing
 from moe_scheduling.config import LayerConfig
 
@@ -21,7 +21,7 @@ class ElasticDispatcher(DeepEPBase):
     def start_dispatch(self, outgoing: Outgoing) -> Flight:
         if outgoing.keeps:
             raise ValueError("dispatcher is 'deepep-elastic', which has no backward pass; it must be another")
-        more, setup = self._announce(outgoing), self.setup
+        more, outgoing, setup = self._announce(outgoing), not_empty(outgoing), self.setup
         addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # DeepEP asserts on repeats
         rows, _, row_weights, handle, event = self._buffer.dispatch(
             self._quantized(outgoing),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch.deepep import DeepEPDispatcher, Flight, Limit, merge_repeats
+from moe_dispatch.deepep import DeepEPDispatcher, Flight, Limit, merge_repeats, not_empty
 from moe_dispatch.interface import ExpertRows, Outgoing, Setup
 from moe_dispatch.link import shared_by
 from moe_kernels.formats import round_up
@@ -43,7 +43,7 @@ class LowLatencyDispatcher(DeepEPDispatcher):
             flight = super().start_dispatch(replace(outgoing, overlapped=False))
             self._clean()
             return flight
-        self._announce(outgoing)
+        self._announce(outgoing := not_empty(outgoing))
         addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # an expert has room for a token once
         outgoing = replace(outgoing, addresses=addresses.to(self._id_type), weights=weights)
         x = outgoing.x.to(torch.bfloat16).contiguous()  # DeepEP quantises it

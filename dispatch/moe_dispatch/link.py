@@ -1,6 +1,7 @@
 """All-to-all over a process group, with a time limit."""
 
 import json
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,6 +25,11 @@ class PeerError(RuntimeError):
 
 def refusal(rank: int) -> PeerError:
     return PeerError(f"rank {rank} refused its input to this layer; the error raised there says why")
+
+
+def brief(error: object) -> str:
+    """Its text, such that `Link.gather` has room for it."""
+    return re.sub(r"[^ -~]+", " ", str(error))[:400]
 
 
 def is_capturing(device: torch.device) -> bool:

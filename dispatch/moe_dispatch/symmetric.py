@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from moe_dispatch.link import Link
+from moe_dispatch.link import Link, brief
 from moe_kernels.mailbox import HEADER_BYTES
 
 _OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
@@ -25,7 +25,7 @@ def _on_every_rank(link: Link, device: torch.device, step: Callable[[], Any]) ->
     try:
         outcome = {"result": step()}
     except (RuntimeError, OSError) as error:
-        outcome = {"error": str(error).partition("\n")[0][:150]}
+        outcome = {"error": brief(error)}
     outcomes = link.gather(outcome, device)
     for rank, theirs in enumerate(outcomes):
         if "error" in theirs:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from moe_dispatch.link import Link, shared_by
+from moe_dispatch.link import Link, brief, shared_by
 from moe_kernels.backend import obstacle
 from moe_kernels.mailbox import MOST_RANKS
 
@@ -70,7 +70,7 @@ def _first(reasons: list[str | None]) -> str | None:
 def _discover(link: Link, device: torch.device) -> Topology:
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     reason = None if device.type == "cpu" else obstacle(device)
-    facts = link.gather([_machine(), _container(), gpu, reason and reason[:120]], device)
+    facts = link.gather([_machine(), _container(), gpu, reason and brief(reason)], device)
     machines, containers, gpus, reasons = (list(column) for column in zip(*facts, strict=True))
     nodes = [list(dict.fromkeys(machines)).index(machine) for machine in machines]
     checks = [
