@@ -18,7 +18,7 @@ from moe_runtime.bench.trial import random_fp8
 from moe_scheduling.config import LayerConfig
 
 CONFIG = LayerConfig(256, 7168, 2048, top_k=8, max_tokens=8192, max_decode_tokens=128, batch_invariant=False)
-LAYERS, NODE, GIB = 58, 8, 2**30
+LAYERS, NODE, SIZES, GIB = 58, 8, (8, 16, 32, 64, 128, 256), 2**30
 MESSAGE, REPLY = message_bytes(CONFIG.hidden, CONFIG.top_k, torch.int16), 2 * CONFIG.hidden
 EXPERT = 3 * CONFIG.hidden * CONFIG.intermediate * (1 + 4 / 128**2)  # bytes, with the scales
 DEVICE = torch.device("cuda", 0)
@@ -44,12 +44,26 @@ def experts_microseconds(ranks: int, tokens: int) -> float:
     return microseconds({"": call}, DEVICE, graphs=True)[""]
 
 
-def copies(ranks: int, by_slot: bool) -> tuple[float, float, float]:
-    """A token's mean messages: in all, to other ranks of its node, and to other nodes."""
-    owners = routing(65536).long() // (CONFIG.num_experts // ranks)
-    each = torch.zeros(len(owners), ranks, device=DEVICE).scatter_add_(1, owners, torch.ones_like(owners).float())
-    total = float((each if by_slot else each.clamp(max=1)).sum(1).mean())
-    return total, total * (NODE - 1) / ranks, total * (ranks - NODE) / ranks
+def transports(ranks: int, tokens: int) -> list[str]:
+    if ranks == NODE:
+        return ["peer"]
+    has_normal_mode = ranks <= 160
+    if tokens == CONFIG.max_decode_tokens:
+        return ["deepep-low-latency" if has_normal_mode else "deepep-elastic"]
+    return ["collective", "deepep"] if has_normal_mode else ["collective"]
+
+
+def messages(ranks: int, transport: str) -> tuple[float, float, float]:
+    """A token's mean: those that arrive, those over NVLink, and those over the network."""
+
+    def places(count: int) -> float:
+        owners = routing(65536).long() // (CONFIG.num_experts // count)
+        return float(torch.zeros(len(owners), count, device=DEVICE).scatter_(1, owners, 1).sum(1).mean())
+
+    arriving = CONFIG.top_k if transport == "deepep-low-latency" else places(ranks)
+    if transport == "deepep":  # crosses the network once for each node, and spreads out there
+        return arriving, arriving * (NODE - 1) / NODE, places(ranks // NODE) * (ranks - NODE) / ranks
+    return arriving, arriving * (NODE - 1) / ranks, arriving * (ranks - NODE) / ranks
 
 
 def main() -> None:
@@ -64,17 +78,20 @@ def main() -> None:
     torch.manual_seed(0)
     for tokens in (CONFIG.max_decode_tokens, CONFIG.max_tokens):
         print(f"\n{tokens} tokens a GPU\n")
-        print("| GPUs | Messages a token | MB out of a GPU | GEMMs, us | Packing, us | Links, us | All layers, ms |")
-        for ranks in (8, 16, 32, 64, 128, 256):
-            total, near, far = copies(ranks, by_slot=ranks > NODE and tokens == CONFIG.max_decode_tokens)
-            both = tokens * (MESSAGE + REPLY) / 1e3  # a rate in GB/s divides it to microseconds
-            links = both * max(near / rates.nvlink, far / rates.network) + 2 * rates.latency[ranks > NODE]
-            packing = (2 * tokens * REPLY / 1e3 + both * (2 * total + CONFIG.top_k)) / rates.packing
-            gemms = experts_microseconds(ranks, tokens)
-            cells = f"{total:.2f}", f"{both * (near + far) / 1e3:.1f}", *(f"{t:.0f}" for t in (gemms, packing, links))
-            print(f"| {ranks} | {' | '.join(cells)} | {LAYERS * (gemms + packing + links) / 1e3:.1f} |", flush=True)
+        print("| GPUs | Transport | NVLink, MB | Network, MB | GEMMs, us | Packing, us | Links, us | All layers, ms |")
+        for ranks in SIZES:
+            gemms, both = experts_microseconds(ranks, tokens), tokens * (MESSAGE + REPLY) / 1e3  # kB, over GB/s, is us
+            for transport in transports(ranks, tokens):
+                arriving, near, far = messages(ranks, transport)
+                links = both * max(near / rates.nvlink, far / rates.network) + 2 * rates.latency[ranks > NODE]
+                packing = (2 * tokens * REPLY / 1e3 + both * (2 * arriving + CONFIG.top_k)) / rates.packing
+                cells = [f"{both * count / 1e3:.1f}" for count in (near, far)] + [
+                    f"{t:.0f}" for t in (gemms, packing, links)
+                ]
+                total = LAYERS * (gemms + packing + links) / 1e3
+                print(f"| {ranks} | `{transport}` | {' | '.join(cells)} | {total:.0f} |", flush=True)
     print("\n| GPUs | Weights, GiB | Workspace, GiB | Shared memory, GiB |")
-    for ranks in (8, 16, 32, 64, 128, 256):
+    for ranks in SIZES:
         mail = MailSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
         workspace = GroupCourier.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
         sizes = (

@@ -93,6 +93,13 @@ def _choice(group, device):
     with pytest.raises(ValueError, match="dispatcher is 'peer' but the ranks are on 2 nodes"):
         Experts.from_weights(*weights, apart, dispatcher="peer", **LIMITS).warmup()
 
+    for status, want_name in [(0, "peer"), (5 * group.rank(), "collective")] * (device.type == "cuda"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(topology, "_uuid", lambda _: f"gpu {group.rank()}")
+            patch.setattr(topology, "nvlink_status", lambda *_, answer=status: answer)
+            name, message = picked(dist.new_group())
+        assert name == want_name and (name == "peer" or "on rank 1, there is no NVLink to rank 0" in message)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(topology, "_discover", lambda *_: topology.Topology([0, 0], None, None))
         if group.rank():
@@ -116,9 +123,10 @@ def test_a_plan_counts_only_even_nodes(nodes, even):
 
 
 @pytest.mark.gpu
-def test_nvml_links_a_gpu_to_itself_and_not_to_an_unknown_one():
+def test_nvml_answers_for_torchs_uuid_and_not_for_an_unknown_one():
     own = str(torch.cuda.get_device_properties(CUDA).uuid)
-    assert topology.has_nvlink(own, own) and not topology.has_nvlink(own, "00000000-0000-0000-0000-000000000000")
+    assert topology.nvlink_status(own, own) is not None
+    assert topology.nvlink_status(own, "00000000-0000-0000-0000-000000000000") is None
 
 
 def _captures_that_would_wait(group, device):

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from moe_dispatch.checks import check_arrivals
 from moe_dispatch.courier import Backward, Batch, Courier, Dispatched, Forward, Steps, experts_bytes
 from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing
 from moe_dispatch.link import Link, is_capturing
@@ -82,10 +83,8 @@ class GroupCourier(Courier):
         return self._link.failure or bad_id or theirs
 
     def exchange(self, batch: Batch, arena: Arena, compute: Forward, out: Tensor | None) -> Steps[Dispatched]:
-        shape, slots = (
-            (len(batch.x), self.config.slots),
-            Slots(batch.ids, batch.weights, self.config.shared, batch.shared_weights),
-        )
+        shape = len(batch.x), self.config.slots
+        slots = Slots(batch.ids, batch.weights, self.config.shared, batch.shared_weights)
         addresses, weights = arena.dense(shape), arena.dense(shape, torch.float32)
         self.kernels.address_slots(slots, self._table, self._link.rank, (addresses, weights), self._bad_id.word)
         options = {name: getattr(batch, name) for name in ("masked", "more", "refused", "overlapped", "keeps")}
@@ -96,6 +95,7 @@ class GroupCourier(Courier):
             yield
             arrived = self._dispatcher.finish_dispatch(handle)
             with self._releasing(handle):
+                self._check(arrived, batch.keeps)
                 dispatched = self._lay_out(arrived, outgoing, arena)
                 y = compute(dispatched)
             if y is None or out is None:
@@ -117,6 +117,7 @@ class GroupCourier(Courier):
         )
         arrived = cast(Arrived, self._dispatcher.finish_dispatch(handle))
         with self._releasing(handle):
+            self._check(arrived, True)
             tokens = arrived.tokens
             if arrived.places is not None:
                 tokens = arena.quantized((len(arrived.places), self.config.hidden))
@@ -134,6 +135,10 @@ class GroupCourier(Courier):
             self._dispatcher.release(handle)
             raise
 
+    def _check(self, arrived: Arrived | ExpertRows, keeps: bool) -> None:
+        if not type(self._dispatcher).__module__.startswith("moe_dispatch."):
+            check_arrivals(arrived, self._dispatcher.setup, keeps)
+
     def _table_of(self, placement: Placement) -> Tensor:
         table = placement.address_table(self._link.rank, self.config.shared)
         return torch.tensor(table, dtype=torch.int32, device="cpu")
@@ -145,8 +150,6 @@ class GroupCourier(Courier):
             tokens = len(outgoing.x) or self.token_limit(outgoing.masked)
             expected = -(-tokens * self.config.slots // max(len(self._load), 1))
         if isinstance(arrived, ExpertRows):
-            if outgoing.keeps:
-                raise TypeError(f"{self.name} gave ExpertRows for a call with gradients; it must give Arrived")
             return self._as_they_lie(arrived, arena, expected)
         rows, kept = arrived.rows, None
         if outgoing.keeps:

@@ -23,6 +23,7 @@ class Topology(NamedTuple):
     nodes: list[int]  # each rank's
     unshared: str | None  # why the ranks cannot write each other's memory
     unlinked: str | None  # why that would not pay
+    shares_a_gpu: bool = False
 
     @property
     def even_nodes(self) -> int:
@@ -47,20 +48,24 @@ def _container() -> str:
     return _digest(*[(found.st_dev, found.st_ino) for found in map(os.stat, paths)])
 
 
-def has_nvlink(gpu: str, other: str) -> bool:
-    """Of two GPUs' UUIDs. NVML also knows those that CUDA hides from this process, as it does in a Ray actor."""
+def _uuid(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def nvlink_status(gpu: str, other: str) -> int | None:
+    """NVML's answer for two GPUs' UUIDs, if it has one; 0 is a link. It also knows GPUs that Ray hides from CUDA."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return False
+        return None
     if nvml.nvmlInit_v2():
-        return False
+        return None
     handles, status = (ctypes.c_void_p(), ctypes.c_void_p()), ctypes.c_int(-1)
     pairs = zip((gpu, other), handles, strict=True)
     if not any(nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.byref(to)) for uuid, to in pairs):
         nvml.nvmlDeviceGetP2PStatus(*handles, _NVLINK, ctypes.byref(status))
     nvml.nvmlShutdown()
-    return status.value == 0
+    return None if status.value < 0 else status.value
 
 
 def _first(reasons: list[str | None]) -> str | None:
@@ -68,7 +73,7 @@ def _first(reasons: list[str | None]) -> str | None:
 
 
 def _discover(link: Link, device: torch.device) -> Topology:
-    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    gpu = _uuid(device)
     reason = None if device.type == "cpu" else obstacle(device)
     facts = link.gather([_machine(), _container(), gpu, reason and brief(reason)], device)
     machines, containers, gpus, reasons = (list(column) for column in zip(*facts, strict=True))
@@ -80,10 +85,12 @@ def _discover(link: Link, device: torch.device) -> Topology:
         (any(gpus) and not all(gpus), "only some ranks are on a GPU"),
     ]
     unshared = next((why for fails, why in checks if fails), _first(reasons))
+    shares = gpu is not None and len(set(gpus)) < len(gpus)
     if unshared or gpu is None:
-        return Topology(nodes, unshared, unshared or "the ranks are on the CPU")
-    far = [rank for rank, other in enumerate(gpus) if other != gpu and not has_nvlink(gpu, other)]
-    return Topology(nodes, None, _first(link.gather(f"there is no NVLink to rank {far[0]}" if far else None, device)))
+        return Topology(nodes, unshared, unshared or "the ranks are on the CPU", shares)
+    far = [rank for rank, other in enumerate(gpus) if other != gpu and nvlink_status(gpu, other) != 0]
+    unlinked = _first(link.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
+    return Topology(nodes, None, unlinked, shares)
 
 
 def topology_of(link: Link, device: torch.device) -> Topology:

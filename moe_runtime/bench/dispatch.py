@@ -144,14 +144,14 @@ def measure(group: dist.ProcessGroup, device: torch.device, transports: list[str
                 skipped[transport] = str(reason)
             else:
                 cases.append({"name": shape.name, "transport": transport, **case.measure()})
-    gpus = link.gather(str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None, device)
+    topology = topology_of(link, device)
     return {
         "format": 1,
         "version": __version__,
         "device": torch.cuda.get_device_name(device) if on_gpu else "CPU",
         "ranks": link.size,
-        "nodes": max(topology_of(link, device).nodes) + 1,
-        "ranks_share_a_gpu": on_gpu and len(set(gpus)) < link.size,
+        "nodes": max(topology.nodes) + 1,
+        "ranks_share_a_gpu": topology.shares_a_gpu,
         "cases": cases[::-1],
         "skipped": skipped,
     }
