@@ -45,9 +45,9 @@ class Subject:
 
     def __post_init__(self):
         self.rank, self.size, name = self.group.rank(), self.group.size(), self.dispatcher
-        is_deepep = isinstance(name, str) and name.startswith("deepep")
+        self.is_deepep = isinstance(name, str) and name.startswith("deepep")
         self.hidden = 2048 if name == "deepep-low-latency" else 256
-        self.odd_hidden = self.hidden if is_deepep else 101
+        self.odd_hidden = self.hidden if self.is_deepep else 101
         self.is_invariant = name in ("local", "collective", "peer")
         self.trains = name != "deepep-elastic"
         self.waits_in_decode = name == "deepep" or not isinstance(name, str)
@@ -111,6 +111,18 @@ def any_types_and_strides(s):
         routed = routed.masked_fill(ids < 0, torch.nan)
         got = layer(strided(x.to(dtype)), strided(ids.int()), strided(routed.to(dtype)), layout)
         assert got.dtype == dtype and error(got, want) < FP8_ERROR
+
+
+def torchs_deterministic_mode(s):
+    layer, batch = s.layer(s.weights()), s.tokens((16, 5))
+    want = [layer(*batch, layout) for layout in LAYOUTS]
+    torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler, which takes seconds
+    if s.is_deepep:
+        with pytest.raises(RuntimeError, match="fill_uninitialized_memory is True"):
+            layer(*batch)
+    else:
+        assert all_same([layer.start(*batch, layout).finish() for layout in LAYOUTS], want)
+    torch._C._set_deterministic_algorithms(False)
 
 
 def a_shared_expert(s, **options):
@@ -313,6 +325,7 @@ def other_streams(s):
 CHECKS = [
     any_sizes,
     any_types_and_strides,
+    torchs_deterministic_mode,
     a_shared_expert,
     one_ranks_bits,
     one_hot_expert_and_a_nan_token,

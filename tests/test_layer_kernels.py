@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from helpers import CUDA, fp8_weights, poison, random_fp8, same_bits, strided, tokens
-from moe_kernels import grouped_gemm, grouped_swiglu, recording
-from moe_runtime import Experts, Workspace, exchange, expert_mlp
+from moe_kernels import grouped_gemm, grouped_swiglu
+from moe_runtime import Experts, Workspace, expert_mlp
+from moe_scheduling.arena import Arena
 
 pytestmark = pytest.mark.gpu
 
@@ -46,14 +47,11 @@ def test_one_launch_has_the_bits_of_two(seed):
 def test_a_token_has_the_same_bits_on_every_path(shared, monkeypatch):
     weights, batch = fp8_weights(24 + shared, 512, 1152, CUDA), tokens(3000, 512, 24, 4, CUDA)
     layer, paths = Experts.from_local(*weights, top_k=4, shared_intermediate=1152 * shared), set()
-    run_chunk = exchange._run_chunk
 
-    def noting(*args):
-        more = run_chunk(*args)
-        paths.add(tuple(launch[0] for launch in recording.current.get().launches))
-        return more
+    def note(arena, key, recorded, addresses):
+        paths.add(tuple(launch[0] for launch in recorded.launches))
 
-    monkeypatch.setattr(exchange, "_run_chunk", noting)
+    monkeypatch.setattr(Arena, "remember", note)
     want = layer(*batch)
     for count in (1, 2, 16, 100, 300, 405, 500, 600, 1000, 2000):
         poison(layer.workspace, CUDA)

@@ -13,7 +13,7 @@ from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing
 from moe_dispatch.link import Link, is_capturing
 from moe_dispatch.message import message_bytes
 from moe_kernels.backend import group_kernels_for
-from moe_kernels.formats import PROGRESS_WORDS, SORTED_CHUNK, Layout, Slots
+from moe_kernels.formats import PROGRESS_WORDS, SORTED_CHUNK, Layout, Slots, has_aligned_rows
 from moe_scheduling.arena import Arena, dense_bytes, rows_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.kept import Kept, Traffic
@@ -119,8 +119,8 @@ class GroupCourier(Courier):
         with self._releasing(handle):
             self._check(arrived, True)
             tokens = arrived.tokens
-            if arrived.places is not None:
-                tokens = arena.quantized((len(arrived.places), self.config.hidden))
+            if arrived.places is not None or not has_aligned_rows(tokens[0]):
+                tokens = arena.quantized((len(arrived.ids), self.config.hidden))
                 self.kernels.place_rows(arrived.tokens, arrived.places, tokens)
             of_rows, of_slots = compute(tokens)
         self._dispatcher.start_combine(handle, cast(Tensor, of_rows), kept.positions, of_slots)
