@@ -9,6 +9,7 @@ __all__ = [
     "Dispatcher",
     "Experts",
     "PeerError",
+    "PendingCall",
     "Workspace",
     "__version__",
     "clip_grad_norm_",
@@ -24,6 +25,7 @@ _HOMES = {
     "Dispatcher": "moe_dispatch",
     "Experts": "moe_runtime.experts",
     "PeerError": "moe_dispatch",
+    "PendingCall": "moe_runtime.pending",
     "Workspace": "moe_scheduling",
     "clip_grad_norm_": "moe_runtime.gradient_norm",
     "data_parallel": "moe_runtime.ddp",
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from moe_runtime.gradient_norm import clip_grad_norm_
     from moe_runtime.mlp import expert_mlp
     from moe_runtime.models import parallelize, use_layout
+    from moe_runtime.pending import PendingCall
     from moe_scheduling import Workspace
 else:
 
