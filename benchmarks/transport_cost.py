@@ -11,7 +11,7 @@ from moe_runtime import Experts
 from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.bench.timing import host_microseconds, microseconds
 from moe_runtime.bench.trial import random_fp8
-from moe_runtime.rank import join_local_group
+from moe_runtime.cluster.here import join_local_group
 
 MODELS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b": (128, 2048, 768)}
 TRANSPORTS = "local", "peer", "collective"

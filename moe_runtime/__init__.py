@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING
 from moe_runtime.version import __version__
 
 __all__ = [
+    "Cluster",
     "Dispatcher",
     "Experts",
     "PeerError",
     "PendingCall",
+    "RankError",
     "Workspace",
     "__version__",
     "clip_grad_norm_",
     "data_parallel",
     "expert_mlp",
+    "load_model",
     "parallelize",
     "select_experts",
     "use_layout",
@@ -22,6 +25,8 @@ __all__ = [
 
 # Each name loads on first use, so that the command handles Ctrl-C before it spends seconds importing torch.
 _HOMES = {
+    "Cluster": "moe_runtime.cluster.cluster",
+    "RankError": "moe_runtime.cluster.watch",
     "Dispatcher": "moe_dispatch",
     "Experts": "moe_runtime.experts",
     "PeerError": "moe_dispatch",
@@ -30,6 +35,7 @@ _HOMES = {
     "clip_grad_norm_": "moe_runtime.gradient_norm",
     "data_parallel": "moe_runtime.ddp",
     "expert_mlp": "moe_runtime.mlp",
+    "load_model": "moe_runtime.loading.model",
     "parallelize": "moe_runtime.models",
     "select_experts": "moe_kernels",
     "use_layout": "moe_runtime.models",
@@ -38,9 +44,12 @@ _HOMES = {
 if TYPE_CHECKING:
     from moe_dispatch import Dispatcher, PeerError
     from moe_kernels import select_experts
+    from moe_runtime.cluster.cluster import Cluster
+    from moe_runtime.cluster.watch import RankError
     from moe_runtime.ddp import data_parallel
     from moe_runtime.experts import Experts
     from moe_runtime.gradient_norm import clip_grad_norm_
+    from moe_runtime.loading.model import load_model
     from moe_runtime.mlp import expert_mlp
     from moe_runtime.models import parallelize, use_layout
     from moe_runtime.pending import PendingCall

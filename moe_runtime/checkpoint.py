@@ -3,11 +3,13 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from moe_runtime.loading.stored import block_size_of
 from moe_runtime.models import experts_modules
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -22,16 +24,38 @@ def _download(name: str, patterns: list[str]) -> str:
         raise ValueError(f"model is {name!r}, which is no folder and could not be downloaded: {cause}") from error
 
 
+def find_model(model: str) -> tuple[Path, bool]:
+    """A folder with at least the model's small files, and whether `model` names that folder."""
+    local = os.path.expanduser(model)
+    folder = Path(local if (is_local := os.path.isdir(local)) else _download(model, _SMALL_FILES)).absolute()
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"model is {model!r}, which has no config.json; it must be a transformers checkpoint")
+    return folder, is_local
+
+
+def read_config(folder: Path) -> tuple[Any, tuple[int, int]]:
+    """The configuration of the model without its quantisation, and the block that a stored scale covers."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return config, block_size_of(vars(config).pop("quantization_config", None))
+
+
+def read_model(folder: str) -> Any:
+    """The whole model on the CPU, in the checkpoint's own dtype."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
 class Checkpoint:
     """A hub name or a folder. A model that cannot run is refused before its weights are downloaded."""
 
     def __init__(self, model: str) -> None:
-        self._name, local = model, os.path.expanduser(model)
-        self._has_weights = os.path.isdir(local)
-        self._folder = Path(local if self._has_weights else _download(model, _SMALL_FILES)).absolute()
-        if not (self._folder / "config.json").is_file():
-            raise ValueError(f"model is {model!r}, which has no config.json; it must be a transformers checkpoint")
-        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        self._name, (self._folder, self._has_weights) = model, find_model(model)
+        self._is_folder = self._has_weights
+        config, _ = read_config(self._folder)
         with torch.device("meta"):
             experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
         self.config = config.get_text_config()
@@ -48,6 +72,10 @@ class Checkpoint:
         if not self._has_weights:  # once, since the hub may have another revision by the end of a long run
             self._folder, self._has_weights = Path(_download(self._name, _SMALL_FILES + _WEIGHTS)).absolute(), True
         return str(self._folder)
+
+    def name_for_ranks(self, is_here: bool) -> str:
+        """Ranks on other nodes download a hub's model themselves, and have to see a folder at the same path."""
+        return self.folder_with_weights() if is_here or self._is_folder else self._name
 
     def digest(self) -> str:
         """Changes with the configuration and the weights, and not with their folder."""

@@ -32,7 +32,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _quiet_settings(home: Path) -> dict[str, str]:
+def quiet_settings(home: Path) -> dict[str, str]:
     # Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless this file tells it.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {
@@ -63,7 +63,7 @@ def embedded_ray() -> Iterator[Path]:
         tempfile.TemporaryDirectory(prefix="moe-", dir=parent) as folder,
         on_interrupt(lambda: shutil.rmtree(folder, ignore_errors=True)),
         no_process_left(),  # Ray waits neither for its agents nor for actors that are busy
-        _environment(_quiet_settings(Path(folder))),
+        _environment(quiet_settings(Path(folder))),
         handlers_kept(),
     ):
         import ray

@@ -136,8 +136,8 @@ class Experts(ExpertCalls):
             layer._leave_meta(device)
         if not values.is_meta:
             layer.load_weights(gate_up, down)
-            if shared is not None:
-                layer.load_shared(*shared)
+        if shared is not None and not values_of(shared[1]).is_meta and layer._device.type != "meta":
+            layer.load_shared(*shared)
         return layer
 
     @classmethod

@@ -9,7 +9,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from moe_runtime.rank import join_local_group
+from moe_runtime.cluster.here import join_local_group
 
 _context = multiprocessing.get_context("forkserver")
 # These take each rank seconds to import. They may ask for GPUs, after which a fork could not use one.

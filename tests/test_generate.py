@@ -66,8 +66,10 @@ def expected(folder, prompts, device):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_json_has_each_prompts_greedy_completion(folder, device, ranks):
-    args = "--model", folder, "--ranks", str(ranks), "--max-new-tokens", "6", "--json", *PROMPTS
+def test_json_has_each_prompts_greedy_completion(folder, device, ranks, tmp_path):
+    (tmp_path / "prompts").write_text("\n".join(PROMPTS[1:]), "utf-8")
+    args = "--model", folder, f"--ranks={ranks}", "--max-new-tokens=6", "--json", "--prompts-file", tmp_path / "prompts"
+    args += (PROMPTS[0],)
     out, err = Run(*args, gpu=device.type == "cuda").finish()
     result = json.loads(out)
     assert result["texts"] == expected(folder, PROMPTS, device)
@@ -75,7 +77,7 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks):
     assert result["dispatcher"] == ("local" if ranks == 1 else "peer" if device.type == "cuda" else "collective")
     replay = (4, None) if device.type == "cuda" else (0, "cpu is not an NVIDIA GPU")
     assert [(r["replayed_steps"], r["eager_reason"]) for r in result["ranks"]] == [replay] * ranks
-    assert "Reading the weights" in err and result["tokens_per_second"] > 0
+    assert "Loading" in err and result["tokens_per_second"] > 0
 
 
 def test_the_embedded_ray_is_silent_needs_a_token_and_keeps_our_priority():
@@ -106,7 +108,7 @@ def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
     [
         ("Starting", 3, os.killpg, "SIGINT"),
         ("Starting", 6, os.killpg, "SIGTERM"),
-        ("Reading", 3, os.kill, "SIGTERM"),
+        ("Loading", 3, os.kill, "SIGTERM"),
         ("Generating", 3, os.killpg, "SIGINT"),
         ("Generating", 3, os.killpg, "SIGHUP"),
     ],

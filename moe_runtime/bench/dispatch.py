@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,6 @@ from moe_kernels import dequantize
 from moe_kernels.formats import FP8, blocks
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing
 from moe_runtime.bench.trial import relative_error
-from moe_runtime.rank import BaseRank
 from moe_runtime.transport import Transport
 from moe_runtime.version import __version__
 from moe_scheduling.config import LayerConfig
@@ -157,8 +157,8 @@ def measure(group: dist.ProcessGroup, device: torch.device, transports: list[str
     }
 
 
-class DispatchRank(BaseRank):
-    """One rank of `bench dispatch` on this machine."""
+class DispatchRank:
+    """One rank of `bench dispatch` in Ray."""
 
-    def measure(self, transports: list[str], only: str) -> dict[str, Any]:
-        return measure(dist.group.WORLD, self._device, transports, only)  # type: ignore[arg-type]
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.measure = partial(measure, group, device)

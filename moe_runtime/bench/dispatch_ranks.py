@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from moe_dispatch.choice import NAMES
 from moe_kernels.checks import check_choice, check_size
-from moe_runtime.actors import Report, finish, started_ranks
 from moe_runtime.bench.dispatch import DEFAULT_TRANSPORTS, DispatchRank, measure, shapes
+from moe_runtime.cluster.commands import Report, started_ranks
 
 
 def _under_torchrun(transports: list[str], only: str, gpus: int) -> dict[str, Any] | None:
@@ -39,5 +39,5 @@ def run(transports: list[str], ranks: int | None, only: str, report: Report) -> 
         return _under_torchrun(transports, only, gpus)
     ranks = max(gpus, 2) if ranks is None else ranks
     check_size("--ranks", ranks, least=2)
-    with started_ranks(DispatchRank, ranks, None, report) as actors:
-        return finish("Checking and timing", [actor.measure.remote(transports, only) for actor in actors], report)[0]
+    with started_ranks(DispatchRank, ranks, report) as cluster:
+        return cluster.stage("Checking and timing", "measure", [(transports, only)] * ranks)[0]

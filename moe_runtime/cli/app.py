@@ -9,11 +9,12 @@ import typer
 from moe_runtime.cli.bench import bench
 from moe_runtime.cli.doctor import doctor
 from moe_runtime.cli.generate import generate
+from moe_runtime.cli.serve import serve
 from moe_runtime.cli.train import train
 from moe_runtime.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, train, bench, doctor):
+for command in (generate, serve, train, bench, doctor):
     app.command()(command)
 
 

@@ -1,30 +1,39 @@
 """`moe-runtime generate`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from moe_runtime.cli.options import Address
 from moe_runtime.cli.progress import stages
+from moe_runtime.text_files import read_prompts
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_FILE = 'More of them: a line each, or JSON Lines with "prompt".'
 
 
 def generate(
-    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to continue.")],
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Texts to continue.")] = None,
+    prompts_file: Annotated[Path | None, typer.Option(help=_FILE)] = None,
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEFAULT_MODEL,
     ranks: Annotated[int, typer.Option(min=1, help="Ray actors that share the experts.")] = 1,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to each prompt.")] = 32,
+    address: Address = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")] = False,
 ) -> None:
     """Continue each prompt greedily, with the model's experts spread over Ray actors."""
+    prompts = [*(prompts or []), *(read_prompts(prompts_file) if prompts_file else [])]
+    if not prompts:
+        raise typer.BadParameter("give a PROMPT, or --prompts-file")
     with stages() as report:
         from moe_runtime import generation
 
-        result = generation.generate(model, prompts, ranks, max_new_tokens, chat, report)
+        result = generation.generate(model, prompts, ranks, max_new_tokens, chat, report, address)
     if as_json:
         print(json.dumps(result))
         return

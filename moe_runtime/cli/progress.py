@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn
 
-from moe_runtime.actors import Report
+from moe_runtime.cluster.commands import Report
 from moe_runtime.interrupts import on_interrupt
 
 _SHOW_CURSOR = b"\x1b[?25h\n"

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from moe_runtime.cli.generate import DEFAULT_MODEL
+from moe_runtime.cli.options import Address, MinRanks, Timeout, check_ranks
 from moe_runtime.cli.progress import stages
 from moe_runtime.training.settings import Settings
 
@@ -25,6 +26,9 @@ def train(
     ranks: Annotated[int, typer.Option(min=1, help="Ray actors that share the experts and the batch.")] = 1,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint in --output.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")] = False,
+    address: Address = None,
+    min_ranks: MinRanks = None,
+    timeout: Timeout = 60.0,
     learning_rate: Annotated[float | None, _setting("learning_rate", "AdamW's, constant after the warm-up.")] = None,
     warmup_steps: Annotated[int | None, _setting("warmup_steps", "Steps over which the rate rises.")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Sequences in a step, over all ranks.")] = None,
@@ -36,11 +40,12 @@ def train(
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}
+    check_ranks(ranks, min_ranks)
     with stages() as report:
         from moe_runtime.training import run
         from moe_runtime.training.ranks import ray_trainer
 
-        start = partial(ray_trainer, ranks=ranks, report=report)
+        start = partial(ray_trainer, ranks=ranks, report=report, min_ranks=min_ranks, address=address, timeout=timeout)
         result = run.train(model, data, output, steps, resume, given, start, report)
     if as_json:
         print(json.dumps(result))

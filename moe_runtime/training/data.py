@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_runtime.actors import Report
+from moe_runtime.cluster.commands import Report
 from moe_runtime.training.records import Record
 
 # A tokenizer needs over a hundred bytes for each character that it is given at once.

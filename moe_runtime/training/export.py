@@ -5,8 +5,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers.utils import logging
 
-from moe_runtime.checkpoint import Checkpoint
-from moe_runtime.rank import read_model
+from moe_runtime.checkpoint import Checkpoint, read_model
 from moe_runtime.training import tensors
 from moe_runtime.training.settings import Settings
 

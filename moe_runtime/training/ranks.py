@@ -2,45 +2,51 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moe_runtime.actors import Report, finish, started_ranks
-from moe_runtime.rank import BaseRank
+import torch
+from torch.distributed import ProcessGroup
+
+from moe_runtime.checkpoint import read_model
+from moe_runtime.cluster.commands import CommandCluster, Report, started_ranks
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 
 
-class TrainingRank(BaseRank):
-    def shard(self, settings: Settings) -> None:
-        self._trainer = Trainer(self._model, settings, self._group, self._device)
-
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._trainer, method)(*args)
+def _trainer(folder: str, settings: Settings, group: ProcessGroup | None, device: torch.device) -> Trainer:
+    return Trainer(read_model(folder), settings, group, device)
 
 
 class RayTrainer:
-    def __init__(self, actors: list[Any]) -> None:
-        self._actors = actors
+    def __init__(self, cluster: CommandCluster, min_ranks: int | None) -> None:
+        self._cluster, self._min_ranks = cluster, min_ranks
 
     def _call(self, stage: str, method: str, *args: Any) -> Any:
-        return finish(stage, [actor.call.remote(method, *args) for actor in self._actors])[0]
+        return self._cluster.stage(stage, method, [args] * self._cluster.ranks)[0]
 
     def step(self, batch: list[Sequence]) -> dict[str, Any]:
         import ray
 
-        return self._call("Training", "step", ray.put(batch))
+        return self._call("training", "step", ray.put(batch))
 
     def save(self, folder: Path) -> None:
-        self._call("Saving", "save", folder)
+        self._call("saving", "save", folder)
 
     def load(self, folder: Path, step: int) -> None:
-        self._call("Resuming", "load", folder, step)
+        self._call("resuming", "load", folder, step)
+
+    def start_anew(self) -> None:
+        """With the weights that the run started from."""
+        self._cluster.reform(self._min_ranks)
 
 
 @contextlib.contextmanager
-def ray_trainer(folder: str, settings: Settings, ranks: int, report: Report) -> Iterator[RayTrainer]:
-    with started_ranks(TrainingRank, ranks, folder, report) as actors:
-        finish("Quantising the experts", [actor.shard.remote(settings) for actor in actors], report)
-        yield RayTrainer(actors)
+def ray_trainer(
+    folder: str, settings: Settings, ranks: int, report: Report, min_ranks: int | None = None, **options: Any
+) -> Iterator[RayTrainer]:
+    """`options` are those of `started_ranks`."""
+    with started_ranks(partial(_trainer, folder, settings), ranks, report, **options) as cluster:
+        yield RayTrainer(cluster, min_ranks)

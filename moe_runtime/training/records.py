@@ -1,12 +1,12 @@
 """Reads a data file as texts and conversations, and says what is wrong with a bad one."""
 
-import json
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+from moe_runtime.text_files import is_json_lines, json_object, numbered_lines, read_text
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXPECTED = 'each line must be one JSON object with either "text" or "messages"'
 
@@ -17,27 +17,6 @@ class Record:
     text: str = ""
     messages: list[dict[str, Any]] | None = None
     tools: Any = None
-
-
-def _read(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8; --data must be uncompressed UTF-8 text") from None
-    except OSError as error:
-        raise ValueError(f"--data is {str(path)!r}, which cannot be read: {error.strerror}") from None
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do; --data must be UTF-8 text")
-    return text
-
-
-def _starts_with_a_record(text: str) -> bool:
-    try:
-        first = json.loads(text.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict)
 
 
 def _check_messages(messages: Any, place: str) -> None:
@@ -56,17 +35,7 @@ def _check_messages(messages: Any, place: str) -> None:
 
 
 def _record(line: str, place: str) -> Record:
-    try:
-        fields = json.loads(line)
-        json.dumps(fields, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{place}, column {error.colno}: {error.msg}; {_EXPECTED}") from None
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{place}: {error.object[error.start]!a} is half a character; strings must be Unicode"
-        ) from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{place} is {reprlib.repr(fields)}; {_EXPECTED}")
+    fields = json_object(line, place, _EXPECTED)
     text, messages = fields.get("text"), fields.get("messages")
     if (text is None) == (messages is None):
         raise ValueError(f"{place} is {reprlib.repr(fields)}; {_EXPECTED}")
@@ -80,12 +49,11 @@ def _record(line: str, place: str) -> Record:
 
 def read_records(path: Path) -> list[Record]:
     """A record for each line of JSON Lines, or one for a whole text file. Blank ones are left out."""
-    text = _read(path)
-    if path.suffix.lower() in _JSON_SUFFIXES or _starts_with_a_record(text):
+    text = read_text(path, "--data")
+    if is_json_lines(path, text):
         if text.lstrip().startswith("["):
             raise ValueError(f"{path} is a JSON array; {_EXPECTED}, as `jq -c '.[]'` writes them")
-        lines = enumerate(text.split("\n"), 1)  # splitlines would also cut at U+2028, which JSON strings may hold
-        records = [_record(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+        records = [_record(line, place) for place, line in numbered_lines(path, text)]
     else:
         records = [Record(str(path), text.strip("\n").rstrip())]
     if not (records := [record for record in records if record.messages or record.text.strip()]):

@@ -2,14 +2,16 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from moe_runtime.actors import Report
 from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.cluster.commands import Report
+from moe_runtime.cluster.watch import RankError
 from moe_runtime.training.data import Sequence, batches, digest, tokenize
 from moe_runtime.training.export import export
 from moe_runtime.training.folder import Origin, RunFolder
@@ -18,6 +20,8 @@ from moe_runtime.training.ranks import RayTrainer
 from moe_runtime.training.records import read_records
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
+
+_RETRIES = 3  # from one checkpoint
 
 # Starts the ranks, given the model's folder.
 Start = Callable[[str, Settings], contextlib.AbstractContextManager[Trainer | RayTrainer]]
@@ -81,6 +85,31 @@ def _take_steps(
         report("Training", step, last, note)
 
 
+def _train_through_faults(
+    trainer: Trainer | RayTrainer,
+    folder: RunFolder,
+    origin: Origin,
+    sequences: list[Sequence],
+    last: int,
+    report: Report,
+) -> None:
+    """When a rank is lost, all start anew from the last checkpoint."""
+    faults: Counter[int] = Counter()  # by the checkpoint that they sent the run back to
+    while True:
+        done, checkpoint = folder.latest()
+        try:
+            if faults and isinstance(trainer, RayTrainer):
+                trainer.start_anew()
+            if checkpoint:
+                trainer.load(checkpoint, done)
+            return _take_steps(trainer, folder, origin, sequences, range(done + 1, last + 1), report)
+        except RankError as error:
+            faults[saved := folder.latest()[0]] += 1
+            if not error.lost or faults[saved] > _RETRIES:
+                raise
+            report("Training", saved, last, f"{error}; going on after step {saved}")
+
+
 def train(
     model: str, data: Path, output: Path, steps: int, resume: bool, given: dict[str, Any], start: Start, report: Report
 ) -> dict[str, Any]:
@@ -88,7 +117,7 @@ def train(
     with contextlib.closing(RunFolder(output)) as folder:
         stored = folder.open(resume)
         settings = stored.settings.resumed_with(given) if stored else Settings(**given)
-        done, checkpoint = folder.latest()
+        done, _ = folder.latest()
         if steps < max(done, 1):
             raise ValueError(
                 f"--steps is {steps}; it counts from the run's start, so it must be {max(done, 1)} or more"
@@ -98,9 +127,7 @@ def train(
 
         if steps > done:
             with start(source.folder_with_weights(), settings) as trainer:
-                if checkpoint:
-                    trainer.load(checkpoint, done)
-                _take_steps(trainer, folder, origin, sequences, range(done + 1, steps + 1), report)
+                _train_through_faults(trainer, folder, origin, sequences, steps, report)
         else:  # it was stopped after its last save, or has ended
             folder.begin(origin, done)
             _plot(folder)

@@ -1,0 +1,1 @@
+"""A group of Ray actors that are the ranks of one process group."""

@@ -1,0 +1,59 @@
+"""The ranks of a command: on the cluster at an address, or in a private Ray on this machine."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from moe_runtime.cluster.actor import Worker
+from moe_runtime.cluster.cluster import Cluster
+from moe_runtime.embedded_ray import embedded_ray
+from moe_runtime.interrupts import handlers_kept
+
+
+class Report(Protocol):
+    def __call__(self, stage: str, done: int, total: int, note: str = "") -> None:
+        """Says how many of a stage's parts are done."""
+
+
+class CommandCluster(Cluster):
+    def __init__(self, worker: Worker, ranks: int, address: str | None, report: Report, **options: Any) -> None:
+        self._progress = report
+        super().__init__(worker, ranks, address, **options)
+
+    def stage(self, stage: str, method: str, args: list[tuple[Any, ...]]) -> list[Any]:
+        """`call_each`. A stage whose name starts with a capital shows its progress."""
+        return self._call(stage, method, args)
+
+
+class _Private(CommandCluster):
+    """Its ranks reserve nothing, take the GPUs in turn and meet in a file."""
+
+    def __init__(self, scratch: Path, *args: Any, **options: Any) -> None:
+        self._scratch = scratch
+        super().__init__(*args, **options)
+
+    def _reserve(self, least: int) -> list[dict[str, Any]]:
+        return [{"num_cpus": 0}] * self._wanted
+
+    def _join(self) -> list[Any]:
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        rendezvous = str(self._scratch / uuid.uuid4().hex)
+        return [actor.join_here.remote(rank, self.ranks, rendezvous, gpus) for rank, actor in enumerate(self._actors)]
+
+
+@contextlib.contextmanager
+def started_ranks(
+    worker: Worker, ranks: int, report: Report, address: str | None = None, **options: Any
+) -> Iterator[CommandCluster]:
+    """`options` are those of `Cluster`."""
+    report("Starting the ranks", 0, ranks)
+    if address is not None:
+        with handlers_kept(), CommandCluster(worker, ranks, address, report, **options) as cluster:
+            yield cluster
+    else:
+        with embedded_ray() as scratch, _Private(scratch, worker, ranks, None, report, **options) as cluster:
+            yield cluster

@@ -1,0 +1,29 @@
+"""Joins ranks that are all on this machine, and may share its GPUs."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+JOINING = timedelta(minutes=10)
+
+
+def take_device(rank: int, ranks: int, gpus: int) -> torch.device:
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    if not gpus:
+        return torch.device("cpu")
+    torch.cuda.set_device(rank % gpus)
+    return torch.device("cuda", rank % gpus)
+
+
+def join_local_group(rank: int, ranks: int, rendezvous: str, gpus: int) -> torch.device:
+    """Joins the default process group of ranks on this machine, which meet in a file. Returns this rank's device."""
+    device = take_device(rank, ranks, gpus)
+    if gpus:
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if ranks > gpus:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
+            os.environ["NCCL_HOSTID"] = f"moe-runtime-{rank}"
+    store = dist.FileStore(rendezvous, ranks)
+    dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=ranks, timeout=JOINING)
+    return device

@@ -1,0 +1,1 @@
+"""Builds a model from a checkpoint, of whose experts each rank reads only its own."""

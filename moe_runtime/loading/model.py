@@ -1,0 +1,80 @@
+"""`load_model`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_dispatch.link import PeerError, brief, link_to
+from moe_runtime.models import experts_modules, parallelize
+from moe_runtime.transport import process_group
+
+_READING_SECONDS = 3600.0  # that one rank's download may take longer than another's
+
+
+@contextmanager
+def _together(group: ProcessGroup | None, device: torch.device) -> Iterator[None]:
+    """What fails on one rank raises on all."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    failures = [] if group is None else link_to(group, _READING_SECONDS).gather(failure and brief(failure), device)
+    if failure:
+        raise failure
+    for rank, theirs in enumerate(failures):
+        if theirs is not None:
+            raise PeerError(f"rank {rank} could not load the model: {theirs}")
+
+
+def _default_device(group: ProcessGroup | None) -> torch.device:
+    has_gpu = torch.cuda.is_available() and (group is None or "nccl" in torch.distributed.get_backend_config(group))
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> Any:
+    """A parallelized transformers model from safetensors files. Of the experts, each rank reads only its own.
+
+    Float experts are quantised one by one, and FP8 ones in 128x128 blocks keep their bits. `device` is by default the
+    current GPU, unless there is none or the group is gloo's. `options` are those of `parallelize`.
+    """
+    from transformers import GenerationConfig
+
+    from moe_runtime.checkpoint import find_model, read_config
+    from moe_runtime.loading.dense import load_dense
+    from moe_runtime.loading.experts import StoredExperts
+    from moe_runtime.loading.shards import Shards
+
+    ranks, name = process_group(group), os.fspath(name_or_folder)
+    device = torch.empty(0, device=_default_device(ranks) if device is None else device).device
+    if device.type == "meta":
+        raise ValueError("device is 'meta'; it must be one that holds data")
+    with _together(ranks, device), torch.device("cpu"):
+        folder, is_local = find_model(name)
+        config, block = read_config(folder)
+        shards = Shards(folder, None if is_local else name)
+        model = load_dense(shards, config, block)
+        names = {module: name for name, module in model.named_modules()}
+        stored = {m: StoredExperts(shards, names[m], tuple(m.down_proj.shape), block) for m in experts_modules(model)}
+        if Path(folder, "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+    parallelize(model, group, device=device, **options)
+    with _together(ranks, device), torch.device("cpu"):
+        for module, experts in stored.items():
+            module.parallel._is_hf_initialized = True
+            for expert in module.parallel.local_experts:
+                module.parallel.load_expert(expert, *experts.read(expert))
+        model.to(device)
+    return model

@@ -1,0 +1,88 @@
+"""A stored matrix with its scales, if it has any."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import BLOCK, FLOATS, FP8, Operand, blocks
+from moe_runtime.loading.shards import Shards
+
+SCALE_SUFFIXES = "_scale_inv", "_scale"  # both multiply
+_METHODS = "fp8", "fbgemm_fp8", "compressed-tensors"
+
+
+def block_size_of(quantization: dict[str, Any] | None) -> tuple[int, int]:
+    """Of the scales that a `quantization_config` describes. Raises for a format that is not E4M3 with scales."""
+    quantization = quantization or {"quant_method": "fp8"}
+    method, form = quantization.get("quant_method"), quantization.get("format", "float-quantized")
+    if method not in _METHODS or (method == "compressed-tensors" and form != "float-quantized"):
+        name = f"{method} ({form})" if method in _METHODS else method
+        raise ValueError(f"the checkpoint is quantised with {name}; its weights must be BF16, FP16, FP32 or FP8")
+    groups = quantization.get("config_groups", {}).values()
+    sizes = [
+        quantization.get("weight_block_size"),
+        *(group.get("weights", {}).get("block_structure") for group in groups),
+    ]
+    rows, columns = next(filter(None, sizes), (BLOCK, BLOCK))
+    return rows, columns
+
+
+class Stored(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None  # FP32, 2-D
+    block: tuple[int, int] = (BLOCK, BLOCK)  # that one scale covers
+
+    def floats(self) -> Tensor:
+        if self.scales is None:
+            return self.values
+        rows, columns = (torch.arange(size) // step for size, step in zip(self.values.shape, self.block, strict=True))
+        return self.values.float() * self.scales[rows][:, columns]
+
+    def block_scales(self) -> Tensor | None:
+        """One for each 128x128 block, if that changes no number."""
+        sizes = zip(self.values.shape, self.block, strict=True)
+        if self.scales is None or any(step % BLOCK and step < size for size, step in sizes):
+            return None
+        rows, columns = (
+            torch.arange(0, size, BLOCK) // step for size, step in zip(self.values.shape, self.block, strict=True)
+        )
+        return self.scales[rows][:, columns]
+
+
+def read_matrix(shards: Shards, name: str, block: tuple[int, int], index: int | None = None) -> Stored:
+    """With `index`, that entry of a stack of matrices."""
+    values = shards.read(name, index)
+    if values.dtype in FLOATS:
+        return Stored(values)
+    if values.dtype != FP8:
+        raise ValueError(f"{name} has dtype {values.dtype}; it must be BF16, FP16, FP32 or E4M3")
+    scale_name = next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in shards), None)
+    if scale_name is None:
+        raise ValueError(f"{name} is FP8, but the checkpoint lacks the tensor {name}{SCALE_SUFFIXES[0]}")
+    shape, (rows, columns) = shards.shape(scale_name), values.shape
+    is_stack = index is not None and shape[:1] == shards.shape(name)[:1]
+    own = shape[1:] if is_stack else shape
+    grid = -(-rows // block[0]), -(-columns // block[1])
+    whole, by_row = (rows, columns), (1, columns)
+    forms = {(): whole, (1,): whole, (1, 1): whole, (rows,): by_row, (rows, 1): by_row, grid: block}
+    if own not in forms:
+        raise ValueError(
+            f"{scale_name} has shape {list(shape)}; a matrix must have {list(grid)}, {[rows, 1]} or one scale"
+        )
+    scales = shards.read(scale_name, index if is_stack else None)
+    if not scales.is_floating_point():
+        raise ValueError(f"{scale_name} has dtype {scales.dtype}; it must be a float type")
+    return Stored(values, scales.float().reshape(-(-rows // forms[own][0]), -1), forms[own])
+
+
+def as_operand(parts: list[Stored]) -> Operand:
+    """The matrices, one below the other: as FP8 with the stored bits where the blocks allow it, and else as floats."""
+    scales = [scales for part in parts if (scales := part.block_scales()) is not None]
+    rows = sum(len(part.values) for part in parts)
+    if len(scales) == len(parts) and all(len(part.values) % BLOCK == 0 for part in parts[:-1]):
+        return torch.cat([part.values for part in parts]), torch.cat(scales)[: blocks(rows)]
+    if any(part.scales is not None for part in parts):
+        warnings.warn("the experts' FP8 scales do not fit 128x128 blocks, so they are quantised again", stacklevel=1)
+    return torch.cat([part.floats() for part in parts]) if len(parts) > 1 else parts[0].floats()

@@ -1,0 +1,1 @@
+"""A thin OpenAI-compatible server: what is behind `moe-runtime serve`."""

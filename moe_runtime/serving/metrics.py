@@ -1,0 +1,34 @@
+"""What `/metrics` reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"moe_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.latency = seconds("request", "From a sequence's acceptance to its last token")
+        self.first_token = seconds("first_token", "From a sequence's acceptance to its first token")
+        self.waiting = Gauge("moe_waiting_sequences", "In the queue", registry=registry)
+        self.running = Gauge("moe_running_sequences", "In the ranks' batches", registry=registry)
+        self.ranks = Gauge("moe_ranks", "That are serving; 0 during a recovery", registry=registry)
+        self.tokens = Counter("moe_generated_tokens", "New tokens", registry=registry)
+        self.recoveries = Counter("moe_recoveries", "Failures after which the ranks started anew", registry=registry)
+        self.rebalances = Counter("moe_rebalances", "Of all layers together", registry=registry)
+        self._rows = Counter("moe_expert_rows", "That each expert has computed", ["layer", "expert"], registry=registry)
+        self._counted: dict[tuple[int, int], int] = {}
+
+    def count_load(self, loads: list[list[int]]) -> None:
+        """Each layer's, since `load_was_reset`."""
+        for layer, load in enumerate(loads):
+            for expert, rows in enumerate(load):
+                self._rows.labels(layer, expert).inc(rows - self._counted.get((layer, expert), 0))
+                self._counted[layer, expert] = rows
+
+    def load_was_reset(self) -> None:
+        self._counted.clear()

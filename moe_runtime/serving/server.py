@@ -1,0 +1,89 @@
+"""`serve` from start to end: checks its options, starts the ranks, and runs the engine beside the HTTP server."""
+
+import contextlib
+import ipaddress
+import math
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import uvicorn
+from transformers import AutoModelForCausalLM
+
+from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.cluster.commands import Report, started_ranks
+from moe_runtime.models import experts_modules
+from moe_runtime.serving.answer import Service
+from moe_runtime.serving.app import make_app
+from moe_runtime.serving.engine import Engine
+from moe_runtime.serving.metrics import Metrics
+from moe_runtime.serving.rank import ServingRank
+from moe_runtime.serving.settings import ServerSettings
+
+_DEFAULT_LENGTH, _MAX_CHUNK = 4096, 8192
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Before the model loads, so that a port in use is a prompt error. Nothing can connect until it listens."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        if not (settings.api_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise ValueError(f"--host is {settings.host!r}, beyond loopback; set MOE_RUNTIME_API_KEY or --api-key")
+        listener = socket.socket(family, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ValueError(f"--host {settings.host} --port {settings.port} cannot be bound: {error}") from None
+    return listener
+
+
+def _check(settings: ServerSettings) -> None:
+    for name in ("timeout", "step_timeout", "rebalance_every"):
+        if (seconds := getattr(settings, name)) is not None and not 0 < seconds < math.inf:
+            raise ValueError(f"--{name.replace('_', '-')} is {seconds}; it must be a positive number of seconds")
+
+
+def _limits_of(checkpoint: Checkpoint, settings: ServerSettings) -> tuple[int, int]:
+    """The most tokens in a sequence, and the experts in a layer."""
+    config, positions = checkpoint.config, checkpoint.positions
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"{settings.model} has {min(others)} layers; serve batches only full and sliding attention")
+    if positions and (settings.max_length or 0) > positions:
+        raise ValueError(f"--max-length is {settings.max_length}; it must be at most the model's {positions} positions")
+    with torch.device("meta"):
+        experts = len(experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))[0].down_proj)
+    if settings.spare_slots > (room := experts * (settings.ranks - 1)):
+        raise ValueError(f"--spare-slots is {settings.spare_slots}; with --ranks {settings.ranks} it may be {room}")
+    return settings.max_length or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH), experts
+
+
+@contextlib.contextmanager
+def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yields its URL, and a function that answers requests until the process is interrupted."""
+    _check(settings)
+    with _bind(settings) as listener:
+        report("Finding the model", 0, 1)
+        checkpoint = Checkpoint(settings.model)
+        length, experts = _limits_of(checkpoint, settings)
+        model = checkpoint.name_for_ranks(is_here=settings.address is None)
+        report("Finding the model", 1, 1)
+        options = {"max_tokens": min(length, _MAX_CHUNK), "max_decode_tokens": settings.max_batch}
+        worker = partial(
+            ServingRank, model, experts, settings.spare_slots, options | {"timeout": settings.step_timeout}
+        )
+        with started_ranks(worker, settings.ranks, report, settings.address, timeout=settings.timeout) as cluster:
+            metrics = Metrics()
+            engine = Engine(cluster, settings, checkpoint.end_tokens, metrics)
+            app = make_app(Service(settings, checkpoint, length, engine, metrics))
+            http = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+            listener.listen()
+
+            def run() -> None:
+                # The engine keeps this thread, so that an error of its own ends the process.
+                threading.Thread(target=http.run, args=([listener],), name="moe-http", daemon=True).start()
+                engine.run()
+
+            host, port = listener.getsockname()[:2]
+            yield f"http://{f'[{host}]' if ':' in host else host}:{port}", run

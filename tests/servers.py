@@ -1,0 +1,68 @@
+"""`moe-runtime serve` in a new process, as a user runs it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+
+import openai
+
+
+def until(condition, seconds):
+    """Its first true result."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"nothing came within {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, model, key):
+        self.process, self.model, self.key, self.log = process, model, key, []
+        threading.Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
+        line = process.stdout.readline()
+        assert line.startswith("Serving"), (process.wait(), "".join(self.log))
+        self.url = line.split()[-1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=240)
+
+    def get(self, path, data=None, keyed=True):
+        """The status and the body."""
+        headers = {"Authorization": f"Bearer {self.key}"} if keyed else {}
+        try:
+            with urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=60) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name):
+        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)))
+
+    def ranks(self):
+        """Their process ids."""
+        lines = until(lambda: [line for line in self.log if " ranks: " in line], 10)
+        return [int(pid) for pid in re.findall(r"pid (\d+)", lines[-1])]
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.model, prompt=prompt, **{"temperature": 0, **options})
+
+
+@contextlib.contextmanager
+def serving(model, *args, gpu=False, key=None, environment=None):
+    environment = {**(environment or os.environ), **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})}
+    environment |= {"MOE_RUNTIME_API_KEY": key} if key else {}
+    command = sys.executable, "-m", "moe_runtime", "serve", "--model", model, "--port=0", *args
+    with subprocess.Popen(
+        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        try:
+            yield (server := Server(process, model, key))
+            assert "Traceback" not in "".join(server.log), "".join(server.log)
+        finally:
+            process.terminate()
+            process.wait(30)
