@@ -52,24 +52,27 @@ def test_a_request_that_makes_the_ranks_raise_fails_alone():
     from moe_runtime.serving.metrics import Metrics
     from moe_runtime.serving.settings import ServerSettings
 
-    batch, events = RunningBatch(tiny_model("olmoe")), {0: [], 1: []}
+    model, events = tiny_model("olmoe"), {0: [], 1: []}
+    batches = [RunningBatch(model), RunningBatch(model)]
 
     @torch.inference_mode()
-    def call_each(method, args, timeout):
-        ((ended, is_prefill, newcomer),) = args
+    def step(batch, ended, is_prefill, newcomer):
         batch.drop(ended)
         try:
-            return [batch.admit(copy.deepcopy(newcomer)) if is_prefill else batch.decode()]
+            if is_prefill or not batch.sequences:
+                return batch.admit(copy.deepcopy(newcomer)) if newcomer else {}
+            return batch.decode()
         except IndexError as error:
             raise RankError(str(error), 0, lost=False) from error
 
     def deliver(number, token, reason):
         events[number].append(reason)
-        if reason == "length":
+        if all(reasons and reasons[-1] for reasons in events.values()):
             engine.stop()
 
-    cluster = SimpleNamespace(ranks=1, processes=[], call_each=call_each, call=lambda *_, **__: [[]], check=list)
-    cluster.reform = lambda _: batch.drop({0, 1})
+    cluster = SimpleNamespace(ranks=2, processes=[], call=lambda *_, **__: [[]], check=list)
+    cluster.call_each = lambda _, args, timeout: [step(b, *own) for b, own in zip(batches, args, strict=True)]
+    cluster.reform = lambda _: [batch.drop({0, 1}) for batch in batches]
     engine = engine_module.Engine(cluster, ServerSettings(""), [], Metrics())
     prompts = enumerate([[1, 2], [10**6]])  # no such token
     engine.submit([engine_module.Job(Sequence(i, p, GREEDY), 12, partial(deliver, i)) for i, p in prompts])

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -15,6 +14,8 @@ Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
 
 
 def _interface_of(address: str) -> str | None:
+    import psutil  # importing the package needs torch alone
+
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from moe_runtime.cluster.cluster import Cluster
 from moe_runtime.cluster.watch import RankError
@@ -15,7 +16,7 @@ from moe_runtime.serving.settings import ServerSettings
 
 _log = logging.getLogger("moe_runtime")
 _IDLE_SECONDS, _TIDY_SECONDS, _RETRY_SECONDS = 0.25, 2.0, 2.0
-_STRIKES = 3  # errors that ranks may raise in a sequence's steps, before it is taken for their cause
+_STRIKES = 3  # failed steps with no token between them, after which a sequence is taken for their cause
 
 
 class QueueFullError(Exception):
@@ -92,6 +93,8 @@ class Engine:
         with self._changed:
             self._waiting = deque(job for job in self._waiting if not job.cancelled)
             for rank in sorted(range(len(self._running)), key=lambda rank: len(self._running[rank])):
+                if newcomers and any(job.strikes for job in (*newcomers.values(), *islice(self._waiting, 1))):
+                    break  # a suspect goes alone, so that it takes no other with it
                 if self._waiting and len(self._running[rank]) < self._settings.max_batch:
                     job = newcomers[rank] = self._waiting.popleft()
                     self._running[rank][job.sequence.id] = job
@@ -113,6 +116,7 @@ class Engine:
         """Whether it has ended."""
         new, age = job.sequence.new, time.monotonic() - job.accepted
         new.append(token)
+        job.strikes = 0
         reason = "stop" if token in self._end_tokens else "length" if len(new) >= job.max_tokens else None
         self._metrics.tokens.inc()
         if len(new) == 1:
@@ -138,7 +142,7 @@ class Engine:
         self._metrics.recoveries.inc()
         self._metrics.load_was_reset()
         for job in self._stepping:
-            job.strikes += not error.lost
+            job.strikes += 1
             if job.strikes == _STRIKES:
                 job.deliver(None, "error")
                 job.cancelled = True

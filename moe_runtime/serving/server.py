@@ -67,6 +67,7 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
         report("Finding the model", 0, 1)
         checkpoint = Checkpoint(settings.model)
         length, experts = _limits_of(checkpoint, settings)
+        checkpoint.tokenizer("")  # its first call may change its settings, which threads must not do at once
         model = checkpoint.name_for_ranks(is_here=settings.address is None)
         report("Finding the model", 1, 1)
         options = {"max_tokens": min(length, _MAX_CHUNK), "max_decode_tokens": settings.max_batch}
