@@ -190,7 +190,7 @@ class Cluster:
             self._end_ranks()
         free, each = ray.available_resources(), " and ".join(f"{count:g} {name}" for name, count in bundle.items())
         has = " and ".join(f"{free.get(name, 0):g} {name}" for name in bundle)
-        raise RuntimeError(f"{least} ranks need {each} each, on one node; after {self._wait:g} s Ray has {has} free")
+        raise RuntimeError(f"{least} ranks need {each} each; after {self._wait:g} s Ray has {has} free")
 
     def _join(self) -> list[Any]:
         address = self._places[0][1]
