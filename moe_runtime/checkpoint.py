@@ -39,6 +39,11 @@ def read_config(folder: Path) -> tuple[Any, tuple[int, int]]:
     return config, block_size_of(vars(config).pop("quantization_config", None))
 
 
+def meta_model(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
 def read_model(folder: str) -> Any:
     """The whole model on the CPU, in the checkpoint's own dtype."""
     model, report = AutoModelForCausalLM.from_pretrained(
@@ -56,8 +61,7 @@ class Checkpoint:
         self._name, (self._folder, self._has_weights) = model, find_model(model)
         self._is_folder = self._has_weights
         config, _ = read_config(self._folder)
-        with torch.device("meta"):
-            experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+        self.experts = len(experts_modules(meta_model(config))[0].down_proj)  # in a layer
         self.config = config.get_text_config()
         self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
         self.tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)

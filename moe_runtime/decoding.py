@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from moe_kernels.backend import obstacle
 from moe_kernels.formats import round_up
+from moe_runtime.experts import Experts
 from moe_runtime.models import layers_of
 
 _SPAN = 512  # steps by which the cache grows: attention reads all of it, and a text may end long before its limit
@@ -135,6 +136,13 @@ def replay_obstacle(model: Any) -> str | None:
     return None
 
 
+def idle_step(layers: list[Experts]) -> None:
+    """The step of a rank without tokens, whose experts still serve the others."""
+    for layer in layers:
+        nothing = layer._no_tokens()
+        layer(nothing.x, nothing.ids, nothing.weights)
+
+
 class Decoder:
     """Every rank of the group builds one and calls `run`, with or without prompts."""
 
@@ -169,10 +177,7 @@ class Decoder:
         return self._count_ranks(busy)
 
     def _serve(self) -> None:
-        """The step of a rank without tokens."""
-        for layer in self._layers:
-            nothing = layer._no_tokens()
-            layer(nothing.x, nothing.ids, nothing.weights)
+        idle_step(self._layers)
 
     def _run_eagerly(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
         from transformers import GenerationConfig

@@ -1,7 +1,6 @@
 """Chooses a layer's transport and joins its group."""
 
 import hashlib
-import math
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +15,7 @@ from moe_dispatch.group import GroupCourier
 from moe_dispatch.interface import Dispatcher, Setup
 from moe_dispatch.link import Link, brief, is_capturing, link_to
 from moe_dispatch.local import LocalCourier
+from moe_kernels.checks import check_seconds
 from moe_runtime import version
 from moe_scheduling.config import LayerConfig, is_masked
 from moe_scheduling.placement import Placement, chunk_of, resolve_placement
@@ -63,8 +63,7 @@ class Transport:
     ) -> None:
         self.rank, ranks = rank_and_size(group)
         _check_dispatcher(wanted, group, ranks)
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise ValueError(f"timeout is {timeout!r}; it must be a positive number of seconds")
+        check_seconds("timeout", timeout)
         if isinstance(group, DeviceMesh):
             if placement is not None:
                 raise ValueError("placement is given; it must be None, as a mesh places experts in even chunks")

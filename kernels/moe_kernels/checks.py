@@ -1,5 +1,6 @@
 """Checks of a caller's arguments. Each error names the argument, what it was and what is allowed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ Shape = Sequence[int | str]  # a string names an axis of any size
 
 def _spell(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def check_seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} is {value!r}; it must be a positive number of seconds")
+    return float(value)
 
 
 def check_size(name: str, value: Any, least: int = 1) -> None:

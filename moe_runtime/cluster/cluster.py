@@ -1,12 +1,11 @@
 """`Cluster`."""
 
 import contextlib
-import math
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from moe_kernels.checks import check_size
+from moe_kernels.checks import check_seconds, check_size
 from moe_runtime.cluster.actor import RankActor, Worker
 from moe_runtime.cluster.watch import RankError, Watch
 
@@ -15,12 +14,6 @@ _LOADING_SECONDS = 60.0  # for which loading a library may keep a new rank from 
 _RETRY_SECONDS = 2.0  # for the resources of a rank that has just been ended to come free
 
 Progress = Callable[[str, int, int], object]
-
-
-def _check_seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{name} is {value!r}; it must be a positive number of seconds")
-    return float(value)
 
 
 class Cluster:
@@ -54,7 +47,7 @@ class Cluster:
             raise TypeError(f"worker is {worker!r}; it must be a class or function that takes a group and a device")
         check_size("ranks", ranks)
         check_size("cpus", cpus)
-        self._wait, self._timeout = _check_seconds("wait", wait), _check_seconds("timeout", timeout)
+        self._wait, self._timeout = check_seconds("wait", wait), check_seconds("timeout", timeout)
         self._worker, self._wanted, self._gpu, self._cpus = worker, ranks, gpu, cpus
         self._actors: list[Any] = []
         self._places: list[tuple[str, str, int]] = []
@@ -146,7 +139,7 @@ class Cluster:
     def _call(self, stage: str, method: str, args: Sequence[Sequence[Any]], timeout: float | None = None) -> list[Any]:
         if self._actors and len(args) != self.ranks:
             raise ValueError(f"args has {len(args)} entries; it must have one for each of the {self.ranks} ranks")
-        limit = None if timeout is None else _check_seconds("timeout", timeout)
+        limit = None if timeout is None else check_seconds("timeout", timeout)
         pairs = zip(self._actors, args, strict=True)
         return self._guarded(lambda: self._results(stage, [a.call.remote(method, *own) for a, own in pairs], limit))
 
@@ -193,9 +186,10 @@ class Cluster:
         raise RuntimeError(f"{least} ranks need {each} each; after {self._wait:g} s Ray has {has} free")
 
     def _join(self) -> list[Any]:
-        address = self._places[0][1]
-        opening = [self._actors[0].open_store.remote(address, self.ranks)] * (self.ranks > 1)
-        store = address, next(iter(self._results("joining", opening)), 0)
+        address, port = self._places[0][1], 0
+        if self.ranks > 1:
+            (port,) = self._results("joining", [self._actors[0].open_store.remote(address, self.ranks)])
+        store = address, port
         return [a.join.remote(rank, self.ranks, store, self._gpu, self._cpus) for rank, a in enumerate(self._actors)]
 
     def _end_ranks(self) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from moe_kernels.formats import FP8
+from moe_runtime.checkpoint import meta_model
 from moe_runtime.loading.experts import is_of_experts
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import SCALE_SUFFIXES, read_matrix
@@ -34,8 +34,7 @@ def _dense_tensors(shards: Shards, config: Any, block: tuple[int, int]) -> dict[
 
 def load_dense(shards: Shards, config: Any, block: tuple[int, int]) -> Any:
     """A model on the CPU, whose experts' weights are on the meta device."""
-    with torch.device("meta"):
-        kind: Any = type(probe := AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+    kind: Any = type(probe := meta_model(config))
     experts_modules(probe)
     held: list[tuple[nn.Module, str, nn.Parameter]] = []
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FLOATS, FP8, Operand, blocks
+from moe_kernels.formats import BLOCK, FLOATS, FP8, Operand
 from moe_runtime.loading.shards import Shards
 
 SCALE_SUFFIXES = "_scale_inv", "_scale"  # both multiply
@@ -80,9 +80,8 @@ def read_matrix(shards: Shards, name: str, block: tuple[int, int], index: int | 
 def as_operand(parts: list[Stored]) -> Operand:
     """The matrices, one below the other: as FP8 with the stored bits where the blocks allow it, and else as floats."""
     scales = [scales for part in parts if (scales := part.block_scales()) is not None]
-    rows = sum(len(part.values) for part in parts)
     if len(scales) == len(parts) and all(len(part.values) % BLOCK == 0 for part in parts[:-1]):
-        return torch.cat([part.values for part in parts]), torch.cat(scales)[: blocks(rows)]
+        return torch.cat([part.values for part in parts]), torch.cat(scales)
     if any(part.scales is not None for part in parts):
         warnings.warn("the experts' FP8 scales do not fit 128x128 blocks, so they are quantised again", stacklevel=1)
     return torch.cat([part.floats() for part in parts]) if len(parts) > 1 else parts[0].floats()

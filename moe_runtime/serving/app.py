@@ -24,7 +24,8 @@ async def _read(request: Request, kind: type[Body], limit: int) -> Body:
         raise too_large
     try:
         async for chunk in request.stream():
-            if len(data := data + chunk) > limit:
+            data += chunk
+            if len(data) > limit:
                 raise too_large
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ClientDisconnect:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
+from moe_runtime.decoding import idle_step
 from moe_runtime.loading.model import load_model
 from moe_runtime.models import layers_of, use_layout
 from moe_runtime.serving.batch import RunningBatch
@@ -42,9 +43,7 @@ class ServingRank:
                 tokens = self._batch.decode()
             else:
                 tokens = {}
-                for layer in self._layers:
-                    nothing = layer._no_tokens()
-                    layer(nothing.x, nothing.ids, nothing.weights)
+                idle_step(self._layers)
         for layer in self._layers:
             layer.check()
         return tokens

@@ -2,19 +2,16 @@
 
 import contextlib
 import ipaddress
-import math
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import torch
 import uvicorn
-from transformers import AutoModelForCausalLM
 
+from moe_kernels.checks import check_seconds
 from moe_runtime.checkpoint import Checkpoint
 from moe_runtime.cluster.commands import Report, started_ranks
-from moe_runtime.models import experts_modules
 from moe_runtime.serving.answer import Service
 from moe_runtime.serving.app import make_app
 from moe_runtime.serving.engine import Engine
@@ -41,22 +38,20 @@ def _bind(settings: ServerSettings) -> socket.socket:
 
 def _check(settings: ServerSettings) -> None:
     for name in ("timeout", "step_timeout", "rebalance_every"):
-        if (seconds := getattr(settings, name)) is not None and not 0 < seconds < math.inf:
-            raise ValueError(f"--{name.replace('_', '-')} is {seconds}; it must be a positive number of seconds")
+        if (seconds := getattr(settings, name)) is not None:
+            check_seconds(f"--{name.replace('_', '-')}", seconds)
 
 
-def _limits_of(checkpoint: Checkpoint, settings: ServerSettings) -> tuple[int, int]:
-    """The most tokens in a sequence, and the experts in a layer."""
+def _max_length(checkpoint: Checkpoint, settings: ServerSettings) -> int:
+    """The most tokens in a sequence. Raises if the model does not fit the options."""
     config, positions = checkpoint.config, checkpoint.positions
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"{settings.model} has {min(others)} layers; serve batches only full and sliding attention")
     if positions and (settings.max_length or 0) > positions:
         raise ValueError(f"--max-length is {settings.max_length}; it must be at most the model's {positions} positions")
-    with torch.device("meta"):
-        experts = len(experts_modules(AutoModelForCausalLM.from_config(config, trust_remote_code=False))[0].down_proj)
-    if settings.spare_slots > (room := experts * (settings.ranks - 1)):
+    if settings.spare_slots > (room := checkpoint.experts * (settings.ranks - 1)):
         raise ValueError(f"--spare-slots is {settings.spare_slots}; with --ranks {settings.ranks} it may be {room}")
-    return settings.max_length or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH), experts
+    return settings.max_length or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
 
 
 @contextlib.contextmanager
@@ -66,13 +61,13 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
     with _bind(settings) as listener:
         report("Finding the model", 0, 1)
         checkpoint = Checkpoint(settings.model)
-        length, experts = _limits_of(checkpoint, settings)
+        length = _max_length(checkpoint, settings)
         checkpoint.tokenizer("")  # its first call may change its settings, which threads must not do at once
         model = checkpoint.name_for_ranks(is_here=settings.address is None)
         report("Finding the model", 1, 1)
         options = {"max_tokens": min(length, _MAX_CHUNK), "max_decode_tokens": settings.max_batch}
         worker = partial(
-            ServingRank, model, experts, settings.spare_slots, options | {"timeout": settings.step_timeout}
+            ServingRank, model, checkpoint.experts, settings.spare_slots, options | {"timeout": settings.step_timeout}
         )
         with started_ranks(worker, settings.ranks, report, settings.address, timeout=settings.timeout) as cluster:
             metrics = Metrics()
