@@ -9,6 +9,7 @@ __all__ = [
     "Cluster",
     "Dispatcher",
     "Experts",
+    "Gate",
     "PeerError",
     "PendingCall",
     "RankError",
@@ -29,6 +30,7 @@ _HOMES = {
     "RankError": "moe_runtime.cluster.watch",
     "Dispatcher": "moe_dispatch",
     "Experts": "moe_runtime.experts",
+    "Gate": "moe_kernels.gate",
     "PeerError": "moe_dispatch",
     "PendingCall": "moe_runtime.pending",
     "Workspace": "moe_scheduling",
@@ -44,6 +46,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from moe_dispatch import Dispatcher, PeerError
     from moe_kernels import select_experts
+    from moe_kernels.gate import Gate
     from moe_runtime.cluster.cluster import Cluster
     from moe_runtime.cluster.watch import RankError
     from moe_runtime.ddp import data_parallel

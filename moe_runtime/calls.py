@@ -73,6 +73,8 @@ class ExpertCalls(ExpertStorage):
 
     def _repeat(self, inputs: tuple[Any, ...]) -> Kept:
         """What an earlier call on these inputs would have kept."""
+        if not self._config.is_swiglu:
+            raise RuntimeError("the layer has a gate or biases; such experts serve, and have no backward pass")
         training_kernels_for(self._device)
         batch = Batch(inputs[0], inputs[1], inputs[2], shared_weights=inputs[3], keeps=True)
         return complete(training_exchange.forward(batch, self._courier(), self._operands(()), None))[0]

@@ -14,10 +14,12 @@ from moe_dispatch.fault import bad_id_error
 from moe_kernels import recording
 from moe_kernels.checks import check_tensor
 from moe_kernels.formats import FLOATS, INTEGERS, GateUp, Quantized
+from moe_kernels.gate import Gate
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.masters import Masters
 from moe_runtime.weights import ExpertWeights
 from moe_scheduling.arena import Arena
+from moe_scheduling.config import LayerConfig
 from moe_scheduling.workspace import Workspace
 
 
@@ -65,7 +67,8 @@ def replay(key: Hashable, inputs: tuple[Tensor, ...], device: torch.device, work
 def run(whole: Batch, courier: Courier, weights: Weights, workspace: Workspace, key: Hashable = None) -> Steps[Tensor]:
     """Runs a checked batch in chunks. With a `key`, a call of one chunk is remembered."""
     out = whole.x.new_empty(whole.x.shape)
-    limit, operands = courier.token_limit(whole.masked), weights.for_forward()
+    limit = courier.token_limit(whole.masked)
+    compute = partial(_run_swiglu, weights.for_forward()) if courier.config.is_swiglu else partial(_run_gated, weights)
     for start in itertools.count(0, limit):
         batch, target = whole, out
         if start or len(out) > limit:
@@ -73,7 +76,7 @@ def run(whole: Batch, courier: Courier, weights: Weights, workspace: Workspace, 
             shared = None if whole.shared_weights is None else whole.shared_weights[start : start + limit]
             batch = replace(whole, x=x, ids=ids, weights=routed, shared_weights=shared, more=start + limit < len(out))
         with workspace._lease(courier.device) as arena:
-            steps = courier.exchange(batch, arena, partial(_run_experts, courier, operands, arena), target)
+            steps = courier.exchange(batch, arena, partial(compute, courier, arena), target)
             if key is None or batch is not whole:
                 dispatched = yield from steps
             else:
@@ -86,10 +89,28 @@ def run(whole: Batch, courier: Courier, weights: Weights, workspace: Workspace, 
     return out
 
 
-def _run_experts(courier: Courier, weights: tuple[GateUp, Quantized], arena: Arena, got: Dispatched) -> Tensor:
-    config, shape = courier.config, got.shape
-    y = arena.rows((*shape, config.hidden), torch.bfloat16)
-    own = y[: len(got.layout.counts)] if len(shape) == 2 else y
-    activations = arena.quantized((*own.shape[:-1], config.intermediate))
-    courier.kernels.run_experts(got.layout, weights, activations, own, config.batch_invariant)
+def _buffers(config: LayerConfig, arena: Arena, got: Dispatched) -> tuple[Tensor, Tensor, Quantized]:
+    """For the output, the part of it that this rank's experts write, and their activations."""
+    y = arena.rows((*got.shape, config.hidden), torch.bfloat16)
+    own = y[: len(got.layout.counts)] if len(got.shape) == 2 else y
+    return y, own, arena.quantized((*own.shape[:-1], config.intermediate))
+
+
+def _run_swiglu(weights: tuple[GateUp, Quantized], courier: Courier, arena: Arena, got: Dispatched) -> Tensor:
+    y, own, activations = _buffers(courier.config, arena, got)
+    courier.kernels.run_experts(got.layout, weights, activations, own, courier.config.batch_invariant)
+    return y
+
+
+def _run_gated(weights: Weights, courier: Courier, arena: Arena, got: Dispatched) -> Tensor:
+    """Two plain GEMMs, each followed by a pass over its rows."""
+    config, kernels, (rows, counts, row_weights) = courier.config, courier.kernels, got.layout[:3]
+    y, own, activations = _buffers(config, arena, got)
+    gate_up = arena.rows((*own.shape[:-1], 2 * config.intermediate), torch.bfloat16)
+    first_bias, second_bias = weights.biases or (None, None)
+    kernels.grouped_gemm(rows, weights.gate_up[0], counts, gate_up, config.batch_invariant)
+    kernels.gate_rows(gate_up, counts, first_bias, row_weights, config.gate or Gate(), activations)
+    kernels.grouped_gemm(activations, weights.down, counts, own, config.batch_invariant)
+    if second_bias is not None:
+        kernels.add_bias(own, counts, second_bias, row_weights)
     return y

@@ -13,6 +13,7 @@ from moe_dispatch.choice import Wanted
 from moe_dispatch.courier import complete
 from moe_kernels.checks import check_size, values_of
 from moe_kernels.formats import Operand
+from moe_kernels.gate import Gate
 from moe_runtime import rebalancing
 from moe_runtime.autograd.layer_operators import call_layer, new_handle
 from moe_runtime.calls import ExpertCalls
@@ -21,7 +22,7 @@ from moe_runtime.pending import PendingCall
 from moe_runtime.shared_expert import check_shared
 from moe_runtime.torch_guards import is_tracked
 from moe_runtime.transport import Transport, rank_and_size
-from moe_runtime.weights import ExpertWeights, check_weights
+from moe_runtime.weights import Biases, ExpertWeights, check_biases, check_weights
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.workspace import Workspace, check_workspace
 
@@ -52,6 +53,8 @@ class Experts(ExpertCalls):
         workspace: Scratch memory, best shared by all of a model's layers.
         batch_invariant: Give a token the same bits for any batch, rank count and placement, on the CPU too.
         shared_intermediate: The width of a shared expert, which every token visits on its own rank; 0 is none.
+        gate: Replaces `silu(gate) * up`. Such a layer has no backward pass and no shared expert.
+        bias: Both projections add a bias, with the same limits.
         timeout: Seconds to wait for a peer before raising `PeerError`.
         device: Where the weights live; "meta" allocates nothing until they are loaded.
         trainable: Hold master weights, as the parameters `gate_up` and `down`. On a mesh they are DTensors.
@@ -77,6 +80,8 @@ class Experts(ExpertCalls):
         workspace: Workspace | None = None,
         batch_invariant: bool = False,
         shared_intermediate: int = 0,
+        gate: Gate | None = None,
+        bias: bool = False,
         timeout: float = 300.0,
         device: torch.device | str | None = None,
         trainable: bool = False,
@@ -87,7 +92,7 @@ class Experts(ExpertCalls):
         super().__init__()
         limits = top_k, max_tokens, max_decode_tokens
         self._config = LayerConfig(
-            num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate, max_rows
+            num_experts, hidden, intermediate, *limits, bool(batch_invariant), shared_intermediate, max_rows, gate, bias
         )
         check_training_options(self._config, trainable, cache_weights, dtype)
         self.trainable, self.gradient_scale, self._handle = trainable, gradient_scale, new_handle(self)
@@ -112,14 +117,16 @@ class Experts(ExpertCalls):
         group: ProcessGroup | DeviceMesh | None = None,
         *,
         shared: tuple[Operand, Operand] | None = None,
+        biases: Biases | None = None,
         **options: Any,
     ) -> Self:
         """A layer with a copy of this rank's share of gate_up [E, 2I, H] (gate rows first) and down [E, H, I].
 
         Each is a float tensor, or (values, scales) in 128x128 blocks, which are kept bit for bit.
-        `shared` is a shared expert's gate_up [2W, H] and down [H, W].
+        `shared` is a shared expert's gate_up [2W, H] and down [H, W]. `biases` are [E, 2I] and [E, H].
         """
         gate_up, down = check_weights(gate_up, down, ["E"])
+        check_biases(biases, down, options.setdefault("bias", biases is not None))
         values = values_of(down)
         experts, hidden, intermediate = values.shape
         if shared is not None:
@@ -135,7 +142,7 @@ class Experts(ExpertCalls):
         if not values.is_meta and device.type != "meta":
             layer._leave_meta(device)
         if not values.is_meta:
-            layer.load_weights(gate_up, down)
+            layer.load_weights(gate_up, down, biases)
         if shared is not None and not values_of(shared[1]).is_meta and layer._device.type != "meta":
             layer.load_shared(*shared)
         return layer
@@ -148,6 +155,7 @@ class Experts(ExpertCalls):
         group: ProcessGroup | DeviceMesh | None = None,
         *,
         num_experts: int | None = None,
+        biases: Biases | None = None,
         **options: Any,
     ) -> Self:
         """A layer on this rank's shards, in the order of `local_experts`. (values, scales) pairs are not copied,
@@ -157,6 +165,7 @@ class Experts(ExpertCalls):
         the shards end with the shared expert, cut into experts of the others' size.
         """
         gate_up, down = check_weights(gate_up, down, ["local experts"])
+        check_biases(biases, down, options.setdefault("bias", biases is not None))
         device = values_of(gate_up).device
         if values_of(down).device != device:
             raise ValueError(f"down is on {values_of(down).device}; it must be on {device}, as gate_up is")
@@ -173,7 +182,7 @@ class Experts(ExpertCalls):
             shards = (as_floats(shard).to(dtype=options.get("dtype")) for shard in (gate_up, down))
             layer.gate_up, layer.down = layer._masters.parameters_over(*shards)
         else:
-            layer._weights.alias(gate_up, down)
+            layer._weights.alias(gate_up, down, biases)
         return layer
 
     @property
@@ -209,6 +218,7 @@ class Experts(ExpertCalls):
         config = self._config
         sizes = f"hidden={config.hidden}, intermediate={config.intermediate}, top_k={config.top_k}"
         sizes += f", shared_intermediate={config.shared_intermediate}" if config.shared else ""
+        sizes += "" if config.is_swiglu else f", gate={config.gate}, bias={config.bias}"
         sizes += ", trainable=True" if self.trainable else ""
         return f"{len(self.local_experts)} of {config.num_experts} experts, {sizes}"
 

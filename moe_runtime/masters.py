@@ -41,6 +41,8 @@ def check_training_options(config: LayerConfig, trainable: Any, cache_weights: A
     check_choice("dtype", dtype, (None, *FLOATS))
     if not trainable and (cache_weights or dtype):
         raise ValueError(f"{'dtype' if dtype else 'cache_weights'} is given; it is only for trainable=True")
+    if trainable and not config.is_swiglu:
+        raise ValueError("the layer has a gate or biases; such experts serve, so trainable must be False")
     if trainable and config.shared:
         raise ValueError("the layer has a shared expert; with trainable=True that must stay a module of its own")
 

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_kernels.formats import FLOATS
 from moe_runtime.experts import Experts
 from moe_runtime.fused_router import fuse_router_of
 from moe_runtime.fused_shared import drop_shared_expert, shared_weights_of
-from moe_runtime.stock import is_silu
+from moe_runtime.model_experts import Form, check_trainable, form_of, unsupported
 from moe_scheduling.config import is_masked
 from moe_scheduling.workspace import Workspace
 
@@ -47,32 +46,6 @@ def _initialize_weights(model: Any) -> None:
         layer.reset_parameters()
 
 
-def _unsupported(module: Any) -> str | None:
-    """What this experts module has that the runtime does not compute."""
-    from transformers.integrations.moe import _default_apply_gate
-
-    activation = getattr(module, "act_fn", None)
-    weights = getattr(module, "gate_up_proj", None), getattr(module, "down_proj", None)
-    others = [name for name in module.state_dict() if name not in ("gate_up_proj", "down_proj")]
-    features = {
-        "no gate": not module.has_gate,
-        "biases": module.has_bias,
-        "transposed weights": module.is_transposed,
-        "interleaved gate and up rows": not module.is_concatenated,
-        "a norm after each expert": getattr(module, "has_post_expert_norm", False),
-        "a gate function of its own": getattr(module._apply_gate, "__func__", None) is not _default_apply_gate,
-        f"the activation {getattr(activation, '__name__', type(activation).__name__)}": (
-            activation is not None and not is_silu(activation)
-        ),
-        "quantised weights": any(w is not None and w.dtype not in FLOATS for w in weights),
-        "weights that are sharded already": (
-            getattr(module, "_is_expert_parallel", False) or any(hasattr(w, "placements") for w in weights)
-        ),
-        f"further tensors ({', '.join(others)})": bool(others),
-    }
-    return ", ".join(feature for feature, present in features.items() if present) or None
-
-
 def experts_modules(model: nn.Module) -> list[Any]:
     """The model's experts modules. Raises unless it has some and the runtime computes them all."""
     if not isinstance(model, nn.Module):
@@ -83,10 +56,10 @@ def experts_modules(model: nn.Module) -> list[Any]:
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     for module in modules:
-        if features := _unsupported(module):
+        if features := unsupported(module):
             raise ValueError(
                 f"{type(model).__name__} is not supported: its {type(module).__name__} has {features}; "
-                "moe-runtime computes silu(gate) * up without biases, from float weights [E, 2I, H] and [E, H, I]"
+                "moe-runtime computes silu(gate) * up or a clamped Gate, from float weights and biases"
             )
     return modules
 
@@ -129,24 +102,27 @@ def parallelize(
         options["top_k"] = max(map(_top_k, modules))
     if trainable:
         options["trainable"] = True
+        for module in modules:
+            check_trainable(module)
     from_meta = all(module.down_proj.is_meta for module in modules)
-    layers, absorbing = [], []
-    for block, module in zip(blocks, modules, strict=True):
+    layers, absorbing, forms = [], [], [form_of(module) for module in modules]
+    for block, module, form in zip(blocks, modules, forms, strict=True):
         shared: dict[str, Any] = {}
-        if fuse_shared and (weights := shared_weights_of(block)):
+        if fuse_shared and form == Form() and (weights := shared_weights_of(block)):
             if trainable:
                 raise ValueError("fuse_shared is True; with trainable it must be False: fused experts cannot train")
             shared["shared"] = weights
             absorbing.append(block)
-        layers.append(Experts.from_weights(module.gate_up_proj, module.down_proj, group, **shared, **options))
+        layers.append(Experts.from_weights(group=group, **form.arguments(module), **shared, **options))
 
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
-    for block, module, layer in zip(blocks, modules, layers, strict=True):
+    for block, module, form, layer in zip(blocks, modules, forms, layers, strict=True):
         if trainable:
             layer.gate_up.requires_grad_(module.gate_up_proj.requires_grad)
             layer.down.requires_grad_(module.down_proj.requires_grad)
             module._is_hf_initialized = True  # or transformers would look for the weights that go now
-        del module.gate_up_proj, module.down_proj
+        for name in form.parameters:
+            delattr(module, name)
         module.parallel = layer
         module.config = copy.copy(module.config)  # other models may share the original
         module.config._experts_implementation_internal = _IMPLEMENTATION

@@ -12,7 +12,7 @@ from moe_runtime.autograd.operands import Weights
 from moe_runtime.masters import NAMES, Masters, local
 from moe_runtime.shared_expert import check_shared, pieces_of
 from moe_runtime.transport import Transport
-from moe_runtime.weights import ExpertWeights, check_weights, select
+from moe_runtime.weights import Biases, ExpertWeights, check_biases, check_weights, select
 from moe_scheduling.config import LayerConfig
 
 
@@ -44,22 +44,23 @@ class ExpertStorage(nn.Module):
     def _operands(self, masters: tuple[Tensor, ...]) -> Weights:
         return self._masters.weights(*masters) if self.trainable else self._weights.operands()
 
-    def load_weights(self, gate_up: Operand, down: Operand) -> None:
+    def load_weights(self, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
         """Loads all experts' weights, or just this rank's, in place: captured graphs stay valid."""
         own, total = self.local_experts, self._config.num_experts
-        gate_up, down = self._prepare_load(gate_up, down, *dict.fromkeys([(total,), (len(own),)]))
+        gate_up, down = self._prepare_load(gate_up, down, biases, *dict.fromkeys([(total,), (len(own),)]))
         for index, source in enumerate(own if len(values_of(down)) == total else range(len(own))):
-            self._load(index, select(gate_up, source), select(down, source))
+            own_biases = None if biases is None else (biases[0][source], biases[1][source])
+            self._load(index, select(gate_up, source), select(down, source), own_biases)
         self._follow_masters()
 
-    def load_expert(self, expert: int, gate_up: Operand, down: Operand) -> None:
+    def load_expert(self, expert: int, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
         """Loads one expert's gate_up [2I, H] and down [H, I] in place. Another rank's expert is passed over."""
         check_size("expert", expert, least=0)
         if expert >= self._config.num_experts:
             raise ValueError(f"expert is {expert}; it must be from 0 to {self._config.num_experts - 1}")
-        gate_up, down = self._prepare_load(gate_up, down, ())
+        gate_up, down = self._prepare_load(gate_up, down, biases, ())
         if expert in self.local_experts:
-            self._load(self.local_experts.index(expert), gate_up, down)
+            self._load(self.local_experts.index(expert), gate_up, down, biases)
             self._follow_masters()
 
     def load_shared(self, gate_up: Operand, down: Operand) -> None:
@@ -68,7 +69,7 @@ class ExpertStorage(nn.Module):
         if not sizes.shared:
             raise ValueError("the layer has no shared expert; build it with shared_intermediate")
         pair = check_shared(gate_up, down, sizes.hidden, sizes.intermediate, sizes.shared_intermediate)
-        gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), (sizes.shared,))
+        gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), None, (sizes.shared,))
         for piece in range(sizes.shared):
             self._load(len(self.local_experts) + piece, select(gate_up, piece), select(down, piece))
 
@@ -92,10 +93,11 @@ class ExpertStorage(nn.Module):
             raise ValueError("the layer has no master weights; build it with trainable=True")
         self._masters.accumulate_into((gate_up, down), self._device)
 
-    def _prepare_load(self, gate_up: Any, down: Any, *leads: tuple[int, ...]) -> tuple[Operand, Operand]:
+    def _prepare_load(self, gate_up: Any, down: Any, biases: Any, *leads: tuple[int, ...]) -> tuple[Operand, Operand]:
         """Checks the weights, and moves a layer from the meta device to theirs."""
         sizes = self._config
         pair = check_weights(gate_up, down, *leads, hidden=sizes.hidden, intermediate=sizes.intermediate)
+        check_biases(biases, pair[1], sizes.bias)
         if any(values_of(operand).is_meta for operand in pair):
             raise ValueError("gate_up or down is on the meta device; both must hold data")
         if self._device.type == "meta":
@@ -107,11 +109,11 @@ class ExpertStorage(nn.Module):
         self.to_empty(device=device)
         self._store.missing = set(self._store.experts)
 
-    def _load(self, index: int, gate_up: Operand, down: Operand) -> None:
+    def _load(self, index: int, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
         if self.trainable:
             self._masters.load((self.gate_up, self.down), index, gate_up, down)
         else:
-            self._weights.load(index, gate_up, down)
+            self._weights.load(index, gate_up, down, biases)
 
     def _follow_masters(self) -> None:
         if self.trainable:

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels import checks, quantize_weights
-from moe_kernels.formats import BLOCK, Operand, Quantized, empty_quantized, with_aligned_rows
+from moe_kernels.formats import BLOCK, FLOATS, Operand, Quantized, empty_quantized, with_aligned_rows
 from moe_runtime.autograd.operands import Weights
 from moe_scheduling.config import LayerConfig
 
+Biases = tuple[Tensor, Tensor]  # of gate_up and down
+
+_BIASES = "gate_up_bias", "down_bias"
 _AS_INTEGERS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
 
 
@@ -25,6 +28,25 @@ def check_weights(
     return first, checks.check_operand("down", down, (*lead, width, height // 2), block_rows=BLOCK)
 
 
+def check_biases(biases: Any, down: Operand, wanted: bool) -> Biases | None:
+    """`down` is the checked weight that they come with."""
+    if (biases is not None) != wanted:
+        problem = (
+            "None; the layer has biases, so it must be a pair" if wanted else "given; build the layer with bias=True"
+        )
+        raise ValueError(f"biases is {problem}")
+    if biases is None:
+        return None
+    if not isinstance(biases, tuple | list) or len(biases) != 2:
+        raise TypeError(f"biases has type {type(biases).__name__}; it must be a pair, of gate_up and of down")
+    *lead, hidden, intermediate = checks.values_of(down).shape
+    for index, width in enumerate((2 * intermediate, hidden)):
+        checks.check_tensor(f"biases[{index}]", biases[index], FLOATS, (*lead, width))
+        if biases[index].is_meta and not checks.values_of(down).is_meta:
+            raise ValueError(f"biases[{index}] is on the meta device; it must hold data, as down does")
+    return biases[0], biases[1]
+
+
 def select(operand: Operand, index: int) -> Operand:
     return operand[index] if isinstance(operand, Tensor) else (operand[0][index], operand[1][index])
 
@@ -34,6 +56,8 @@ class ExpertWeights(nn.Module):
     gate_up_scales: Tensor
     down_values: Tensor
     down_scales: Tensor
+    gate_up_bias: Tensor  # these two only with `config.bias`
+    down_bias: Tensor
     shared: Sequence[int] = ()  # the ids of the shared expert's pieces, which come last
 
     def __init__(self, config: LayerConfig, experts: list[int], device: torch.device) -> None:
@@ -48,6 +72,8 @@ class ExpertWeights(nn.Module):
         with torch.inference_mode(False):
             for name, shape in self._shapes.items():
                 self._hold(name, empty_quantized(shape, device, BLOCK))
+            for name, shape in zip(_BIASES if config.bias else (), self._shapes.values(), strict=False):
+                self.register_buffer(name, torch.empty(shape[:2], dtype=torch.float32, device=device))
 
     @property
     def device(self) -> torch.device:
@@ -58,7 +84,10 @@ class ExpertWeights(nn.Module):
         return tuple([(buffer.data_ptr(), buffer.stride()) for buffer in self._buffers.values() if buffer is not None])
 
     def operands(self) -> Weights:
-        return Weights((self._pair("gate_up"),), self._pair("down"))
+        return Weights((self._pair("gate_up"),), self._pair("down"), biases=self._biases())
+
+    def _biases(self) -> Biases | None:
+        return (self.gate_up_bias, self.down_bias) if _BIASES[0] in self._buffers else None
 
     def _pair(self, name: str) -> Quantized:
         return getattr(self, f"{name}_values"), getattr(self, f"{name}_scales")
@@ -67,20 +96,25 @@ class ExpertWeights(nn.Module):
         self.register_buffer(f"{name}_values", pair[0].detach())
         self.register_buffer(f"{name}_scales", pair[1].detach())
 
-    def alias(self, gate_up: Operand, down: Operand) -> None:
+    def alias(self, gate_up: Operand, down: Operand, biases: Biases | None) -> None:
         """Takes this rank's shards. Pairs are used where they lie; float tensors are quantised."""
         for name, shard in zip(self._shapes, (gate_up, down), strict=True):
             with torch.inference_mode(False):
                 self._hold(name, quantize_weights(shard) if isinstance(shard, Tensor) else shard)
+        for name, bias in zip(_BIASES, biases or (), strict=False):
+            with torch.inference_mode(False):
+                self.register_buffer(name, bias.detach().to(self.device, torch.float32))
         self.missing.clear()
 
     @torch.no_grad()
-    def load(self, index: int, gate_up: Operand, down: Operand) -> None:
+    def load(self, index: int, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
         """Overwrites the local expert at `index`."""
         for name, source in zip(self._shapes, (gate_up, down), strict=True):
             pair = quantize_weights(source.to(self.device)) if isinstance(source, Tensor) else source
             for target, part in zip(self._pair(name), pair, strict=True):
                 target[index] = part
+        for target, bias in zip(self._biases() or (), biases or (), strict=True):
+            target[index] = bias
         self.missing.discard(self.experts[index])
 
     def bytes_of(self, index: int) -> list[Tensor]:

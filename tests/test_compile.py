@@ -18,7 +18,7 @@ if reason := compiler_obstacle():
     pytest.skip(reason, allow_module_level=True)
 
 from moe_kernels.jit import compiler, launch
-from moe_kernels.native import arrivals, dense, gemm, gradients, layout, mlp, mqa, peer, routing, runs, wgrad
+from moe_kernels.native import arrivals, dense, gate, gemm, gradients, layout, mlp, mqa, peer, routing, runs, wgrad
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +60,7 @@ def test_every_skinny_tile_has_its_kernel():
         ("wgrad", {"Params": wgrad._PARAMS.size + launch.SCRATCH.size}),
         ("mqa_64x128", {"Params": mqa._PARAMS.size}),
         ("sorting", {"Params": routing._SORT.size}),
+        ("gate", {"RowParams": gate._ROWS.size, "GateParams": gate._ROWS.size + gate._GATE.size}),
         ("runs", {"Params": runs._PARAMS.size}),
         ("mlp", {"Params": mlp._PARAMS.size}),
         ("lay_out", {"Params": layout._PARAMS.size}),

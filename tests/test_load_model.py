@@ -104,7 +104,7 @@ def test_other_fp8_scales_are_converted(kind, fused, width, exact, tmp_path, rec
     model = tiny_model("qwen3_moe", moe_intermediate_size=width)
     model.save_pretrained(tmp_path, save_original_format=not fused)
     rewrite(tmp_path, lambda t: to_fp8(t, kind, "_scale"), quantization_config={"quant_method": "compressed-tensors"})
-    (gate_up,), down, _ = layers_of(load_model(tmp_path, device=CPU))[1]._weights.operands()
+    (gate_up,), down, *_ = layers_of(load_model(tmp_path, device=CPU))[1]._weights.operands()
     assert any("quantised again" in str(warning.message) for warning in recwarn) != exact
     for got, want in zip((gate_up, down), model.model.layers[1].mlp.experts.parameters(), strict=True):
         assert error(numbers(got, 128), want.detach()) < (0.03 if exact else 0.045)
@@ -210,3 +210,17 @@ def test_a_hub_name():
     model, tokenizer = load_model(DEFAULT_MODEL), AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=2)[0]).endswith("Paris")
+
+
+def test_gpt_oss_in_fp8_is_converted_and_a_bad_bias_is_named(tmp_path):
+    tiny_model("gpt_oss").save_pretrained(tmp_path)
+    want = layers_of(load_model(tmp_path, device=CPU))[1]._weights.operands()
+    rewrite(tmp_path, lambda t: to_fp8(t, "block"), quantization_config={"quant_method": "fp8"})
+    with pytest.warns(UserWarning, match="quantised again"):
+        got = layers_of(load_model(tmp_path, device=CPU))[1]._weights.operands()
+    assert error(numbers(got.gate_up[0], 128), numbers(want.gate_up[0], 128)) < 0.06
+    assert all(map(same_bits, got.down + got.biases, want.down + want.biases))
+    name = "model.layers.1.mlp.experts.down_proj_bias"
+    for change, message in [(lambda t: t.update({name: t[name][:, 1:]}), "has shape"), (lambda t: t.pop(name), "")]:
+        with pytest.raises(ValueError, match=f"{name} ?{message}"), pytest.warns(UserWarning):
+            load_model(rewrite(tmp_path, change), device=CPU)

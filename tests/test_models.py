@@ -46,11 +46,6 @@ def test_two_ranks_match_one(device):
     "family, changes, message",
     [
         ("mixtral", {"hidden_act": "gelu"}, "MixtralExperts has the activation GELU"),
-        (
-            "gpt_oss",
-            {"num_local_experts": 4},
-            "GptOssExperts has biases, transposed weights, .*gate function of its own",
-        ),
         ("llama", {}, "LlamaForCausalLM has no experts"),
     ],
 )
@@ -106,7 +101,7 @@ V3 = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_to
 @pytest.mark.parametrize(
     "family, changes",
     [
-        *((family, {}) for family in FAMILIES),
+        *((family, {}) for family in FAMILIES if family != "gpt_oss"),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("deepseek_v2", {"topk_method": "greedy", "routed_scaling_factor": 16.0}),
         ("deepseek_v2", V3),

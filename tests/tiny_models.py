@@ -34,13 +34,18 @@ FAMILIES = {
     "glm4_moe": GROUPED,
     "deepseek_v2": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16, "topk_method": "group_limited_greedy"},
     "deepseek_v3": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 32, "sliding_window": 7},
 }
 
 
 def tiny_model(family, **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **changes})
-    return AutoModelForCausalLM.from_config(config).eval()
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):  # they start as zeros
+            parameter.data.normal_(std=0.5)
+    return model
 
 
 def save_checkpoint(folder, family="qwen3_moe", **changes):

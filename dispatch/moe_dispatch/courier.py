@@ -10,9 +10,9 @@ from torch import Tensor
 
 from moe_dispatch.fault import Fault, bad_id_error
 from moe_kernels import tiles
-from moe_kernels.backend import kernels_for
+from moe_kernels.backend import gate_kernels_for, kernels_for
 from moe_kernels.formats import PROGRESS_WORDS, Layout, Quantized
-from moe_scheduling.arena import PROGRESS_BYTES, Arena, dense_bytes, mlp_bytes, quantized_bytes
+from moe_scheduling.arena import PROGRESS_BYTES, Arena, dense_bytes, mlp_bytes, quantized_bytes, rows_bytes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.kept import Kept, KeptSizes, Traffic
 from moe_scheduling.passes import WarmPasses
@@ -65,7 +65,8 @@ def experts_bytes(tokens: int, rows: int, config: LayerConfig) -> int:
     """What a layout and the experts take."""
     tables = (tokens * config.slots, config.num_experts + config.shared, rows, rows)
     layout = sum(map(dense_bytes, tables)) + PROGRESS_BYTES + quantized_bytes(rows, config.hidden)
-    return layout + mlp_bytes(rows, config.hidden, config.intermediate)
+    gate_up = 0 if config.is_swiglu else rows_bytes(rows, 2 * config.intermediate, torch.bfloat16)
+    return layout + gate_up + mlp_bytes(rows, config.hidden, config.intermediate)
 
 
 class Courier(ABC):
@@ -78,7 +79,8 @@ class Courier(ABC):
     def __init__(self, config: LayerConfig, local_experts: int, device: torch.device) -> None:
         self.config, self.device = config, device
         self.identity = object()  # stands for this courier in keys, without keeping its memory alive
-        self.kernels = kernels_for(device)  # compiles now, never inside an exchange
+        # This compiles now, never inside an exchange.
+        self.kernels = kernels_for(device) if config.is_swiglu else gate_kernels_for(device)
         self._load = torch.zeros(local_experts + config.shared, dtype=torch.int64, device=device)
         self.load = self._load[:local_experts]  # rows so far, by local expert
         self._bad_id = Fault(device)
@@ -121,7 +123,7 @@ class Courier(ABC):
 
     def _gathers(self, rows: int, expected_rows: int | None = None) -> bool:
         mean = tiles.mean_rows(rows, len(self._load), expected_rows)
-        return tiles.gathers(mean, self.config.hidden, self.config.intermediate)
+        return self.config.is_swiglu and tiles.gathers(mean, self.config.hidden, self.config.intermediate)
 
     def _new_layout(self, rows: int, tokens: Quantized | None, arena: Arena, expected: int | None = None) -> Layout:
         """With `tokens` the rows only name them."""

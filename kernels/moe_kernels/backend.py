@@ -68,3 +68,9 @@ def training_kernels_for(device: torch.device) -> ModuleType:
 def group_kernels_for(device: torch.device) -> ModuleType:
     """As `kernels_for`. The first call for a GPU also compiles and loads what an exchange between ranks needs."""
     return _with_programs(device, "GROUP_PROGRAMS")
+
+
+@functools.cache
+def gate_kernels_for(device: torch.device) -> ModuleType:
+    """As `kernels_for`. The first call for a GPU also compiles and loads what biases and a `Gate` need."""
+    return _with_programs(device, "GATE_PROGRAMS")

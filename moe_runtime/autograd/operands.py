@@ -38,6 +38,7 @@ class Weights(NamedTuple):
     gate_up: tuple[Operand, ...]  # fused, or gate and up
     down: Operand
     transposed: tuple[Quantized, Quantized] | None = None  # of gate_up and down, if a cache has them
+    biases: tuple[Tensor, Tensor] | None = None  # FP32; no backward pass reads them
 
     def tensors(self) -> list[Tensor]:
         operands = *self.gate_up, self.down, *(self.transposed or ())

@@ -65,8 +65,8 @@ class TrainingTrial:
 
     def ours(self, cache_weights: bool) -> Step:
         gate_up, down = self._weights()
-        options = {"top_k": TOP_K, "max_tokens": self.tokens, "trainable": True, "cache_weights": cache_weights}
-        layer = Experts.from_weights(gate_up, down, None, shared=None, **options)
+        options: dict[str, Any] = {"top_k": TOP_K, "trainable": True, "cache_weights": cache_weights}
+        layer = Experts.from_weights(gate_up, down, max_tokens=self.tokens, **options)
         return Step(layer, [layer.gate_up, layer.down], self.inputs)
 
     def _bare_gemms(self) -> tuple[list[Callable[[], Any]], dict[str, Any], str | None]:

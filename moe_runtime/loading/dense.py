@@ -12,9 +12,9 @@ from moe_runtime.checkpoint import meta_model
 from moe_runtime.loading.experts import is_of_experts
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import SCALE_SUFFIXES, read_matrix
+from moe_runtime.model_experts import form_of
 from moe_runtime.models import experts_modules
 
-_WEIGHTS = "gate_up_proj", "down_proj"
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -42,7 +42,7 @@ def load_dense(shards: Shards, config: Any, block: tuple[int, int]) -> Any:
         """transformers would give weights that the checkpoint lacks their memory, and a random start."""
         kind.__init__(model, *args, **kwargs)
         for module in experts_modules(model):
-            held.extend((module, name, module._parameters.pop(name)) for name in _WEIGHTS)
+            held.extend((module, name, module._parameters.pop(name)) for name in form_of(module).parameters)
             module._is_hf_initialized = True
 
     hollow: Any = type(kind.__name__, (kind,), {"__init__": without_experts, "__module__": kind.__module__})

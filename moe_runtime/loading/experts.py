@@ -1,11 +1,15 @@
 """Where a layer's experts lie in a checkpoint."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from moe_kernels.formats import Operand
+from torch import Tensor
+
+from moe_kernels.formats import FLOATS, Operand
 from moe_runtime.loading.shards import Shards
-from moe_runtime.loading.stored import as_operand, read_matrix
+from moe_runtime.loading.stored import Stored, as_floats, as_operand, read_matrix
+from moe_runtime.model_experts import BIASES, form_of
+from moe_runtime.weights import Biases
 
 
 class _Spelling(NamedTuple):
@@ -30,32 +34,50 @@ def is_of_experts(name: str) -> bool:
 
 
 class StoredExperts:
-    """`module` is the name of a transformers experts module, whose `down_proj` has the shape [E, H, I]."""
+    """`name` is that of the transformers experts module in its model."""
 
-    def __init__(self, shards: Shards, module: str, shape: tuple[int, ...], block: tuple[int, int]) -> None:
-        self._shards, self._shape, self._block = shards, shape, block
-        layer, own = module.rpartition(".")[0].rpartition(".")[::2]
+    def __init__(self, shards: Shards, name: str, module: Any, block: tuple[int, int]) -> None:
+        self._shards, self._name, self._block, self._form = shards, name, block, form_of(module)
+        self._shape = shape = tuple(self._form.matrices(module.down_proj).shape)
+        layer, own = name.rpartition(".")[0].rpartition(".")[::2]
         prefixes = [f"{layer}.{name}." for name in dict.fromkeys((own, *_BLOCKS))]
         options = [_Spelling(tuple(p + name for name in s.gate_up), p + s.down) for p in prefixes for s in _SPELLINGS]
         found = (
             s for s in options for name in (*s.gate_up, s.down) for e in range(shape[0]) if name.format(e) in shards
         )
         if (spelling := next(found, None)) is None:
-            raise ValueError(f"the checkpoint has no weights for {module}, such as {options[0].down.format(0)}")
+            raise ValueError(f"the checkpoint has no weights for {name}, such as {options[0].down.format(0)}")
         self._names = spelling
 
-    def read(self, expert: int) -> tuple[Operand, Operand]:
-        """Its gate_up [2I, H] and down [H, I]."""
-        (_, hidden, width), names = self._shape, self._names
-        gate_up = self._operand(names.gate_up, (2 * width // len(names.gate_up), hidden), expert)
-        return gate_up, self._operand((names.down,), (hidden, width), expert)
+    def read(self, expert: int) -> tuple[Operand, Operand, Biases | None]:
+        """Its gate_up [2I, H], down [H, I] and biases."""
+        (_, hidden, width), names, form = self._shape, self._names, self._form
+        parts = [self._matrix(name, (2 * width // len(names.gate_up), hidden), expert) for name in names.gate_up]
+        if form.interleaved and len(parts) == 1:
+            gate_up: Operand = form.gate_first(as_floats(parts), -2)
+        else:
+            gate_up = as_operand(parts)
+        down = as_operand([self._matrix(names.down, (hidden, width), expert)])
+        if not form.bias:
+            return gate_up, down, None
+        first, second = (self._bias(*each, expert) for each in zip(BIASES, (2 * width, hidden), strict=True))
+        return gate_up, down, (form.gate_first(first, -1), second)
 
-    def _operand(self, names: tuple[str, ...], shape: tuple[int, int], expert: int) -> Operand:
-        parts = []
-        for pattern in names:
-            name, is_stack = pattern.format(expert), "{}" not in pattern
-            wanted = (self._shape[0], *shape) if is_stack else shape
-            if (stored := self._shards.shape(name)) != wanted:
-                raise ValueError(f"{name} has shape {list(stored)}; config.json makes it {list(wanted)}")
-            parts.append(read_matrix(self._shards, name, self._block, expert if is_stack else None))
-        return as_operand(parts)
+    def _check_shape(self, name: str, wanted: tuple[int, ...]) -> None:
+        if (stored := self._shards.shape(name)) != wanted:
+            raise ValueError(f"{name} has shape {list(stored)}; config.json makes it {list(wanted)}")
+
+    def _matrix(self, pattern: str, shape: tuple[int, int], expert: int) -> Stored:
+        if "{}" in pattern:
+            self._check_shape(pattern.format(expert), shape)
+            return read_matrix(self._shards, pattern.format(expert), self._block)
+        self._check_shape(pattern, (self._shape[0], *(shape[::-1] if self._form.transposed else shape)))
+        matrix = read_matrix(self._shards, pattern, self._block, expert)
+        return matrix.transposed() if self._form.transposed else matrix
+
+    def _bias(self, part: str, width: int, expert: int) -> Tensor:
+        name = f"{self._name}.{part}"
+        self._check_shape(name, (self._shape[0], width))
+        if (bias := self._shards.read(name, expert)).dtype not in FLOATS:
+            raise ValueError(f"{name} has dtype {bias.dtype}; it must be BF16, FP16 or FP32")
+        return bias

@@ -67,7 +67,7 @@ def load_model(
         shards = Shards(folder, None if is_local else name)
         model = load_dense(shards, config, block)
         names = {module: name for name, module in model.named_modules()}
-        stored = {m: StoredExperts(shards, names[m], tuple(m.down_proj.shape), block) for m in experts_modules(model)}
+        stored = {m: StoredExperts(shards, names[m], m, block) for m in experts_modules(model)}
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     parallelize(model, group, device=device, **options)

@@ -40,6 +40,9 @@ class Stored(NamedTuple):
         rows, columns = (torch.arange(size) // step for size, step in zip(self.values.shape, self.block, strict=True))
         return self.values.float() * self.scales[rows][:, columns]
 
+    def transposed(self) -> "Stored":
+        return Stored(self.values.T, None if self.scales is None else self.scales.T, (self.block[1], self.block[0]))
+
     def block_scales(self) -> Tensor | None:
         """One for each 128x128 block, if that changes no number."""
         sizes = zip(self.values.shape, self.block, strict=True)
@@ -82,6 +85,10 @@ def as_operand(parts: list[Stored]) -> Operand:
     scales = [scales for part in parts if (scales := part.block_scales()) is not None]
     if len(scales) == len(parts) and all(len(part.values) % BLOCK == 0 for part in parts[:-1]):
         return torch.cat([part.values for part in parts]), torch.cat(scales)
+    return as_floats(parts)
+
+
+def as_floats(parts: list[Stored]) -> Tensor:
     if any(part.scales is not None for part in parts):
         warnings.warn("the experts' FP8 scales do not fit 128x128 blocks, so they are quantised again", stacklevel=1)
     return torch.cat([part.floats() for part in parts]) if len(parts) > 1 else parts[0].floats()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import StorageMeta
 
+from moe_runtime.model_experts import check_trainable
 from moe_runtime.models import experts_modules
 
 
@@ -27,6 +28,8 @@ class _Writer(dcp.FileSystemWriter):
 def stacked_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """For each [E, ...] parameter of a model that is not yet parallelized: its module, and its name in `Experts`."""
     modules = set(experts_modules(model))
+    for module in modules:
+        check_trainable(module)
     named = [(name, module) for name, module in model.named_modules() if module in modules]
     return {f"{name}.{part}_proj": (module, part) for name, module in named for part in ("gate_up", "down")}
 

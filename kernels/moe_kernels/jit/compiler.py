@@ -55,11 +55,14 @@ TRAINING_PROGRAMS = {
 }
 # What a layer with a group adds.
 GROUP_PROGRAMS = {name: Program(f"{name}.cu") for name in ("arrivals", "sorting", "peer")}
+# What a layer with biases or a gate of its own adds.
+GATE_PROGRAMS = {"gate": Program("gate.cu")}
 # All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 PROGRAMS = {
     **LAYER_PROGRAMS,
     **TRAINING_PROGRAMS,
     **GROUP_PROGRAMS,
+    **GATE_PROGRAMS,
     "skinny": Program("skinny.cu"),
     "runs": Program("runs.cu"),
     **{

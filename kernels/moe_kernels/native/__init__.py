@@ -2,6 +2,7 @@
 
 from moe_kernels.native.arrivals import address_slots, pack_messages, place_rows, sum_rows
 from moe_kernels.native.dense import dense_gemm
+from moe_kernels.native.gate import add_bias, gate_rows
 from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
 from moe_kernels.native.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.native.layout import lay_out
@@ -15,11 +16,13 @@ from moe_kernels.native.runs import find_runs
 from moe_kernels.native.wgrad import weight_gradient
 
 __all__ = [
+    "add_bias",
     "address_slots",
     "combine_rows",
     "dense_gemm",
     "find_runs",
     "find_stretches",
+    "gate_rows",
     "grouped_gemm",
     "grouped_swiglu",
     "lay_out",

@@ -1,6 +1,7 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
 from moe_kernels.reference.arrivals import address_slots, pack_messages, place_rows, sum_rows
+from moe_kernels.reference.gate import add_bias, gate_rows
 from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
 from moe_kernels.reference.gradients import find_stretches, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
 from moe_kernels.reference.layout import lay_out
@@ -14,11 +15,13 @@ from moe_kernels.reference.runs import find_runs
 from moe_kernels.reference.wgrad import weight_gradient
 
 __all__ = [
+    "add_bias",
     "address_slots",
     "combine_rows",
     "dense_gemm",
     "find_runs",
     "find_stretches",
+    "gate_rows",
     "grouped_gemm",
     "grouped_swiglu",
     "lay_out",

@@ -1,0 +1,33 @@
+"""Gate functions other than SwiGLU's."""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Gate:
+    """`g * sigmoid(alpha * g) * (u + shift)`, with g = min(gate, limit) and u = clamp(up, -limit, limit).
+
+    The defaults give `silu(gate) * up`. gpt-oss has `Gate(alpha=1.702, limit=7, shift=1)`.
+    """
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, is_limit = getattr(self, field.name), field.name == "limit"
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and (value > 0 if is_limit else abs(value) <= torch.finfo(torch.float32).max)):
+                raise ValueError(
+                    f"{field.name} is {value!r}; it must be a {'positive' if is_limit else 'finite'} number"
+                )
+            object.__setattr__(self, field.name, float(value))
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * torch.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + self.shift)
