@@ -54,6 +54,7 @@ def _add_to_c(multiply: Callable[[Tensor | None, bool], Tensor], d: Tensor, c: T
         checks.check_out(d, product.shape, product.device, (torch.float32, torch.bfloat16)).copy_(product.add_(c))
 
 
+@real.forwarding
 def fp8_fp4_gemm_nt(
     a: Quantized,
     b: Quantized,
@@ -75,11 +76,11 @@ def fp8_fp4_gemm_nt(
         values, scales = checks.check_quantized("b", b, ("N", "K"), block_rows=BLOCK)
         b = values, scales.repeat_interleave(BLOCK, 0)[: len(values)]
     elif blocks != _BY_ROW:
-        args = a, b, d, c, recipe, recipe_a, recipe_b, compiled_dims, disable_ue8m0_cast
-        return real.forward("fp8_fp4_gemm_nt", _LACKING, *args)
+        raise real.Lacking(_LACKING)
     _add_to_c(lambda out, add: weight_gradient(a, b, out, accumulate=add, max_sms=current.max_sms), d, c)
 
 
+@real.forwarding
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
     a: Quantized,
     b: Quantized,
@@ -97,9 +98,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     """`grouped_layout` is each row's expert or -1; with `use_psum_layout`, each expert's end row."""
     _check_d(d)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
-        args = a, b, d, grouped_layout, recipe, recipe_a, recipe_b, compiled_dims, disable_ue8m0_cast, use_psum_layout
-        options = {"ensure_zero_padding": ensure_zero_padding, "expected_m_for_psum_layout": expected_m_for_psum_layout}
-        return real.forward("m_grouped_fp8_fp4_gemm_nt_contiguous", _LACKING, *args, **options)
+        raise real.Lacking(_LACKING)
     padded_gemm(
         a,
         b,
@@ -112,6 +111,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     )
 
 
+@real.forwarding
 def m_grouped_fp8_fp4_gemm_nt_masked(
     a: Quantized,
     b: Quantized,
@@ -126,8 +126,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
 ) -> None:
     _check_d(d)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
-        args = a, b, d, masked_m, expected_m, recipe, recipe_a, recipe_b, compiled_dims, disable_ue8m0_cast
-        return real.forward("m_grouped_fp8_fp4_gemm_nt_masked", _LACKING, *args)
+        raise real.Lacking(_LACKING)
     grouped_gemm(a, b, masked_m, d, max_sms=current.max_sms)
 
 
@@ -145,6 +144,7 @@ def _with_aligned_groups(name: str, operand: Quantized, ks: Sequence[int]) -> Qu
     return torch.cat(padded).view(FP8), scales
 
 
+@real.forwarding
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Quantized,
     b: Quantized,
@@ -159,8 +159,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     """d[g] = c[g] + a_g @ b_g.T for flat groups. `ks_cpu` may be None if every size is a multiple of 16."""
     _check_d(d)
     if _recipe_of(a, b, recipe or _BY_ROW, None, None) != _BY_ROW or use_psum_layout:
-        args = a, b, d, ks_cpu, grouped_layout, c, recipe, compiled_dims, use_psum_layout
-        return real.forward("k_grouped_fp8_gemm_nt_contiguous", f"use_psum_layout, {_LACKING}", *args)
+        raise real.Lacking(f"use_psum_layout, {_LACKING}")
     if ks_cpu:
         a, b = _with_aligned_groups("a", a, ks_cpu), _with_aligned_groups("b", b, ks_cpu)
     _add_to_c(

@@ -1,5 +1,7 @@
 """DeepGEMM's MQA logits."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,32 +19,56 @@ def _values_and_scales(q: Any) -> tuple[Any, Any]:
     return values, scales
 
 
-def _new_logits(weights: Tensor, name: str, columns: int, dtype: torch.dtype) -> Tensor:
+def _new_logits(weights: Tensor, name: str, columns: Any, dtype: torch.dtype) -> Tensor:
     checks.check_size(name, columns, least=0)
     rows = len(checks.check_tensor("weights", weights, FLOATS, ("queries", "heads")))
     return empty_rows((rows, columns), dtype, weights.device)
 
 
+@real.forwarding
 def fp8_fp4_mqa_logits(
     q: Tensor | tuple[Tensor, Tensor | None],
     kv: Quantized,
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
     cu_seq_len_k_end: Tensor,
-    clean_logits: bool = True,
-    max_seqlen_k: int = 0,
+    clean_logits: bool | int = True,
+    max_seqlen_k: int | torch.dtype = 0,
     logits_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """With `max_seqlen_k` the result has that many columns, and each row starts with its first key's logit."""
+    """With `max_seqlen_k` the result has that many columns, and each row starts with its first key's logit.
+
+    DeepGEMM 2.8 has no `clean_logits`, so a number in its place moves the later arguments forward.
+    """
+    if not isinstance(clean_logits, bool) and (not max_seqlen_k or isinstance(max_seqlen_k, torch.dtype)):
+        logits_dtype = max_seqlen_k if isinstance(max_seqlen_k, torch.dtype) else logits_dtype
+        clean_logits, max_seqlen_k = False, clean_logits
     values, scales = _values_and_scales(q)
-    inputs = kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
     if scales is not None:
-        return real.forward("fp8_fp4_mqa_logits", "FP4 queries", q, *inputs, clean_logits, max_seqlen_k, logits_dtype)
+        raise real.Lacking("FP4 queries")
     keys = len(checks.check_tensor("kv[0]", checks.check_pair("kv", kv)[0], (FP8,), ("L", "D")))
     out = _new_logits(weights, "max_seqlen_k", max_seqlen_k or keys, logits_dtype)
-    return mqa_logits(values, *inputs, out, fill=clean_logits, relative=max_seqlen_k > 0, max_sms=current.max_sms)
+    inputs = values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
+    return mqa_logits(*inputs, out, fill=bool(clean_logits), relative=bool(max_seqlen_k), max_sms=current.max_sms)
 
 
+def _forward_with_schedule(name: str, lacking: str, *args: Any, **options: Any) -> Tensor:
+    """Our metadata holds no schedule, so the real one makes its own."""
+    call = inspect.signature(globals()[name]).bind(*args, **options)
+    given = call.arguments
+    if given["schedule_meta"] is not None:
+        sizes = given["kv_cache"].shape[1], len(given["schedule_meta"]) - 1
+        schedule = real.forward(
+            "get_paged_mqa_logits_metadata", lacking, given["context_lens"], *sizes, given.get("indices")
+        )
+        given["schedule_meta"] = schedule
+    return real.forward(name, lacking, *call.args, **call.kwargs)
+
+
+_forwarding_paged = partial(real.forwarding, otherwise=_forward_with_schedule)
+
+
+@_forwarding_paged
 def fp8_fp4_paged_mqa_logits(
     q: Tensor | tuple[Tensor, Tensor | None],
     kv_cache: Tensor,
@@ -51,25 +77,23 @@ def fp8_fp4_paged_mqa_logits(
     block_table: Tensor,
     schedule_meta: Tensor | None,
     max_context_len: int,
-    clean_logits: bool = False,
+    clean_logits: bool | torch.dtype = False,
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Tensor:
     """`schedule_meta` is not read: the kernel balances its own work."""
+    if isinstance(clean_logits, torch.dtype):  # as above
+        logits_dtype = clean_logits
+        clean_logits = False
     values, scales = _values_and_scales(q)
-    inputs = kv_cache, weights, context_lens, block_table
     if scales is not None or indices is not None:
-        name, lacking = "get_paged_mqa_logits_metadata", "FP4 queries or indices"
-        if schedule_meta is not None:  # ours holds no schedule
-            schedule_meta = real.forward(
-                name, lacking, context_lens, kv_cache.shape[1], len(schedule_meta) - 1, indices
-            )
-        args = q, *inputs, schedule_meta, max_context_len, clean_logits, logits_dtype, indices
-        return real.forward("fp8_fp4_paged_mqa_logits", lacking, *args)
+        raise real.Lacking("FP4 queries or indices")
     out = _new_logits(weights, "max_context_len", max_context_len, logits_dtype)
-    return paged_mqa_logits(values, *inputs, out, fill=clean_logits, max_sms=current.max_sms)
+    inputs = values, kv_cache, weights, context_lens, block_table
+    return paged_mqa_logits(*inputs, out, fill=clean_logits, max_sms=current.max_sms)
 
 
+@_forwarding_paged
 def fp8_paged_mqa_logits(
     q: Tensor,
     kv_cache: Tensor,
@@ -82,7 +106,7 @@ def fp8_paged_mqa_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     args = kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits
-    return fp8_fp4_paged_mqa_logits((q, None), *args, indices=indices)
+    return real.own(fp8_fp4_paged_mqa_logits)((q, None), *args, indices=indices)
 
 
 def get_paged_mqa_logits_metadata(

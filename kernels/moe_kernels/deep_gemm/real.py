@@ -5,9 +5,10 @@ import importlib
 import importlib.util
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 NAME = "deep_gemm"
 _ALIAS = "_real_deep_gemm"  # its name once ours has taken the real one
@@ -16,6 +17,13 @@ _lock = threading.RLock()
 _module: ModuleType | None = None
 _displaced: list[ModuleSpec | None] = []  # after `displace`, where the real one lies
 _settings: dict[str, Any] = {}  # the last argument of each setter
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Lacking(Exception):
+    """Arguments that our kernels cannot take. Nothing has been written."""
 
 
 def displace() -> list[str]:
@@ -82,3 +90,22 @@ def forward(name: str, lacking: str, *args: Any, **options: Any) -> Any:
             f"{name} got {lacking}, which only a real DeepGEMM can take, and none has it"
         ) from error
     return function(*args, **options)
+
+
+def forwarding(ours: Function, otherwise: Callable[..., Any] = forward) -> Function:
+    """A call for which `ours` raises `Lacking` goes to the real one as it came, since releases differ in arguments."""
+
+    @functools.wraps(ours)
+    def call(*args: Any, **options: Any) -> Any:
+        try:
+            return ours(*args, **options)
+        except Lacking as error:
+            lacking = str(error)
+        return otherwise(ours.__name__, lacking, *args, **options)
+
+    return cast(Function, call)
+
+
+def own(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of our functions, without its forwarding."""
+    return getattr(function, "__wrapped__", function)

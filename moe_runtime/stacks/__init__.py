@@ -1,0 +1,1 @@
+"""Adapters to trainers and servers. Each imports its stack only when that stack loads it."""

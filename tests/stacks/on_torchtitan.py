@@ -1,0 +1,144 @@
+"""torchtitan's small DeepSeek-V3, built, sharded and checkpointed by its own code. See test_stacks.py."""
+
+# ruff: noqa: E402
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed import pipelining
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+# torchtitan 0.4 is written for torch 2.15. An older one runs without FSDP, recomputation or type checks.
+IS_NEW = torch.__version__ >= "2.15"
+if not IS_NEW:
+    pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = object
+
+from torchtitan.tools import utils
+
+utils.device_type, utils.device_module = "cpu", torch.cpu  # before its other modules copy them
+
+from torchtitan.config import OverrideConfig, apply_overrides, override
+from torchtitan.config.configs import TrainingConfig
+from torchtitan.config.override import parse_cli_imports
+from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.distributed import ParallelismContext
+from torchtitan.distributed.activation_remat import DefaultActivationRematConfig
+from torchtitan.distributed.parallelism_context import DistributedTopology
+from torchtitan.models import deepseek_v3, gpt_oss
+from torchtitan.models.common.attention.attention import InnerAttention, VarlenInnerAttention
+
+from helpers import error
+from moe_runtime.masters import local
+from ranks import run_ranks
+
+OURS, TOKENS, STEPS = "moe_runtime.stacks.torchtitan.fp8_experts", 32, 8
+TEXT = torch.tensor(list((Path(__file__).parents[1] / "passage.txt").read_bytes()))
+
+
+class CpuAttention(InnerAttention):
+    """Both of torchtitan's attention kernels need a GPU for a backward pass."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(InnerAttention.Config):
+        pass
+
+    def __init__(self, config):
+        super().__init__()
+
+    def forward(self, q_THK, k_THK, v_THV, *, scale=None, **options):
+        heads = (tensor.transpose(0, 1).float() for tensor in (q_THK, k_THK, v_THV))
+        return scaled_dot_product_attention(*heads, is_causal=True, scale=scale).transpose(0, 1).to(q_THK.dtype)
+
+
+@override(target=VarlenInnerAttention.Config)
+def cpu_attention(config):
+    return CpuAttention.Config(sharding_config=config.sharding_config)
+
+
+class Job:
+    def __init__(self, parallelism, context, *overrides):
+        self.rank, self.parallelism, self.context = torch.distributed.get_rank(), parallelism, context
+        config = deepseek_v3.build_model_config("debugmodel", seq_len=TOKENS, parallelism=self.parallelism)
+        apply_overrides(OverrideConfig(imports=parse_cli_imports([f"{__name__}.cpu_attention", *overrides])), config)
+        with self.context.activate_spmd(), torch.device("meta"):
+            model = config.build()
+        if not IS_NEW:
+            model._apply_fsdp = lambda **options: None
+        self.model = model.parallelize(
+            parallelism_context=self.context,
+            training=TrainingConfig(),
+            parallelism=self.parallelism,
+            local_compile_regions=[],
+            activation_remat=DefaultActivationRematConfig() if IS_NEW else None,
+            dump_folder="",
+        )
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)  # gloo's only kind
+        with self.context.activate_spmd(), torch.no_grad():
+            self.model.to_empty(device="cpu").init_weights()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 8e-4, foreach=False)
+
+    def backward(self, step, typechecking=False):
+        text = TEXT[(2 * step + self.rank) * TOKENS :][: TOKENS + 1]
+        batch = {"input": text[:-1].clone(), "labels": text[1:].clone(), "positions": torch.arange(TOKENS)}
+        with self.context.activate_spmd():
+            inputs, labels, options, _ = self.model.preprocess_inputs(
+                batch,
+                parallelism_context=self.context,
+                parallelism=self.parallelism,
+                global_routing_token_counts=torch.tensor([2 * TOKENS]),
+            )
+        self.optimizer.zero_grad()
+        with self.context.activate_spmd(typechecking=typechecking):
+            logits = self.model(inputs, **options)
+        with self.context.activate_spmd():
+            (loss := cross_entropy(logits.float(), labels)).backward()
+        torch.distributed.all_reduce(loss := loss.detach())
+        return float(loss) / 2
+
+
+def uneven_all_to_all(outputs, inputs, group):
+    """gloo takes pieces of different sizes only as one tensor."""
+    whole, sizes = torch.cat(outputs), [len(piece) for piece in outputs]
+    torch.distributed.all_to_all_single(whole, torch.cat(inputs), sizes, [len(piece) for piece in inputs], group)
+    for output, piece in zip(outputs, whole.split(sizes), strict=True):
+        output.copy_(piece)
+
+
+def _side_by_side(group, device, expert_ranks, steps, folder):
+    torch.manual_seed(group.rank())
+    torch.distributed.all_to_all = uneven_all_to_all
+    parallelism = ParallelismConfig(expert_parallel_degree=expert_ranks)
+    context = ParallelismContext.from_config(parallelism, DistributedTopology(2), dump_folder="")
+    theirs, ours = Job(parallelism, context), Job(parallelism, context, OURS)
+    assert sum(type(module).__name__ == "Fp8Experts" for module in ours.model.modules()) == 5
+    assert list(ours.model.state_dict()) == list(theirs.model.state_dict())
+    place = {"checkpoint_id": folder if IS_NEW else folder / str(group.rank()), "no_dist": not IS_NEW}
+    dcp.save(theirs.model.state_dict(), **place)
+    dcp.load(ours.model.state_dict(), **place)
+    losses = []
+    for step in range(steps):
+        losses.append((theirs.backward(step), ours.backward(step, typechecking=IS_NEW and step == 1)))
+        for (name, a), b in zip(ours.model.named_parameters(), theirs.model.parameters(), strict=True):
+            if step == 0 and "routed_experts" in name:
+                assert 0 < error(local(a.grad), local(b.grad)) < 0.3, name  # some routing tips
+        theirs.optimizer.step()
+        ours.optimizer.step()
+    gap = max(abs(b / a - 1) for a, b in losses)
+    print(f"losses (torchtitan's, ours): first {losses[0]}, last {losses[-1]}; largest gap {gap:.2%}", flush=True)
+    assert gap < 0.02 and losses[-1][1] < losses[0][1]
+
+
+@pytest.mark.parametrize("expert_ranks, steps", [(2, STEPS), (1, 2)])
+def test_two_ranks_train_as_with_its_own_experts(expert_ranks, steps, tmp_path):
+    run_ranks(_side_by_side, 2, torch.device("cpu"), expert_ranks, steps, tmp_path)
+
+
+def test_experts_of_another_kind_are_refused():
+    config = gpt_oss.build_model_config("debugmodel", parallelism=ParallelismConfig())
+    with pytest.raises(ValueError, match=r"GptOssGroupedLinear.*needs a plain GroupedLinear"):
+        apply_overrides(OverrideConfig(imports=[OURS]), config)

@@ -1,0 +1,161 @@
+"""The real vLLM, on the CPU. See test_stacks.py."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from call_sites import misfits
+
+from helpers import ACTIVATION_ERROR, FP8, error, fp8_weights, mlp_oracle, numbers, random_fp8
+
+
+def bf16(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+class Worker:
+    """vLLM builds this as it does its own workers, and the checks are its methods."""
+
+    def __init__(self, **options):
+        from vllm.utils import deep_gemm
+
+        self.wrappers = deep_gemm
+        torch.manual_seed(0)
+
+    def gemms(self):
+        a, b, out = random_fp8(256, 384), random_fp8(2, 192, 384, block_rows=128), bf16(256, 192)
+        want = numbers(a) @ numbers(b, 128).mT
+        self.wrappers.fp8_gemm_nt(a, (b[0][1], b[1][1]), out, is_deep_gemm_e8m0_used=False)
+        assert error(out, want[1]) < 0.004
+        owners = torch.tensor([0] * 70 + [-1] * 58 + [1] * 128, dtype=torch.int32)
+        for layout, options in [(owners, {}), (torch.tensor([70, 256], dtype=torch.int32), {"use_psum_layout": True})]:
+            with self.wrappers.mk_alignment_scope(
+                self.wrappers.get_theoretical_mk_alignment_for_contiguous_layout(9, 2)
+            ):
+                self.wrappers.m_grouped_fp8_gemm_nt_contiguous(a, b, out.zero_(), layout, **options)
+            assert error(out[:70], want[0, :70]) < 0.004 and error(out[128:], want[1, 128:]) < 0.004
+        masked, out = tuple(part.unflatten(0, (2, 128)) for part in a), bf16(2, 128, 192)
+        self.wrappers.fp8_m_grouped_gemm_nt_masked(masked, b, out, torch.tensor([5, 128], dtype=torch.int32), 64)
+        assert error(out[0, :5], want[0, :5]) < 0.004 and error(out[1], want[1, 128:]) < 0.004
+
+    def logits(self):
+        q, keys, scales, weights = torch.randn(2, 32, 128).to(FP8), torch.randn(128, 128).to(FP8), *torch.rand(2, 128)
+        weights = weights[:64].view(2, 32)
+        want = ((q.float() @ keys.float().T).relu() * weights[..., None]).sum(1) * scales
+        starts, ends = torch.tensor([[0, 40], [30, 128]], dtype=torch.int32)
+        got = self.wrappers.fp8_fp4_mqa_logits((q, None), (keys, scales), weights, starts, ends, 88)
+        assert got.shape == (2, 88) and error(got[0, :30], want[0, :30]) < 1e-4 and error(got[1], want[1, 40:]) < 1e-4
+        cache = torch.cat([part.view(2, -1).view(torch.uint8) for part in (keys, scales)], 1).view(2, 64, 1, 132)
+        lengths, table = ends[:, None], torch.tensor([[0, 1]] * 2, dtype=torch.int32)
+        schedule = self.wrappers.get_paged_mqa_logits_metadata(lengths, 64, 132)
+        got = self.wrappers.fp8_fp4_paged_mqa_logits((q[:, None], None), cache, weights, lengths, table, schedule, 128)
+        assert error(got[0, :30], want[0, :30]) < 1e-4 and error(got[1], want[1]) < 1e-4
+
+    def experts(self):
+        from vllm.model_executor.layers.fused_moe import modular_kernel
+        from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+        from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+        from vllm.model_executor.layers.fused_moe.experts import batched_deep_gemm_moe
+
+        (gate_up, down), rows, out = fp8_weights(2, 256, 128), random_fp8(2, 8, 256), bf16(2, 8, 256)
+        counts = torch.tensor([3, 8], dtype=torch.int32)
+
+        def apply(limit):
+            quantization = fp8_w8a8_moe_quant_config(
+                gate_up[1], down[1], block_shape=[128, 128], gemm1_clamp_limit=limit
+            )
+            batched_deep_gemm_moe.BatchedDeepGemmExperts(layer_config(), quantization, 8, 1).apply(
+                output=out,
+                hidden_states=rows[0],
+                w1=gate_up[0],
+                w2=down[0],
+                topk_weights=torch.ones(8, 2),
+                topk_ids=torch.zeros(8, 2, dtype=torch.int32),
+                activation=MoEActivation.SILU,
+                global_num_experts=2,
+                expert_map=None,
+                a1q_scale=rows[1],
+                a2_scale=None,
+                workspace13=bf16(2, 8, 256),
+                workspace2=bf16(2, 8, 128),
+                expert_tokens_meta=modular_kernel.ExpertTokensMetadata(counts, None),
+                apply_router_weight_on_input=False,
+            )
+
+        def their_activation(*args, **options):  # a GPU kernel, which only vLLM's own path reaches
+            raise LookupError
+
+        batched_deep_gemm_moe.persistent_masked_m_silu_mul_quant = their_activation
+        apply(None)
+        for expert, count in enumerate(counts):
+            want = mlp_oracle(numbers(rows)[expert, :count], *(numbers(w, 128)[expert] for w in (gate_up, down)))
+            assert error(out[expert, :count], want) < ACTIVATION_ERROR
+        with pytest.raises(LookupError):
+            apply(7.0)
+
+    def ray_workers_get_the_variable(self):
+        from vllm.ray.ray_env import get_env_vars_to_copy
+
+        assert "MOE_RUNTIME_KERNELS" in get_env_vars_to_copy()
+
+    def nothing_is_loaded(self):
+        assert "moe_runtime.stacks.vllm" in sys.modules and "moe_kernels" not in sys.modules
+
+
+def layer_config():
+    return SimpleNamespace(
+        swiglu_limit=None,
+        swiglu_alpha=None,
+        swiglu_beta=None,
+        activation_situ_beta=None,
+        activation_situ_linear_beta=None,
+    )
+
+
+def in_a_worker(checks):
+    from vllm.config import DeviceConfig, ParallelConfig, VllmConfig
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    config = VllmConfig(
+        device_config=DeviceConfig("cpu"), parallel_config=ParallelConfig(worker_cls=f"{__name__}.Worker")
+    )
+    config.model_config = SimpleNamespace(supports_multimodal_inputs=False)  # the worker loads no model
+    wrapper = WorkerWrapperBase()
+    wrapper.init_worker([{"vllm_config": config}])
+    for check in checks:
+        getattr(wrapper, check)()
+    return os.getpid()
+
+
+def spawn(*checks):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(in_a_worker, checks).result() != os.getpid()
+
+
+def test_a_spawned_worker_computes_with_our_kernels(monkeypatch):
+    monkeypatch.setenv("MOE_RUNTIME_KERNELS", "1")
+    spawn("gemms", "logits", "experts", "ray_workers_get_the_variable")
+
+
+def test_without_the_variable_the_plugin_does_nothing(monkeypatch):
+    monkeypatch.delenv("MOE_RUNTIME_KERNELS", raising=False)
+    spawn("nothing_is_loaded")
+
+
+def test_its_call_sites_fit_our_signatures():
+    called, refused = misfits("vllm", "vllm.utils.deep_gemm")
+    assert {
+        "fp8_gemm_nt",
+        "m_grouped_fp8_gemm_nt_contiguous",
+        "fp8_fp4_mqa_logits",
+        "fp8_fp4_paged_mqa_logits",
+    } < called
+    # Its wrapper removes the first, and calls again without the second.
+    assert refused == {
+        ("fp8_gemm_nt", "is_deep_gemm_e8m0_used"),
+        ("get_theoretical_mk_alignment_for_contiguous_layout", 1),
+    }
