@@ -21,6 +21,7 @@ __all__ = [
     "load_model",
     "parallelize",
     "select_experts",
+    "sync_weights",
     "use_layout",
 ]
 
@@ -40,6 +41,7 @@ _HOMES = {
     "load_model": "moe_runtime.loading.model",
     "parallelize": "moe_runtime.models",
     "select_experts": "moe_kernels",
+    "sync_weights": "moe_runtime.sync.transfer",
     "use_layout": "moe_runtime.models",
 }
 
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from moe_runtime.mlp import expert_mlp
     from moe_runtime.models import parallelize, use_layout
     from moe_runtime.pending import PendingCall
+    from moe_runtime.sync.transfer import sync_weights
     from moe_scheduling import Workspace
 else:
 

@@ -97,6 +97,21 @@ class Masters:
         return window
 
     @torch.no_grad()
+    def gathered(self, parameters: tuple[Any, ...]) -> list[Tensor]:
+        """This rank's whole experts. Where FSDP2 has sharded them further, those ranks call it together."""
+        wholes = []
+        for parameter, shape in zip(parameters, self._shapes, strict=True):
+            whole, placements = local(parameter.detach()), getattr(parameter, "placements", ())
+            outer = placements if self._mesh is None else placements[:-1]
+            if axes := [axis for axis, placement in enumerate(outer) if hasattr(placement, "dim")]:
+                part, whole = whole, whole.new_zeros(shape)
+                whole[tuple(slice(span.start, span.stop) for span in self._window(parameter, shape))] = part
+                for axis in axes:  # each byte comes from one rank, and the parts may be uneven
+                    torch.distributed.all_reduce(whole.view(torch.uint8), group=parameter.device_mesh.get_group(axis))
+            wholes.append(whole)
+        return wholes
+
+    @torch.no_grad()
     def load(self, parameters: tuple[Tensor, ...], index: int, *sources: Operand) -> None:
         """Overwrites the local expert at `index`."""
         for parameter, shape, source in zip(parameters, self._shapes, sources, strict=True):

@@ -9,7 +9,7 @@ from moe_dispatch.courier import Courier
 from moe_dispatch.group import GroupCourier
 from moe_dispatch.link import Link, PeerError, is_capturing
 from moe_dispatch.topology import topology_of
-from moe_kernels.formats import round_up
+from moe_runtime.parcels import fields_of, parcel_bytes
 from moe_runtime.transport import Transport, digest_of
 from moe_runtime.weights import ExpertWeights
 from moe_scheduling.moves import Move, moves_between
@@ -42,12 +42,6 @@ def _checked(transport: Transport, courier: Courier, weights: ExpertWeights, pla
     return new
 
 
-def _fields(row: Tensor, parts: list[Tensor]) -> list[Tensor]:
-    """Views of a row of bytes, shaped as the parts."""
-    pieces = row.split([round_up(part.nbytes, 16) for part in parts])
-    return [piece[: part.nbytes].view(part.dtype).view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
-
-
 class _Shipment:
     """One rank's part in the moves. Nothing is overwritten until all has arrived."""
 
@@ -57,14 +51,14 @@ class _Shipment:
         self._coming = [move for move in sorted(moves, key=lambda move: move.from_rank) if move.to_rank == link.rank]
         self._sent = [sum(move.to_rank == rank for move in leaving) for rank in range(link.size)]
         self._received = [sum(move.from_rank == rank for move in self._coming) for rank in range(link.size)]
-        width = sum(round_up(part.nbytes, 16) for part in weights.bytes_of(0)) if weights.experts else 16
+        width = parcel_bytes(weights.bytes_of(0)) if weights.experts else 16
         self._outbox, self._inbox = (
             torch.empty((len(rows), width), dtype=torch.uint8, device=weights.device)
             for rows in (leaving, self._coming)
         )
         for row, move in zip(self._outbox, leaving, strict=True):
             parts = weights.bytes_of(move.from_index)
-            for field, part in zip(_fields(row, parts), parts, strict=True):
+            for field, part in zip(fields_of(row, parts), parts, strict=True):
                 field.copy_(part)
 
     def deliver(self) -> None:
@@ -72,7 +66,7 @@ class _Shipment:
         self._link.gather(None, self._weights.device)  # on NCCL, only a wait shows that the exchange has not failed
         for row, move in zip(self._inbox, self._coming, strict=True):
             parts = self._weights.bytes_of(move.to_index)
-            for part, field in zip(parts, _fields(row, parts), strict=True):
+            for part, field in zip(parts, fields_of(row, parts), strict=True):
                 part.copy_(field)
 
 

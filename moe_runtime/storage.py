@@ -1,18 +1,19 @@
 """The part of `Experts` that holds weights: FP8 buffers, or master weights that train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moe_kernels.checks import check_size, values_of
-from moe_kernels.formats import Operand
+from moe_kernels import quantize_weights
+from moe_kernels.checks import check_choice, check_size, values_of
+from moe_kernels.formats import FLOATS, Operand
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.masters import NAMES, Masters, local
 from moe_runtime.shared_expert import check_shared, pieces_of
 from moe_runtime.transport import Transport
-from moe_runtime.weights import Biases, ExpertWeights, check_biases, check_weights, select
+from moe_runtime.weights import Biases, ExpertWeights, Exported, check_biases, check_weights, select
 from moe_scheduling.config import LayerConfig
 
 
@@ -72,6 +73,28 @@ class ExpertStorage(nn.Module):
         gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), None, (sizes.shared,))
         for piece in range(sizes.shared):
             self._load(len(self.local_experts) + piece, select(gate_up, piece), select(down, piece))
+
+    def export_weights(self, dtype: torch.dtype | None = None) -> Iterator[Exported]:
+        """This rank's experts in FP8, one by one, each as the arguments of another layer's `load_expert`.
+
+        Master weights are first cast to `dtype`, as FSDP2's `param_dtype` does. Under FSDP2 all ranks call it together.
+        """
+        check_choice("dtype", dtype, (None, *FLOATS))
+        if self._device.type == "meta" or self._store.missing:
+            raise ValueError("the layer lacks weights; load them with load_weights or load_expert")
+        return map(self._exporter(dtype), self.local_experts)
+
+    def _exporter(self, dtype: torch.dtype | None) -> Callable[[int], Exported]:
+        own = self.local_experts
+        if not self.trainable:
+            return lambda expert: self._weights.export(own.index(expert))
+        masters = self._masters.gathered((self.gate_up, self.down))
+
+        def export(expert: int) -> Exported:
+            gate_up, down = (quantize_weights(master[own.index(expert)].to(dtype=dtype)) for master in masters)
+            return Exported(expert, gate_up, down)
+
+        return export
 
     def reset_parameters(self) -> None:
         """Draws new master weights. With the same torch seed an expert gets the same on any number of ranks."""

@@ -1,7 +1,7 @@
 """One rank's FP8 expert weights: their storage, and loading into it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,15 @@ Biases = tuple[Tensor, Tensor]  # of gate_up and down
 
 _BIASES = "gate_up_bias", "down_bias"
 _AS_INTEGERS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
+
+
+class Exported(NamedTuple):
+    """One expert, as the arguments of `load_expert`."""
+
+    expert: int
+    gate_up: Quantized
+    down: Quantized
+    biases: Biases | None = None
 
 
 def check_weights(
@@ -116,6 +125,12 @@ class ExpertWeights(nn.Module):
         for target, bias in zip(self._biases() or (), biases or (), strict=True):
             target[index] = bias
         self.missing.discard(self.experts[index])
+
+    def export(self, index: int) -> Exported:
+        """Views of the local expert at `index`."""
+        gate_up, gate_up_scales, down, down_scales, *biases = (buffer[index] for buffer in self.buffers())
+        pairs = (gate_up, gate_up_scales), (down, down_scales)
+        return Exported(self.experts[index], *pairs, (biases[0], biases[1]) if biases else None)
 
     def bytes_of(self, index: int) -> list[Tensor]:
         """Views of all that the local expert at `index` consists of, as integers."""

@@ -93,6 +93,8 @@ def test_logits(device):
     out = deep_gemm.fp8_mqa_logits(q, kv, weights, *ranges)
     assert out.shape == (2, 301) and out.isfinite().sum() == 80 and close(out[1, 100:130], want[1, 100:130], 2e-3)
     short = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, False, 50, logits_dtype=torch.bfloat16)
+    newer = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, 50, torch.bfloat16)
+    assert (newer.shape, newer.dtype) == (short.shape, short.dtype)
     assert short.shape == (2, 50) and same_bits(short[0], out[0, 7:57].bfloat16())
 
 

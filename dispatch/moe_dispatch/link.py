@@ -111,14 +111,37 @@ class Link:
 
     def gather(self, value: Any, device: torch.device) -> list[Any]:
         """Every rank's value, which has to be short as JSON."""
+        device = self._device_for_words(device)
+        text = list(json.dumps(value).encode().ljust(_SETTINGS_BYTES))
+        _, texts = self.exchange_lists(torch.tensor([text] * self.size, dtype=torch.uint8, device=device))
+        return [json.loads(bytes(text)) for text in texts]
+
+    def gather_long(self, value: Any, device: torch.device) -> list[Any]:
+        """As `gather`, for any length."""
+        text = bytearray(json.dumps(value).encode())
+        lengths, device = self.gather(len(text), device), self._device_for_words(device)
+        outbox = torch.frombuffer(text, dtype=torch.uint8).to(device).repeat(self.size)
+        self.all_to_all(inbox := outbox.new_empty(sum(lengths)), outbox, lengths, [len(text)] * self.size)
+        texts = inbox.cpu().split(lengths)
+        if self.failure:
+            raise self.failure
+        return [json.loads(text.numpy().tobytes()) for text in texts]
+
+    def _device_for_words(self, device: torch.device) -> torch.device:
         if "cpu" in self._backends:
             device = torch.device("cpu")
         elif device.type not in self._backends:
             device = torch.device("cuda", torch.cuda.current_device())
         self.check_device(device)
-        text = list(json.dumps(value).encode().ljust(_SETTINGS_BYTES))
-        _, texts = self.exchange_lists(torch.tensor([text] * self.size, dtype=torch.uint8, device=device))
-        return [json.loads(bytes(text)) for text in texts]
+        return device
+
+    def device_for_bulk(self) -> torch.device:
+        """Where to put large messages: on the current GPU for NCCL, and otherwise on the host."""
+        is_nccl = self._backends.get("cuda") == "nccl"
+        self.check_device(
+            device := torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+        )
+        return device
 
     def agree(self, settings: dict[str, Any], device: torch.device) -> None:
         """Raises on every rank unless all have the same settings."""
@@ -130,6 +153,22 @@ class Link:
                         f"{field} is {first.get(field)!r} on rank 0 and {other.get(field)!r} on rank {rank}; "
                         "it must be the same on every rank of the group"
                     )
+
+
+@contextmanager
+def together(link: Link | None, device: torch.device, doing: str) -> Iterator[None]:
+    """What fails inside on one rank raises on all."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    failures = [] if link is None else link.gather(failure and brief(failure), device)
+    if failure:
+        raise failure
+    for rank, theirs in enumerate(failures):
+        if theirs is not None:
+            raise PeerError(f"rank {rank} could not {doing}: {theirs}")
 
 
 # A model's layers share one link, so one watchdog thread, and all of them learn of a failure.

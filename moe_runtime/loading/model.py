@@ -1,8 +1,6 @@
 """`load_model`."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +8,11 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_dispatch.link import PeerError, brief, link_to
+from moe_dispatch.link import link_to, together
 from moe_runtime.models import experts_modules, parallelize
 from moe_runtime.transport import process_group
 
 _READING_SECONDS = 3600.0  # that one rank's download may take longer than another's
-
-
-@contextmanager
-def _together(group: ProcessGroup | None, device: torch.device) -> Iterator[None]:
-    """What fails on one rank raises on all."""
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    failures = [] if group is None else link_to(group, _READING_SECONDS).gather(failure and brief(failure), device)
-    if failure:
-        raise failure
-    for rank, theirs in enumerate(failures):
-        if theirs is not None:
-            raise PeerError(f"rank {rank} could not load the model: {theirs}")
 
 
 def _default_device(group: ProcessGroup | None) -> torch.device:
@@ -61,7 +43,8 @@ def load_model(
     device = torch.empty(0, device=_default_device(ranks) if device is None else device).device
     if device.type == "meta":
         raise ValueError("device is 'meta'; it must be one that holds data")
-    with _together(ranks, device), torch.device("cpu"):
+    link = None if ranks is None else link_to(ranks, _READING_SECONDS)
+    with together(link, device, "load the model"), torch.device("cpu"):
         folder, is_local = find_model(name)
         config, block = read_config(folder)
         shards = Shards(folder, None if is_local else name)
@@ -71,7 +54,7 @@ def load_model(
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     parallelize(model, group, device=device, **options)
-    with _together(ranks, device), torch.device("cpu"):
+    with together(link, device, "load the model"), torch.device("cpu"):
         for module, experts in stored.items():
             module.parallel._is_hf_initialized = True
             for expert in module.parallel.local_experts:

@@ -1,0 +1,1 @@
+"""Brings a trainer's weights to a serving group."""
