@@ -5,8 +5,12 @@ from moe_kernels.backend import obstacle
 
 pytest.register_assert_rewrite("kernel_checks", "conformance")
 
+# These files take minutes each. Started last, they would leave the other core idle.
+SLOW = ["test_serve", "test_cluster", "test_train_command", "test_generate", "test_stacks"]
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*SLOW, item.path.stem].index(item.path.stem))
     reason = obstacle(torch.device("cuda", 0)) if torch.cuda.is_available() else "no GPU"
     for item in items:
         if reason and item.get_closest_marker("gpu"):

@@ -130,7 +130,7 @@ def _limits(group, device):
     # One rank's experts fail.
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=r"no memory|rank 1 failed before"):
         if s.rank:
-            patch.setattr(exchange, "_run_experts", _no_memory)
+            patch.setattr(exchange, "_run_swiglu", _no_memory)
         assert serving(*batch[:3]).isnan().all()
         serving.check()
 
