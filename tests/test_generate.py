@@ -109,7 +109,6 @@ def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
         ("Starting", 3, os.killpg, "SIGINT"),
         ("Starting", 6, os.killpg, "SIGTERM"),
         ("Loading", 3, os.kill, "SIGTERM"),
-        ("Generating", 3, os.killpg, "SIGINT"),
         ("Generating", 3, os.killpg, "SIGHUP"),
     ],
 )

@@ -29,6 +29,18 @@ def test_with_the_real_package(stack):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_without_the_variable_a_plugin_imports_nothing(group, monkeypatch):
+    monkeypatch.delenv(switch.VARIABLE, raising=False)
+    program = f"""
+import sys
+from importlib.metadata import entry_points
+entry_points(group="{group}")["moe_runtime"].load()()
+print(*{{"torch", "moe_kernels", "deep_gemm", "vllm", "sglang"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
+
+
 @pytest.fixture
 def server(monkeypatch):
     """A server that has imported a DeepGEMM already. The real one needs a GPU, so this one lists its calls."""

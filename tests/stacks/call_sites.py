@@ -5,6 +5,8 @@ import inspect
 from importlib.util import find_spec
 from pathlib import Path
 
+from moe_kernels import deep_gemm
+
 
 def _keywords(node, tree):
     """Those that `**node` may hold: from literals, and from what the function `tree` puts into a variable."""
@@ -25,15 +27,15 @@ def _keywords(node, tree):
     return found
 
 
-def _names_in(tree, homes, ours):
+def _names_in(tree, homes):
     """What the file calls each of our functions."""
-    names = {f"{module}.{name}": name for module in ("deep_gemm", "dg", "self.dg") for name in ours}
+    names = {f"{module}.{name}": name for module in ("deep_gemm", "dg", "self.dg") for name in deep_gemm.__all__}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module in homes:
             names |= {alias.asname or alias.name: alias.name for alias in node.names if homes[node.module](alias.name)}
         elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith("_impl"):
             texts = [part.value for part in ast.walk(node.value) if isinstance(part, ast.Constant)]
-            names |= {ast.unparse(node.targets[0]): text for text in texts if text in ours}
+            names |= {ast.unparse(node.targets[0]): text for text in texts if text in deep_gemm.__all__}
     return names
 
 
@@ -42,8 +44,6 @@ def misfits(package, wrappers=None):
 
     `wrappers` is a module whose GEMMs hand on their arguments. Other makers' GPUs have a DeepGEMM of their own.
     """
-    from moe_kernels import deep_gemm  # only now, since tests look at what a worker has imported
-
     root = Path(find_spec(package).origin).parent
     homes = {"deep_gemm": deep_gemm.__all__.__contains__, wrappers: lambda name: "_gemm_nt" in name}
     called, refused = set(), set()
@@ -51,7 +51,7 @@ def misfits(package, wrappers=None):
         parts = path.relative_to(root).parts
         if {"test", "third_party", "hardware_backend"} & set(parts) or "deep_gemm" not in (text := path.read_text()):
             continue
-        names = _names_in(tree := ast.parse(text), homes, deep_gemm.__all__)
+        names = _names_in(tree := ast.parse(text), homes)
         functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
         for scope, call in ((function, node) for function in functions for node in ast.walk(function)):
             if isinstance(call, ast.Call) and (name := names.get(ast.unparse(call.func))):

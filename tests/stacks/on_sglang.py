@@ -2,11 +2,9 @@
 
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
-import pytest
 import torch
 from call_sites import misfits
 
@@ -49,11 +47,6 @@ def experts(runner):
     assert run({"down_gemm_overlap_args": object()}) == "their own"
 
 
-def nothing_is_loaded(runner):
-    assert "moe_runtime.stacks.sglang" in sys.modules and "moe_kernels" not in sys.modules
-    assert not hasattr(runner.DeepGemmRunnerCore.run, "__wrapped__")
-
-
 def in_a_worker(checks):
     """As in a scheduler's process, SGLang's layers are imported before the plugins load."""
     from sglang.srt.layers.moe.moe_runner import deep_gemm as runner
@@ -66,12 +59,11 @@ def in_a_worker(checks):
     return os.getpid()
 
 
-@pytest.mark.parametrize("switch, checks", [("1", [gemms, experts]), ("0", [nothing_is_loaded])])
-def test_a_spawned_worker_follows_the_variable(switch, checks, monkeypatch):
-    monkeypatch.setenv("MOE_RUNTIME_KERNELS", switch)
+def test_a_spawned_worker_computes_with_our_kernels(monkeypatch):
+    monkeypatch.setenv("MOE_RUNTIME_KERNELS", "1")
     monkeypatch.setenv("SGLANG_JIT_DEEPGEMM_PRECOMPILE", "0")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(in_a_worker, checks).result() != os.getpid()
+        assert pool.submit(in_a_worker, [gemms, experts]).result() != os.getpid()
 
 
 def test_its_call_sites_fit_our_signatures():

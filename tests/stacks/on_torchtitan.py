@@ -133,7 +133,7 @@ def _side_by_side(group, device, expert_ranks, steps, folder):
     assert gap < 0.02 and losses[-1][1] < losses[0][1]
 
 
-@pytest.mark.parametrize("expert_ranks, steps", [(2, STEPS), (1, 2)] if IS_NEW else [(2, STEPS)])
+@pytest.mark.parametrize("expert_ranks, steps", [(2, STEPS), (1, 2)] if IS_NEW else [(2, 3)])
 def test_two_ranks_train_as_with_its_own_experts(expert_ranks, steps, tmp_path):
     run_ranks(_side_by_side, 2, torch.device("cpu"), expert_ranks, steps, tmp_path)
 

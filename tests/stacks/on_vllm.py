@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
@@ -102,9 +101,6 @@ class Worker:
 
         assert "MOE_RUNTIME_KERNELS" in get_env_vars_to_copy()
 
-    def nothing_is_loaded(self):
-        assert "moe_runtime.stacks.vllm" in sys.modules and "moe_kernels" not in sys.modules
-
 
 def layer_config():
     return SimpleNamespace(
@@ -131,19 +127,11 @@ def in_a_worker(checks):
     return os.getpid()
 
 
-def spawn(*checks):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(in_a_worker, checks).result() != os.getpid()
-
-
 def test_a_spawned_worker_computes_with_our_kernels(monkeypatch):
     monkeypatch.setenv("MOE_RUNTIME_KERNELS", "1")
-    spawn("gemms", "logits", "experts", "ray_workers_get_the_variable")
-
-
-def test_without_the_variable_the_plugin_does_nothing(monkeypatch):
-    monkeypatch.delenv("MOE_RUNTIME_KERNELS", raising=False)
-    spawn("nothing_is_loaded")
+    checks = "gemms", "logits", "experts", "ray_workers_get_the_variable"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(in_a_worker, checks).result() != os.getpid()
 
 
 def test_its_call_sites_fit_our_signatures():
