@@ -1,5 +1,5 @@
-"""Puts off a process's first garbage collection. The tests start a hundred processes that each import torch, and
-collections take a quarter of that time."""
+"""Puts off a process's first garbage collection. The tests start many processes that each import torch, and
+collections take about a sixth of that time."""
 
 import gc
 
