@@ -65,7 +65,7 @@ def expected(folder, prompts, device):
     return texts
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_json_has_each_prompts_greedy_completion(folder, device, ranks, tmp_path):
     (tmp_path / "prompts").write_text("\n".join(PROMPTS[1:]), "utf-8")
     args = "--model", folder, f"--ranks={ranks}", "--max-new-tokens=6", "--json", "--prompts-file", tmp_path / "prompts"
@@ -109,6 +109,7 @@ def test_an_idle_rank_serves_and_nothing_leaves_loopback(folder, tmp_path):
         ("Starting", 3, os.killpg, "SIGINT"),
         ("Starting", 6, os.killpg, "SIGTERM"),
         ("Loading", 3, os.kill, "SIGTERM"),
+        pytest.param("Generating", 3, os.killpg, "SIGINT", marks=pytest.mark.slow),
         ("Generating", 3, os.killpg, "SIGHUP"),
     ],
 )
@@ -129,6 +130,7 @@ def test_an_interrupt_ends_it_soon_and_leaves_nothing(tmp_path, stage, processes
     assert not out and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_a_tensor_is_one_line_of_error(tmp_path):
     path = f"{save_checkpoint(tmp_path)}/model.safetensors"
     save_file({name: t for name, t in load_file(path).items() if name != "model.norm.weight"}, path, {"format": "pt"})
@@ -152,6 +154,7 @@ def test_bad_models_and_prompts_are_refused_before_ray_starts(folder, tmp_path):
     assert checkpoint.encode("", False, 1) == [256]
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_the_default_model_on_two_ranks():
     prompts = "The capital of France is", "One, two, three,"

@@ -79,6 +79,7 @@ def kill_while_saving(command, checkpoints):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_the_command_killed_in_a_save_resumes_to_the_same_losses(tmp_path):
     pytest.importorskip("ray")
     model, data, output = save_checkpoint(tmp_path / "model"), write_data(tmp_path), tmp_path / "run"

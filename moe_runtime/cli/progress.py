@@ -14,6 +14,11 @@ from moe_runtime.interrupts import on_interrupt
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
+def _write_line(text: str) -> None:
+    """In one piece: Ray's threads write to stderr too."""
+    print(text + "\n", end="", file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def stages() -> Iterator[Report]:
     """Yields report(stage, done, total, note). Meanwhile whatever libraries print goes to stderr too."""
@@ -27,9 +32,9 @@ def stages() -> Iterator[Report]:
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage, total=total, note="")
             if not console.is_terminal:
-                print(f"{stage}...", file=sys.stderr, flush=True)
+                _write_line(f"{stage}...")
         if note and not console.is_terminal:
-            print(f"{done}/{total}  {note}", file=sys.stderr, flush=True)
+            _write_line(f"{done}/{total}  {note}")
         bars.update(tasks[stage], completed=done, note=note)
 
     def restore_terminal() -> None:
