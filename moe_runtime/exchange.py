@@ -14,7 +14,7 @@ from moe_dispatch.fault import bad_id_error
 from moe_kernels import recording
 from moe_kernels.checks import check_tensor
 from moe_kernels.formats import FLOATS, INTEGERS, GateUp, Quantized
-from moe_kernels.gate import Gate
+from moe_kernels.gate import SWIGLU
 from moe_runtime.autograd.operands import Weights
 from moe_runtime.masters import Masters
 from moe_runtime.weights import ExpertWeights
@@ -109,7 +109,7 @@ def _run_gated(weights: Weights, courier: Courier, arena: Arena, got: Dispatched
     gate_up = arena.rows((*own.shape[:-1], 2 * config.intermediate), torch.bfloat16)
     first_bias, second_bias = weights.biases or (None, None)
     kernels.grouped_gemm(rows, weights.gate_up[0], counts, gate_up, config.batch_invariant)
-    kernels.gate_rows(gate_up, counts, first_bias, row_weights, config.gate or Gate(), activations)
+    kernels.gate_rows(gate_up, counts, first_bias, row_weights, config.gate or SWIGLU, activations)
     kernels.grouped_gemm(activations, weights.down, counts, own, config.batch_invariant)
     if second_bias is not None:
         kernels.add_bias(own, counts, second_bias, row_weights)

@@ -85,15 +85,19 @@ class Masters:
         with torch.inference_mode(False):
             return self.parameters_over(*(torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes))
 
-    def _window(self, parameter: Any, shape: tuple[int, ...]) -> list[range]:
-        """The part of this rank's experts that it holds, where FSDP2 has sharded them further."""
-        window = [range(size) for size in shape]
+    def _further_shards(self, parameter: Any) -> dict[int, int]:
+        """For each mesh axis along which FSDP2 has sharded this rank's experts, the dimension that it cuts."""
         placements = getattr(parameter, "placements", ())
-        for axis, placement in enumerate(placements if self._mesh is None else placements[:-1]):
-            if (dim := getattr(placement, "dim", None)) is not None:
-                mesh = parameter.device_mesh
-                part = chunk_of(len(window[dim]), mesh.size(axis), mesh.get_local_rank(axis))
-                window[dim] = window[dim][part.start : part.stop]
+        outer = placements if self._mesh is None else placements[:-1]
+        return {axis: placement.dim for axis, placement in enumerate(outer) if hasattr(placement, "dim")}
+
+    def _window(self, parameter: Any, shape: tuple[int, ...]) -> list[range]:
+        """The part of this rank's experts that it holds."""
+        window = [range(size) for size in shape]
+        for axis, dim in self._further_shards(parameter).items():
+            mesh = parameter.device_mesh
+            part = chunk_of(len(window[dim]), mesh.size(axis), mesh.get_local_rank(axis))
+            window[dim] = window[dim][part.start : part.stop]
         return window
 
     @torch.no_grad()
@@ -101,9 +105,8 @@ class Masters:
         """This rank's whole experts. Where FSDP2 has sharded them further, those ranks call it together."""
         wholes = []
         for parameter, shape in zip(parameters, self._shapes, strict=True):
-            whole, placements = local(parameter.detach()), getattr(parameter, "placements", ())
-            outer = placements if self._mesh is None else placements[:-1]
-            if axes := [axis for axis, placement in enumerate(outer) if hasattr(placement, "dim")]:
+            whole = local(parameter.detach())
+            if axes := self._further_shards(parameter):
                 part, whole = whole, whole.new_zeros(shape)
                 whole[tuple(slice(span.start, span.stop) for span in self._window(parameter, shape))] = part
                 for axis in axes:  # each byte comes from one rank, and the parts may be uneven

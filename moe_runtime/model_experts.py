@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.formats import FLOATS
-from moe_kernels.gate import Gate
+from moe_kernels.gate import SWIGLU, Gate
 from moe_runtime.stock import is_silu
 
 _WEIGHTS = "gate_up_proj", "down_proj"
@@ -17,7 +17,7 @@ BIASES = "gate_up_proj_bias", "down_proj_bias"
 class Form(NamedTuple):
     """The defaults are the form that `Experts` trains."""
 
-    gate: Gate = Gate()
+    gate: Gate = SWIGLU
     bias: bool = False
     transposed: bool = False
     interleaved: bool = False  # gate and up take turns
@@ -45,7 +45,7 @@ class Form(NamedTuple):
             "gate_up": self.gate_first(self.matrices(gate_up), -2),
             "down": self.matrices(down),
         }
-        arguments |= {"gate": self.gate} if self.gate != Gate() else {}
+        arguments |= {"gate": self.gate} if self.gate != SWIGLU else {}
         return arguments | ({"biases": (self.gate_first(biases[0], -1), biases[1])} if biases else {})
 
 
@@ -63,7 +63,7 @@ def _has_default_gate(module: Any) -> bool:
 def _gate_of(module: Any) -> Gate | None:
     """The one that the module's settings name, if its own function agrees with that from -4096 to 4096."""
     if _has_default_gate(module):
-        return Gate()
+        return SWIGLU
     sizes = torch.logspace(-4, 12, 33, 2, dtype=torch.float32, device="cpu")
     gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
     try:
@@ -98,7 +98,7 @@ def unsupported(module: Any) -> str | None:
 def form_of(module: Any) -> Form:
     """Of a module in which nothing is `unsupported`."""
     return Form(
-        _gate_of(module) or Gate(), bool(module.has_bias), bool(module.is_transposed), not module.is_concatenated
+        _gate_of(module) or SWIGLU, bool(module.has_bias), bool(module.is_transposed), not module.is_concatenated
     )
 
 

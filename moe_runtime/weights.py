@@ -37,7 +37,7 @@ def check_weights(
     return first, checks.check_operand("down", down, (*lead, width, height // 2), block_rows=BLOCK)
 
 
-def check_biases(biases: Any, down: Operand, wanted: bool) -> Biases | None:
+def check_biases(biases: Any, down: Operand, wanted: bool) -> None:
     """`down` is the checked weight that they come with."""
     if (biases is not None) != wanted:
         problem = (
@@ -45,7 +45,7 @@ def check_biases(biases: Any, down: Operand, wanted: bool) -> Biases | None:
         )
         raise ValueError(f"biases is {problem}")
     if biases is None:
-        return None
+        return
     if not isinstance(biases, tuple | list) or len(biases) != 2:
         raise TypeError(f"biases has type {type(biases).__name__}; it must be a pair, of gate_up and of down")
     *lead, hidden, intermediate = checks.values_of(down).shape
@@ -53,7 +53,6 @@ def check_biases(biases: Any, down: Operand, wanted: bool) -> Biases | None:
         checks.check_tensor(f"biases[{index}]", biases[index], FLOATS, (*lead, width))
         if biases[index].is_meta and not checks.values_of(down).is_meta:
             raise ValueError(f"biases[{index}] is on the meta device; it must hold data, as down does")
-    return biases[0], biases[1]
 
 
 def select(operand: Operand, index: int) -> Operand:

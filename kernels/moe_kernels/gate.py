@@ -31,3 +31,6 @@ class Gate:
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         gate = gate.clamp(max=self.limit)
         return gate * torch.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + self.shift)
+
+
+SWIGLU = Gate()

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_kernels.gate import Gate
+from moe_kernels.gate import SWIGLU
 from moe_runtime.experts import Experts
 from moe_runtime.masters import is_dtensor
 
@@ -53,7 +53,7 @@ class Side:
         for name, layer in self.layers.items():
             config = layer._config
             forms[name] = f"{config.num_experts} experts of {config.hidden} x {config.intermediate}"
-            forms[name] += "" if config.is_swiglu else f" with {asdict(config.gate or Gate())} and bias={config.bias}"
+            forms[name] += "" if config.is_swiglu else f" with {asdict(config.gate or SWIGLU)} and bias={config.bias}"
         return {
             "forms": forms,
             "experts": {name: layer.local_experts for name, layer in self.layers.items()},

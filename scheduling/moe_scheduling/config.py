@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from moe_kernels.checks import check_choice, check_size
-from moe_kernels.gate import Gate
+from moe_kernels.gate import SWIGLU, Gate
 
 LAYOUTS = ("auto", "contiguous", "masked")
 
@@ -38,7 +38,7 @@ class LayerConfig:
     @property
     def is_swiglu(self) -> bool:
         """Whether the experts are `silu(gate) * up` without biases, which the first GEMM computes itself."""
-        return not self.bias and self.gate in (None, Gate())
+        return not self.bias and self.gate in (None, SWIGLU)
 
     @property
     def shared(self) -> int:
