@@ -33,6 +33,8 @@ OTHER = {
     "utils/layout.py": "packed = 'packed'",
 }
 
+needs_the_real_one = pytest.mark.skipif(not importlib.util.find_spec("deep_gemm"), reason="DeepGEMM is not installed")
+
 
 def run(code, *paths):
     script = PRELUDE + f"sys.path[:0] = {[str(path) for path in paths]}\n" + textwrap.dedent(code)
@@ -83,7 +85,7 @@ def test_what_we_lack_goes_to_the_other_package(tmp_path, before):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(importlib.util.find_spec("deep_gemm") is None, reason="no real DeepGEMM is installed")
+@needs_the_real_one
 def test_beside_the_real_deep_gemm():
     code = """
         from helpers import error, random_fp8
@@ -98,5 +100,35 @@ def test_beside_the_real_deep_gemm():
         deep_gemm.fp8_gemm_nt(a, b, d)
         ours.real.attribute("fp8_gemm_nt")(a, b, theirs)
         assert error(d, theirs) < 1e-3
+    """
+    run(code, Path(__file__).parent)
+
+
+@pytest.mark.gpu
+@needs_the_real_one
+def test_a_plugin_goes_in_front_of_the_real_deep_gemm():
+    code = """
+        import deep_gemm
+        from helpers import FP8, error, random_fp8, same_bits
+        from moe_runtime.stacks.rerouting import reroute
+
+        def kernels_of(*args):
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                deep_gemm.fp8_gemm_nt(*args), torch.cuda.synchronize()
+            return " ".join(event.name for event in profile.events() if event.device_type.name == "CUDA")
+
+        a, b = random_fp8(128, 256, device="cuda"), random_fp8(128, 256, block_rows=128, device="cuda")
+        theirs, got, want = torch.zeros(3, 128, 128, device="cuda").bfloat16()
+        assert "deep_gemm" in kernels_of(a, b, theirs)
+        reroute(deep_gemm, "server")
+        assert "deep_gemm" not in kernels_of(a, b, got)
+        ours.fp8_gemm_nt(a, b, want)
+        assert same_bits(got, want) and error(got, theirs) < 1e-3
+        deep_gemm.set_num_sms(64)
+        assert deep_gemm.get_num_sms() == ours.get_num_sms() == 64
+        q, ones = torch.zeros(4, 16, 128, device="cuda").to(FP8), torch.ones(4, 16, device="cuda")
+        ends = torch.zeros(4, device="cuda").int()
+        with pytest.raises(Exception, match="Assertion error.*num_heads"):  # on Hopper it refuses 16 heads too
+            deep_gemm.fp8_mqa_logits(q, (q[0], ones[0]), ones, ends, ends)
     """
     run(code, Path(__file__).parent)
