@@ -125,16 +125,17 @@ def test_the_example_trains_under_torchrun_and_goes_on_with_one_rank(device, tmp
     assert after.keys() == before.keys() and not any(torch.equal(before[name], after[name]) for name in before)
 
 
-def test_the_command_goes_on_from_its_checkpoint_when_a_rank_is_killed(tmp_path):
+def test_the_command_goes_on_from_its_checkpoint_when_a_rank_is_killed(device, tmp_path):
     pytest.importorskip("ray")
     model, data, output = save_checkpoint(tmp_path / "model"), write_data(tmp_path), tmp_path / "run"
     command = sys.executable, "-m", "moe_runtime", "train", "--model", model, "--data", data, "--output", output
     settings = "--batch-size=2", "--sequence-length=24", "--save-every=20", "--ranks=2", "--steps=39"
-    options = {"env": {**os.environ, "CUDA_VISIBLE_DEVICES": ""}, "text": True, "stderr": subprocess.PIPE}
+    hidden_gpus, tolerance = ({}, 2e-3) if device.type == "cuda" else ({"CUDA_VISIBLE_DEVICES": ""}, 0)
+    options = {"env": os.environ | hidden_gpus, "text": True, "stderr": subprocess.PIPE}
     with subprocess.Popen([*command, *settings], **options) as run:
         assert any(line.startswith("23/39") for line in run.stderr)
         before = logged(output)
         next(p for p in psutil.Process(run.pid).children(True) if "RankActor" in "".join(p.cmdline())).kill()
         rest = run.stderr.read()
     assert run.returncode == 0 and re.search(r"rank \d has died .* going on after step 20\n", rest), rest
-    assert len(logged(output)) == 39 and logged(output)[: len(before)] == before
+    assert len(logged(output)) == 39 and logged(output)[: len(before)] == pytest.approx(before, rel=tolerance, abs=0)
