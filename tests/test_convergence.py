@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +23,10 @@ def test_both_precisions_learn_alike_and_are_plotted(tmp_path):
     bf16, fp8 = (json.loads((tmp_path / f"{precision}-0.json").read_text()) for precision in ("bf16", "fp8"))
     assert bf16["first_weights_l1"] == fp8["first_weights_l1"]
     assert fp8["final_loss"] < 0.7 * fp8["training_losses"][0]
-    assert 0 < abs(fp8["final_loss"] / bf16["final_loss"] - 1) < 0.01
+    # Four steps differ by under 0.1%, and by 1% if the experts do not learn. Then routing tips, and a run this small
+    # drifts by up to 1.2% with the seed and the processor.
+    assert fp8["training_losses"][:4] == pytest.approx(bf16["training_losses"][:4], rel=0.0025)
+    assert 0 < abs(fp8["final_loss"] / bf16["final_loss"] - 1) < 0.03
     assert f"FP8 {fp8['final_loss']:.4f}" in done.stdout
     assert (tmp_path / "convergence.png").read_bytes().startswith(b"\x89PNG")
 
