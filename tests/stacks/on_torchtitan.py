@@ -1,8 +1,10 @@
 """torchtitan's small DeepSeek-V3, built, sharded and checkpointed by its own code. See test_stacks.py."""
 
 # ruff: noqa: E402
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +17,15 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 IS_NEW = torch.__version__ >= "2.15"
 if not IS_NEW:
     pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = object
+if torch.__version__ < "2.13":
+    sys.modules["torch.cuda._graph_annotations"] = SimpleNamespace(get_kernel_annotations=None)
+    torch.distributed.fsdp.DataParallelMeshDims, torch.compiler._is_non_strict_tracing = object, lambda: False
+    torch.compile = lambda *args, recompile_limit=None, plain=torch.compile, **options: plain(*args, **options)
 
 from torchtitan.tools import utils
 
-utils.device_type, utils.device_module = "cpu", torch.cpu  # before its other modules copy them
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+utils.device_type, utils.device_module = DEVICE.type, getattr(torch, DEVICE.type)  # before its other modules copy them
 
 from torchtitan.config import OverrideConfig, apply_overrides, override
 from torchtitan.config.configs import TrainingConfig
@@ -38,7 +45,7 @@ OURS, TOKENS, STEPS = "moe_runtime.stacks.torchtitan.fp8_experts", 32, 8
 TEXT = torch.tensor(list((Path(__file__).parents[1] / "passage.txt").read_bytes()))
 
 
-class CpuAttention(InnerAttention):
+class PlainAttention(InnerAttention):
     """Both of torchtitan's attention kernels need a GPU for a backward pass."""
 
     @dataclass(kw_only=True, slots=True)
@@ -54,15 +61,15 @@ class CpuAttention(InnerAttention):
 
 
 @override(target=VarlenInnerAttention.Config)
-def cpu_attention(config):
-    return CpuAttention.Config(sharding_config=config.sharding_config)
+def plain_attention(config):
+    return PlainAttention.Config(sharding_config=config.sharding_config)
 
 
 class Job:
     def __init__(self, parallelism, context, *overrides):
         self.rank, self.parallelism, self.context = torch.distributed.get_rank(), parallelism, context
         config = deepseek_v3.build_model_config("debugmodel", seq_len=TOKENS, parallelism=self.parallelism)
-        apply_overrides(OverrideConfig(imports=parse_cli_imports([f"{__name__}.cpu_attention", *overrides])), config)
+        apply_overrides(OverrideConfig(imports=parse_cli_imports([f"{__name__}.plain_attention", *overrides])), config)
         with self.context.activate_spmd(), torch.device("meta"):
             model = config.build()
         if not IS_NEW:
@@ -79,18 +86,22 @@ class Job:
             if isinstance(module, FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # gloo's only kind
         with self.context.activate_spmd(), torch.no_grad():
-            self.model.to_empty(device="cpu").init_weights()
+            self.model.to_empty(device=DEVICE).init_weights()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 8e-4, foreach=False)
 
     def backward(self, step, typechecking=False):
-        text = TEXT[(2 * step + self.rank) * TOKENS :][: TOKENS + 1]
-        batch = {"input": text[:-1].clone(), "labels": text[1:].clone(), "positions": torch.arange(TOKENS)}
+        text = TEXT[(2 * step + self.rank) * TOKENS :][: TOKENS + 1].to(DEVICE)
+        batch = {
+            "input": text[:-1].clone(),
+            "labels": text[1:].clone(),
+            "positions": torch.arange(TOKENS, device=DEVICE),
+        }
         with self.context.activate_spmd():
             inputs, labels, options, _ = self.model.preprocess_inputs(
                 batch,
                 parallelism_context=self.context,
                 parallelism=self.parallelism,
-                global_routing_token_counts=torch.tensor([2 * TOKENS]),
+                global_routing_token_counts=torch.tensor([2 * TOKENS], device=DEVICE),
             )
         self.optimizer.zero_grad()
         with self.context.activate_spmd(typechecking=typechecking):
@@ -133,9 +144,11 @@ def _side_by_side(group, device, expert_ranks, steps, folder):
     assert gap < 0.02 and losses[-1][1] < losses[0][1]
 
 
-@pytest.mark.parametrize("expert_ranks, steps", [(2, STEPS), (1, 2)] if IS_NEW else [(2, 3)])
+@pytest.mark.parametrize(
+    "expert_ranks, steps", [(2, STEPS), (1, 2)] if IS_NEW else [(2, 3 if DEVICE.type == "cpu" else STEPS)]
+)
 def test_two_ranks_train_as_with_its_own_experts(expert_ranks, steps, tmp_path):
-    run_ranks(_side_by_side, 2, torch.device("cpu"), expert_ranks, steps, tmp_path)
+    run_ranks(_side_by_side, 2, DEVICE, expert_ranks, steps, tmp_path)
 
 
 def test_experts_of_another_kind_are_refused():
