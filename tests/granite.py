@@ -11,9 +11,19 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class QuickBf16(TorchDispatchMode):
+    """BF16 products are summed in FP32 and rounded once. Without AVX-512, torch's own loop for that takes minutes."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.mm.default, torch.ops.aten._grouped_mm.default) and args[0].dtype == torch.bfloat16:
+            return op(args[0].float(), args[1].float(), *args[2:], **kwargs or {}).bfloat16()
+        return op(*args, **kwargs or {})
 
 
 def load():
@@ -29,7 +39,7 @@ def unmodified():
     """The passage's logits, and half of the middle layer's experts with their activations and routing."""
     (model, tokens), calls = load(), []
     experts = model.model.layers[12].block_sparse_moe.experts
-    with experts.register_forward_pre_hook(lambda _, args: calls.append(args)):
+    with experts.register_forward_pre_hook(lambda _, args: calls.append(args)), QuickBf16():
         logits = model(tokens).logits[0].float()
     x, ids, weights = calls[0]
     held = {"gate_up": experts.gate_up_proj[:16].clone(), "down": experts.down_proj[:16].clone()}

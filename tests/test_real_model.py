@@ -26,7 +26,9 @@ def test_a_layer_on_recorded_input(device):
 def test_perplexity_and_agreement():
     (want, _), (model, tokens) = granite.unmodified(), granite.load()
     assert tokens.numel() >= 512
-    got = parallelize(model)(tokens).logits[0].float()
+    parallelize(model)
+    with granite.QuickBf16():
+        got = model(tokens).logits[0].float()
     ours, theirs = (float(cross_entropy(logits[:-1], tokens[0, 1:]).exp()) for logits in (got, want))
     agreement = float((got.argmax(1) == want.argmax(1)).float().mean())
     print(f"{tokens.numel()} tokens: perplexity {ours:.3f} against {theirs:.3f}, top-1 agreement {agreement:.1%}")
