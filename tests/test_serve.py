@@ -239,6 +239,7 @@ def test_bad_options_are_refused_before_the_ranks_start(folder, args, message):
     assert done.returncode == 1 and message in done.stderr and "Starting" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_the_official_client_talks_to_granite():
     with serving(DEFAULT_MODEL, "--ranks=2", gpu=torch.cuda.is_available()) as server:
