@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moe_kernels.formats import Slots
+from moe_kernels.records import Routing
 from moe_kernels.reference import address_slots
 from moe_runtime.cli.generate import DEFAULT_MODEL
 from moe_scheduling import plan_placement
@@ -37,7 +37,7 @@ def routed_imbalance(placement: Lists, ids: torch.Tensor) -> float:
     for window, chosen in enumerate(ids):
         rank, out = window % len(placement), (torch.empty(chosen.shape, dtype=torch.int32), torch.empty(chosen.shape))
         address_slots(
-            Slots(chosen, torch.ones(chosen.shape)), torch.tensor(plan.address_table(rank, 0)), rank, out, None
+            Routing(chosen, torch.ones(chosen.shape)), torch.tensor(plan.address_table(rank, 0)), rank, out, None
         )
         rows += (out[0].flatten() // plan.experts_per_rank(0)).bincount(minlength=len(placement))
     return float(rows.max() / rows.float().mean())

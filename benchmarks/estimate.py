@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from moe_dispatch.group import GroupCourier
-from moe_dispatch.message import message_bytes
-from moe_kernels.backend import obstacle
-from moe_kernels.mailbox import BACK, OUT, MailSizes
+from moe_dispatch.collective.message import message_bytes
+from moe_kernels.backend import unsupported_reason
+from moe_kernels.peer_layout import BACK, OUT, BufferSizes
 from moe_runtime import Workspace, expert_mlp, select_experts
 from moe_runtime.bench.timing import microseconds
 from moe_runtime.bench.trial import random_fp8
+from moe_runtime.layer.group import GroupPipeline
 from moe_scheduling.config import LayerConfig
 
 CONFIG = LayerConfig(256, 7168, 2048, top_k=8, max_tokens=8192, max_decode_tokens=128, batch_invariant=False)
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--latency", type=float, nargs=2, default=(10, 20), help="us a leg, within and between nodes")
     parser.add_argument("--packing", type=float, default=2700, help="GB/s, as `bench packing` measures")
     rates = parser.parse_args()
-    if reason := obstacle(DEVICE) if torch.cuda.is_available() else "there is no GPU":
+    if reason := unsupported_reason(DEVICE) if torch.cuda.is_available() else "there is no GPU":
         parser.error(f"it times the CUDA kernels, and {reason}")
     torch.manual_seed(0)
     for tokens in (CONFIG.max_decode_tokens, CONFIG.max_tokens):
@@ -92,8 +92,8 @@ def main() -> None:
                 print(f"| {ranks} | `{transport}` | {' | '.join(cells)} | {total:.0f} |", flush=True)
     print("\n| GPUs | Weights, GiB | Workspace, GiB | Shared memory, GiB |")
     for ranks in SIZES:
-        mail = MailSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
-        workspace = GroupCourier.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
+        mail = BufferSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
+        workspace = GroupPipeline.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
         sizes = (
             LAYERS * EXPERT * CONFIG.num_experts // ranks,
             workspace,

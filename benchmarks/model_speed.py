@@ -21,9 +21,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moe_kernels.backend import obstacle
-from moe_runtime import decoding, parallelize
-from moe_runtime.models import experts_modules, layers_of
+from moe_kernels.backend import unsupported_reason
+from moe_runtime import parallelize
+from moe_runtime.generation import decoding
+from moe_runtime.models.parallelize import experts_modules, layers_of
 
 SIZES = {  # the model's, and those of --tiny
     "hidden_size": (2048, 128),
@@ -160,7 +161,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a small model on the CPU, without graphs")
     options = parser.parse_args()
     device = torch.device("cpu") if options.tiny else torch.device("cuda", 0)
-    if not options.tiny and (reason := obstacle(device)):
+    if not options.tiny and (reason := unsupported_reason(device)):
         parser.error(f"{reason}; --tiny runs on the CPU")
     prefill, context, batches, steps = (32, 8, (1, 4), 1) if options.tiny else (4096, 512, (1, 16, 128), 4)
 

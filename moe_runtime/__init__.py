@@ -18,8 +18,10 @@ __all__ = [
     "clip_grad_norm_",
     "data_parallel",
     "expert_mlp",
+    "fused_experts",
     "load_model",
     "parallelize",
+    "query_fused_experts",
     "select_experts",
     "sync_weights",
     "use_layout",
@@ -30,35 +32,38 @@ _HOMES = {
     "Cluster": "moe_runtime.cluster.cluster",
     "RankError": "moe_runtime.cluster.watch",
     "Dispatcher": "moe_dispatch",
-    "Experts": "moe_runtime.experts",
-    "Gate": "moe_kernels.gate",
+    "Experts": "moe_runtime.layer.experts",
+    "Gate": "moe_kernels.activations",
     "PeerError": "moe_dispatch",
-    "PendingCall": "moe_runtime.pending",
+    "PendingCall": "moe_runtime.layer.pending",
     "Workspace": "moe_scheduling",
-    "clip_grad_norm_": "moe_runtime.gradient_norm",
-    "data_parallel": "moe_runtime.ddp",
-    "expert_mlp": "moe_runtime.mlp",
+    "clip_grad_norm_": "moe_runtime.parallel.gradient_norm",
+    "data_parallel": "moe_runtime.parallel.ddp",
+    "expert_mlp": "moe_runtime.mlp.expert_mlp",
+    "fused_experts": "moe_runtime.mlp.fused_experts",
     "load_model": "moe_runtime.loading.model",
-    "parallelize": "moe_runtime.models",
+    "parallelize": "moe_runtime.models.parallelize",
+    "query_fused_experts": "moe_runtime.mlp.fused_experts",
     "select_experts": "moe_kernels",
-    "sync_weights": "moe_runtime.sync.transfer",
-    "use_layout": "moe_runtime.models",
+    "sync_weights": "moe_runtime.parallel.sync.transfer",
+    "use_layout": "moe_runtime.models.parallelize",
 }
 
 if TYPE_CHECKING:
     from moe_dispatch import Dispatcher, PeerError
     from moe_kernels import select_experts
-    from moe_kernels.gate import Gate
+    from moe_kernels.activations import Gate
     from moe_runtime.cluster.cluster import Cluster
     from moe_runtime.cluster.watch import RankError
-    from moe_runtime.ddp import data_parallel
-    from moe_runtime.experts import Experts
-    from moe_runtime.gradient_norm import clip_grad_norm_
+    from moe_runtime.layer.experts import Experts
+    from moe_runtime.layer.pending import PendingCall
     from moe_runtime.loading.model import load_model
-    from moe_runtime.mlp import expert_mlp
-    from moe_runtime.models import parallelize, use_layout
-    from moe_runtime.pending import PendingCall
-    from moe_runtime.sync.transfer import sync_weights
+    from moe_runtime.mlp.expert_mlp import expert_mlp
+    from moe_runtime.mlp.fused_experts import fused_experts, query_fused_experts
+    from moe_runtime.models.parallelize import parallelize, use_layout
+    from moe_runtime.parallel.ddp import data_parallel
+    from moe_runtime.parallel.gradient_norm import clip_grad_norm_
+    from moe_runtime.parallel.sync.transfer import sync_weights
     from moe_scheduling import Workspace
 else:
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from moe_runtime.interrupts import exit_on_signals
+from moe_runtime.cluster.interrupts import exit_on_signals
 
 
 def main() -> None:

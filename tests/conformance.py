@@ -26,6 +26,7 @@ from helpers import (
     strided,
     tokens,
 )
+from internals import idle_arenas
 from moe_runtime import Experts, PeerError
 from moe_scheduling import plan_placement
 
@@ -161,7 +162,7 @@ def one_hot_expert_and_a_nan_token(s):
             got, want = layer(x, ids, routed, layout), alone(x, ids, routed)
             assert got[3].isnan().all() and error(got.nan_to_num(), want.nan_to_num()) < ROUNDING
         if s.is_invariant:
-            assert layer.workspace._idle[s.device][0].arena.used <= layer.workspace_bytes
+            assert idle_arenas(layer.workspace, s.device)[0].used <= layer.workspace_bytes
             assert layer.expert_load().tolist() == [2 * s.size * 16 * K] + [0] * (E - 1)
 
 

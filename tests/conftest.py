@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from moe_kernels.backend import obstacle
+from moe_kernels import launch_cache
+from moe_kernels.backend import unsupported_reason
 
 pytest.register_assert_rewrite("kernel_checks", "conformance")
 
@@ -11,7 +12,7 @@ SLOW = ["test_serve", "test_cluster", "test_train_command", "test_generate", "te
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [*SLOW, item.path.stem].index(item.path.stem))
-    reason = obstacle(torch.device("cuda", 0)) if torch.cuda.is_available() else "no GPU"
+    reason = unsupported_reason(torch.device("cuda", 0)) if torch.cuda.is_available() else "no GPU"
     for item in items:
         if reason and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -23,5 +24,6 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def fresh_state():
     torch.manual_seed(0)
+    launch_cache.clear()

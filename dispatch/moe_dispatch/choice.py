@@ -3,16 +3,15 @@
 import logging
 from typing import Any
 
-from moe_dispatch.collective import CollectiveDispatcher
-from moe_dispatch.deepep import DeepEPBase, DeepEPDispatcher
-from moe_dispatch.deepep_elastic import ElasticDispatcher
-from moe_dispatch.deepep_low_latency import LowLatencyDispatcher
+from moe_dispatch.collective.dispatcher import CollectiveDispatcher
+from moe_dispatch.deepep.elastic import ElasticDispatcher
+from moe_dispatch.deepep.low_latency import LowLatencyDispatcher
+from moe_dispatch.deepep.normal import DeepEPBase, DeepEPDispatcher
+from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Dispatcher, Setup
-from moe_dispatch.link import link_to, shared_by
-from moe_dispatch.peer import PeerDispatcher
-from moe_dispatch.symmetric import NoSharedMemoryError
-from moe_dispatch.topology import topology_of
-from moe_kernels.mailbox import MOST_EXPERTS
+from moe_dispatch.peer.dispatcher import PeerDispatcher
+from moe_dispatch.peer.symmetric import NoSharedMemoryError
+from moe_kernels.peer_layout import MOST_EXPERTS
 
 DEEPEP: dict[Any, type[DeepEPBase]] = {
     "deepep": DeepEPDispatcher,
@@ -29,10 +28,10 @@ def name_of(wanted: Wanted) -> str:
     return wanted if isinstance(wanted, str) else wanted.__name__
 
 
-def _peer_obstacle(setup: Setup, has_to_pay: bool) -> str | None:
+def _peer_unsupported_reason(setup: Setup, has_to_pay: bool) -> str | None:
     if setup.experts_per_rank >= MOST_EXPERTS:
         return f"a rank has {MOST_EXPERTS} experts or more"
-    topology = topology_of(link_to(setup.group, setup.timeout), setup.device)
+    topology = EPGroup.of(setup.group, setup.timeout).topology(setup.device)
     return topology.unlinked if has_to_pay else topology.unshared
 
 
@@ -40,11 +39,12 @@ def _choose(setup: Setup) -> tuple[str, Dispatcher]:
     """Never DeepEP: within a node `peer` does its job, and between nodes our adapter has not run."""
 
     def chosen(dispatcher: Dispatcher, name: str, why: str, level: int = logging.INFO) -> tuple[str, Dispatcher]:
-        shared_by(setup.group, (_choose, name), lambda: _log.log(level, "dispatcher='auto' picks %r: %s", name, why))
+        once = EPGroup.of(setup.group, setup.timeout).shared
+        once((_choose, name), lambda: _log.log(level, "dispatcher='auto' picks %r: %s", name, why))
         return name, dispatcher
 
-    if obstacle := _peer_obstacle(setup, has_to_pay=True):
-        return chosen(CollectiveDispatcher(setup), "collective", obstacle)
+    if unsupported_reason := _peer_unsupported_reason(setup, has_to_pay=True):
+        return chosen(CollectiveDispatcher(setup), "collective", unsupported_reason)
     try:
         return chosen(PeerDispatcher(setup), "peer", "all ranks are on one node, and their GPUs are linked")
     except NoSharedMemoryError as error:
@@ -55,7 +55,7 @@ def make_dispatcher(wanted: Wanted, setup: Setup) -> tuple[str, Dispatcher]:
     """Also returns its name. All ranks call it together, and decide from the same facts."""
     if wanted == "auto":
         return _choose(setup)
-    if wanted == "peer" and (obstacle := _peer_obstacle(setup, has_to_pay=False)):
-        raise ValueError(f"dispatcher is 'peer' but {obstacle}; it must be 'auto' or another")
+    if wanted == "peer" and (unsupported_reason := _peer_unsupported_reason(setup, has_to_pay=False)):
+        raise ValueError(f"dispatcher is 'peer' but {unsupported_reason}; it must be 'auto' or another")
     kinds: dict[Any, Any] = {"collective": CollectiveDispatcher, "peer": PeerDispatcher, **DEEPEP}
     return name_of(wanted), kinds.get(wanted, wanted)(setup)

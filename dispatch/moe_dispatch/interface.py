@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_kernels.formats import Quantized
-from moe_scheduling.arena import Arena
+from moe_scheduling.workspace import Arena
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from moe_dispatch.link import Link, brief, shared_by
-from moe_kernels.backend import obstacle
-from moe_kernels.mailbox import MOST_RANKS
+from moe_dispatch.communicator import Communicator, brief
+from moe_kernels.backend import unsupported_reason
+from moe_kernels.peer_layout import MOST_RANKS
 
 _NVLINK = 2  # NVML's index of that capability
 
@@ -72,16 +72,17 @@ def _first(reasons: list[str | None]) -> str | None:
     return next((f"on rank {rank}, {reason}" for rank, reason in enumerate(reasons) if reason), None)
 
 
-def _discover(link: Link, device: torch.device) -> Topology:
+def discover_topology(communicator: Communicator, device: torch.device) -> Topology:
+    """All ranks call it together."""
     gpu = _uuid(device)
-    reason = None if device.type == "cpu" else obstacle(device)
-    facts = link.gather([_machine(), _container(), gpu, reason and brief(reason)], device)
+    reason = None if device.type == "cpu" else unsupported_reason(device)
+    facts = communicator.gather([_machine(), _container(), gpu, reason and brief(reason)], device)
     machines, containers, gpus, reasons = (list(column) for column in zip(*facts, strict=True))
     nodes = [list(dict.fromkeys(machines)).index(machine) for machine in machines]
     checks = [
         (max(nodes) > 0, f"the ranks are on {max(nodes) + 1} nodes"),
         (len(set(containers)) > 1, "the ranks do not share their temporary folder and process ids"),
-        (link.size > MOST_RANKS, f"the group has more than {MOST_RANKS} ranks"),
+        (communicator.size > MOST_RANKS, f"the group has more than {MOST_RANKS} ranks"),
         (any(gpus) and not all(gpus), "only some ranks are on a GPU"),
     ]
     unshared = next((why for fails, why in checks if fails), _first(reasons))
@@ -89,10 +90,5 @@ def _discover(link: Link, device: torch.device) -> Topology:
     if unshared or gpu is None:
         return Topology(nodes, unshared, unshared or "the ranks are on the CPU", shares)
     far = [rank for rank, other in enumerate(gpus) if other != gpu and nvlink_status(gpu, other) != 0]
-    unlinked = _first(link.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
+    unlinked = _first(communicator.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
     return Topology(nodes, None, unlinked, shares)
-
-
-def topology_of(link: Link, device: torch.device) -> Topology:
-    """All ranks call it together."""
-    return shared_by(link.group, (Topology, device), lambda: _discover(link, device))

@@ -1,7 +1,7 @@
 """Chooses between the CUDA kernels and the reference.
 
 `native` and `reference` hold the same functions. They check nothing and write into tensors that the caller
-gives them; `reference` documents each. A native GEMM returns its `Launch`, unless it had to copy a tensor.
+gives them; `reference` documents each.
 """
 
 import functools
@@ -13,18 +13,20 @@ import torch
 
 from moe_kernels import reference
 
+Kernels = ModuleType
 
-def obstacle(device: torch.device) -> str | None:
+
+def unsupported_reason(device: torch.device) -> str | None:
     """Why the CUDA kernels cannot run on this device, or None if they can."""
     if device.type != "cuda" or torch.version.cuda is None:
         return f"{device} is not an NVIDIA GPU"
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) != (9, 0):
         return f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, not Hopper's 9.0"
-    return compiler_obstacle()
+    return compiler_unsupported_reason()
 
 
-def compiler_obstacle() -> str | None:
+def compiler_unsupported_reason() -> str | None:
     try:
         from moe_kernels.jit.compiler import nvrtc_version
 
@@ -40,7 +42,7 @@ def kernels_for(device: torch.device) -> ModuleType:
     """The implementation for tensors on `device`. The first call for a GPU compiles and loads a layer's kernels."""
     if device.type == "meta":
         raise ValueError("the tensors are on the meta device; they must hold data")
-    if reason := obstacle(device):
+    if reason := unsupported_reason(device):
         if device.type != "cpu":
             warnings.warn(f"moe-runtime uses its slow PyTorch reference on {device}: {reason}", stacklevel=2)
         return reference

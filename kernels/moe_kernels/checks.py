@@ -7,7 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FLOATS, FP8, INTEGERS, GateUp, Quantized, blocks, split_gate_up
+from moe_kernels.formats import (
+    BLOCK,
+    FLOATS,
+    FP8,
+    INTEGERS,
+    FloatWeight,
+    Fp8Weight,
+    GateUp,
+    Quantized,
+    Weight,
+    blocks,
+    contiguous,
+    split_gate_up,
+)
+from moe_kernels.launch_cache import mark_not_replayable
 
 Shape = Sequence[int | str]  # a string names an axis of any size
 
@@ -27,6 +41,11 @@ def check_size(name: str, value: Any, least: int = 1) -> None:
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if value < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
 
 
 def check_choice(name: str, value: Any, allowed: Sequence[object]) -> None:
@@ -78,6 +97,21 @@ def check_operand(
     return check_tensor(name, value, FLOATS, *shapes, device=device)
 
 
+def check_weight(name: str, value: Any, *shapes: Shape, device: torch.device | None = None) -> Weight:
+    """A caller's weight, as the type of its format."""
+    operand = check_operand(name, value, *shapes, block_rows=BLOCK, device=device)
+    return FloatWeight(operand) if isinstance(operand, Tensor) else Fp8Weight(*operand)
+
+
+def is_tracked(*inputs: Any) -> bool:
+    """Whether autograd follows any of these. They may be of any type."""
+    if torch.is_grad_enabled():
+        for item in inputs:
+            if isinstance(item, Tensor) and item.requires_grad:
+                return True
+    return False
+
+
 def values_of(operand: Tensor | Quantized) -> Tensor:
     return operand if isinstance(operand, Tensor) else operand[0]
 
@@ -86,7 +120,8 @@ def is_separate(gate_up: Any) -> bool:
     """Whether this is (gate, up) and not one fused operand."""
     if not isinstance(gate_up, tuple | list) or len(gate_up) != 2:
         return False
-    return not (isinstance(gate_up[0], Tensor) and gate_up[0].itemsize == 1)
+    first = gate_up[0]
+    return not isinstance(first, Tensor) or (first.is_floating_point() and first.itemsize > 1)
 
 
 def check_even_rows(gate_up: Tensor) -> None:
@@ -118,13 +153,18 @@ def check_counts(counts: Any, rows: Tensor, experts: int) -> Tensor:
             raise ValueError(f"counts holds {max(sizes)}; no count may exceed the capacity, {capacity}")
         if not masked and sum(sizes) > capacity:
             raise ValueError(f"counts sums to {sum(sizes)}; the sum may not exceed the number of rows, {capacity}")
-    return counts.contiguous() if counts.dtype == torch.int32 else counts.clamp(0, capacity).int()
+    if counts.dtype == torch.int32:
+        return contiguous(counts)
+    mark_not_replayable()
+    return counts.clamp(0, capacity).int()
 
 
 def check_row_weights(row_weights: Any, rows: Tensor) -> Tensor | None:
     if row_weights is None:
         return None
-    return check_tensor("row_weights", row_weights, FLOATS, rows.shape[:-1], device=rows.device).detach().float()
+    if check_tensor("row_weights", row_weights, FLOATS, rows.shape[:-1], device=rows.device).dtype != torch.float32:
+        mark_not_replayable()
+    return row_weights.detach().float()
 
 
 def check_out(
@@ -147,4 +187,24 @@ def check_max_sms(max_sms: Any) -> None:
 
 
 def as_int32(indices: Tensor) -> Tensor:
-    return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
+    if indices.dtype == torch.int32:
+        return indices
+    mark_not_replayable()
+    return indices.clamp(-1, 2**31 - 1).int()
+
+
+class Fault:
+    """For a check that a kernel makes: a word of host memory that it can write. Reading it waits for nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._view = self.word.numpy()
+
+    def __bool__(self) -> bool:
+        return bool(self._view[0])
+
+    def take(self) -> int:
+        """The value, once; else 0."""
+        if value := int(self._view[0]):
+            self._view[0] = 0
+        return value

@@ -7,17 +7,18 @@ not written. On a GPU `counts` is read on the device, and cut to what the tensor
 
 from torch import Tensor
 
-from moe_kernels import checks, repeats
+from moe_kernels import checks
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, Quantized, empty_quantized
+from moe_kernels.launch_cache import CachedCall
 
 _LAYOUTS = ("R", "K"), ("E", "capacity", "K")
 
 
 def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, max_sms: int | None = None) -> Tensor:
     """`x @ weights.T` in BF16, for x: [M, K] in 1x128 blocks and weights: [N, K] in 128x128 blocks."""
-    key = repeats.key_of(("dense_gemm", max_sms), x, weights)
-    if (result := repeats.replay(key, out)) is not None:
+    call = CachedCall(("dense_gemm", max_sms), (x, weights, out))
+    if (result := call.replay_into(out)) is not None:
         return result
     x = checks.check_quantized("x", x, ("M", "K"))
     (rows, depth), device = x[0].shape, x[0].device
@@ -26,7 +27,8 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, m
     result = checks.check_out(out, (rows, len(weights[0])), device)
     if not depth or not result.numel():
         return result.zero_()
-    repeats.remember(key, kernels_for(device).dense_gemm(x, weights, result, max_sms), result, out is None)
+    with call.recording_into(result, out is None):
+        kernels_for(device).dense_gemm(x, weights, result, max_sms)
     return result
 
 
@@ -38,8 +40,8 @@ def grouped_gemm(
     x: [R, K] or [E, capacity, K] in 1x128 blocks. weights: [E, N, K] in 128x128 blocks. counts: [E].
     Returns [R, N] or [E, capacity, N].
     """
-    key = repeats.key_of(("grouped_gemm", max_sms), x, weights, counts)
-    if (result := repeats.replay(key, out)) is not None:
+    call = CachedCall(("grouped_gemm", max_sms), (x, weights, counts, out))
+    if (result := call.replay_into(out)) is not None:
         return result
     x = checks.check_quantized("x", x, *_LAYOUTS)
     *lead, depth = x[0].shape
@@ -47,10 +49,10 @@ def grouped_gemm(
     weights = checks.check_quantized("weights", weights, ("E", "N", depth), block_rows=BLOCK, device=device)
     checks.check_size("K", depth)
     checks.check_max_sms(max_sms)
-    checked = checks.check_counts(counts, x[0], len(weights[0]))
     result = checks.check_out(out, (*lead, weights[0].shape[1]), device)
-    launch = kernels_for(device).grouped_gemm(x, weights, checked, result, max_sms=max_sms)
-    repeats.remember(key, launch if checked is counts else None, result, out is None)
+    with call.recording_into(result, out is None):
+        counts = checks.check_counts(counts, x[0], len(weights[0]))
+        kernels_for(device).grouped_gemm(x, weights, counts, result, max_sms=max_sms)
     return result
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from moe_kernels import checks
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import FLOATS, FP8, INDEXER_DEPTHS, INDEXER_HEADS, INTEGERS, PAGE_KEYS, Quantized, Ranges
+from moe_kernels.formats import FLOATS, FP8, INDEXER_DEPTHS, INDEXER_HEADS, INTEGERS, PAGE_KEYS, Quantized
+from moe_kernels.records import Ranges
 
 _OUT_TYPES = torch.float32, torch.bfloat16
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from moe_kernels import checks, repeats
+from moe_kernels import checks
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import BLOCK, INTEGERS, Quantized, Runs, round_up
+from moe_kernels.formats import BLOCK, INTEGERS, Quantized, round_up
+from moe_kernels.launch_cache import CachedCall
+from moe_kernels.records import Runs
 
 
 def _check_layout(layout: Tensor, by_ends: bool, step: int, experts: int, rows: int) -> None:
@@ -41,8 +43,8 @@ def padded_gemm(
     `layout` is each row's expert, with -1 for the padding after an expert's rows; or `by_ends`, each expert's end row.
     """
     table = out.new_empty((3, -(-len(out) // step) if out.dim() else 0), dtype=torch.int32)
-    key = repeats.key_of(("padded_gemm", by_ends, step, clear_padding, max_sms), x, weights, layout, table)
-    if repeats.replay(key, out) is not None:
+    call = CachedCall(("padded_gemm", by_ends, step, clear_padding, max_sms), (x, weights, layout, table, out))
+    if call.replay():
         return
     x = checks.check_quantized("x", x, ("R", "K"))
     (rows, depth), device = x[0].shape, x[0].device
@@ -54,12 +56,7 @@ def padded_gemm(
     if not (out.numel() and depth and experts):
         out.zero_()
         return
-    kernels, runs, checked = kernels_for(device), Runs(*table), checks.as_int32(layout)
-    first = kernels.find_runs(checked, by_ends, step, experts, runs, out, clear_padding, max_sms)
-    second = kernels.grouped_gemm(x, weights, runs, out, max_sms=max_sms)
-
-    def both() -> None:
-        first()
-        second()
-
-    repeats.remember(key, both if first and second and checked is layout else None, out, allocated=False)
+    kernels, runs = kernels_for(device), Runs(*table)
+    with call.recording():
+        kernels.find_runs(checks.as_int32(layout), by_ends, step, experts, runs, out, clear_padding, max_sms)
+        kernels.grouped_gemm(x, weights, runs, out, max_sms=max_sms)

@@ -15,7 +15,7 @@ def quantize(x: Tensor) -> Quantized:
     """Quantises activations, [rows, K] or [E, rows, K], in 1x128 blocks. The scales are [..., ceil(K / 128)]."""
     x = check_tensor("x", x, FLOATS, *_ROWS).detach()
     values, scales = empty_quantized(x.shape, x.device)
-    kernels_for(x.device).spread_rows(x.flatten(0, -2), (values.flatten(0, -2), scales.flatten(0, -2)))
+    kernels_for(x.device).quantize_scatter(x.flatten(0, -2), (values.flatten(0, -2), scales.flatten(0, -2)))
     return values, scales
 
 

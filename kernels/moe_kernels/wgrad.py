@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import checks, repeats
+from moe_kernels import checks
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import BLOCK, FP8, INTEGERS, ROW_ALIGNMENT, Launch, Quantized, blocks, round_up
+from moe_kernels.formats import BLOCK, FP8, INTEGERS, ROW_ALIGNMENT, Quantized, blocks, contiguous, round_up
+from moe_kernels.launch_cache import CachedCall
 
 
 def _check_flat(name: str, value: Any, like: Quantized | None = None) -> Quantized:
@@ -32,7 +33,7 @@ def _check_operands(a: Any, b: Any, may_be_flat: bool) -> tuple[Quantized, Quant
 
 
 def _check_sizes(sizes: Any, a: Quantized) -> Tensor:
-    """`sizes` as the kernel reads it. Values are checked only on the CPU, where looking costs no wait."""
+    """Values are checked only on the CPU, where looking costs no wait."""
     values, scales = a
     sizes = checks.check_tensor("sizes", sizes, INTEGERS, ("G",), device=values.device)
     if sizes.device.type == "cpu" and len(scales):
@@ -45,21 +46,30 @@ def _check_sizes(sizes: Any, a: Quantized) -> Tensor:
             raise ValueError(f"sizes needs a K of {needed}, as groups start on multiples of {step}; a has {depth}")
         if (needed := sum(map(blocks, listed))) > scales.shape[1]:
             raise ValueError(f"sizes needs {needed} scales a row; a has {scales.shape[1]}")
-    return checks.as_int32(sizes).contiguous()
+    return sizes
 
 
 def _multiply(
-    a: Quantized, b: Quantized, sizes: Tensor | None, out: Tensor | None, accumulate: bool, max_sms: int | None
-) -> tuple[Tensor, Launch | None]:
+    call: CachedCall,
+    a: Quantized,
+    b: Quantized,
+    sizes: Tensor | None,
+    out: Tensor | None,
+    accumulate: bool,
+    max_sms: int | None,
+) -> Tensor:
     checks.check_max_sms(max_sms)
     if accumulate and out is None:
         raise ValueError("out is None; with accumulate=True it must be the FP32 tensor to add into")
     device, groups = a[0].device, () if sizes is None else sizes.shape
     dtypes = (torch.float32,) if accumulate else (torch.float32, torch.bfloat16)
-    out = checks.check_out(out, (*groups, len(a[1]), len(b[1])), device, dtypes)
-    if out.numel() and a[0].numel() and a[1].numel():
-        return out, kernels_for(device).weight_gradient(a, b, sizes, out, accumulate, max_sms)
-    return out if accumulate else out.zero_(), None
+    result = checks.check_out(out, (*groups, len(a[1]), len(b[1])), device, dtypes)
+    if not (result.numel() and a[0].numel() and a[1].numel()):
+        return result if accumulate else result.zero_()
+    with call.recording_into(result, out is None):
+        sizes = None if sizes is None else contiguous(checks.as_int32(sizes))
+        kernels_for(device).weight_gradient(a, b, sizes, result, accumulate, max_sms)
+    return result
 
 
 def weight_gradient(
@@ -69,11 +79,10 @@ def weight_gradient(
 
     out: [M, N], FP32 (the default) or BF16. It is overwritten, or with `accumulate` added to, which needs FP32.
     """
-    key = repeats.key_of(("weight_gradient", accumulate, max_sms), a, b)
-    if (result := repeats.replay(key, out)) is None:
-        result, launch = _multiply(*_check_operands(a, b, False), None, out, accumulate, max_sms)
-        repeats.remember(key, launch, result, out is None)
-    return result
+    call = CachedCall(("weight_gradient", accumulate, max_sms), (a, b, out))
+    if (result := call.replay_into(out)) is not None:
+        return result
+    return _multiply(call, *_check_operands(a, b, False), None, out, accumulate, max_sms)
 
 
 def grouped_weight_gradient(
@@ -92,10 +101,8 @@ def grouped_weight_gradient(
     [rows, sizes[g] rounded up to 16] after the last. Scales are [rows, blocks] either way.
     On a GPU `sizes` is read on the device, and cut to what the tensors hold.
     """
-    key = repeats.key_of(("grouped_weight_gradient", accumulate, max_sms), a, b, sizes)
-    if (result := repeats.replay(key, out)) is None:
-        a, b = _check_operands(a, b, True)
-        checked = _check_sizes(sizes, a)
-        result, launch = _multiply(a, b, checked, out, accumulate, max_sms)
-        repeats.remember(key, launch if checked is sizes else None, result, out is None)
-    return result
+    call = CachedCall(("grouped_weight_gradient", accumulate, max_sms), (a, b, sizes, out))
+    if (result := call.replay_into(out)) is not None:
+        return result
+    a, b = _check_operands(a, b, True)
+    return _multiply(call, a, b, _check_sizes(sizes, a), out, accumulate, max_sms)

@@ -12,7 +12,7 @@ from moe_kernels import dequantize
 from moe_kernels.formats import Quantized
 from moe_runtime.bench.model_inputs import mild_routing, model_weights
 from moe_runtime.bench.trial import OURS, Trial, aligned_places, random_fp8, relative_error
-from moe_runtime.mlp import expert_mlp
+from moe_runtime.mlp.expert_mlp import expert_mlp
 from moe_scheduling.workspace import Workspace
 
 _RANKS, _MAX_DECODE_TOKENS = 8, 128

@@ -15,7 +15,7 @@ from moe_kernels import (
     grouped_weight_gradient,
     weight_gradient,
 )
-from moe_kernels.backend import obstacle
+from moe_kernels.backend import unsupported_reason
 from moe_kernels.formats import BLOCK, Quantized, round_up
 from moe_runtime.bench import torch_peer
 from moe_runtime.bench.trial import OURS, Trial, random_fp8, relative_error
@@ -28,7 +28,7 @@ def dense(m: int, n: int, k: int, device: torch.device, deep_gemm: ModuleType | 
     out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=device)
     rivals = {
         OURS: partial(dense_gemm, x, weights, out),
-        **({} if obstacle(device) else {"cuBLAS": torch_peer.dense(x, weights)}),
+        **({} if unsupported_reason(device) else {"cuBLAS": torch_peer.dense(x, weights)}),
         **(deep_gemm.dense(x, weights) if deep_gemm else {}),
     }
     error = partial(relative_error, want=dequantize(x) @ dequantize_weights(weights).T)
@@ -82,7 +82,7 @@ def wgrad(m: int, n: int, k: int, device: torch.device, deep_gemm: ModuleType | 
     a, b, out = random_fp8((m, k), device), random_fp8((n, k), device), torch.empty(m, n, device=device)
     rivals = {
         OURS: partial(weight_gradient, a, b, out, accumulate=True),
-        **({} if obstacle(device) else {"cuBLAS": torch_peer.weight_gradient(a, b, out)}),
+        **({} if unsupported_reason(device) else {"cuBLAS": torch_peer.weight_gradient(a, b, out)}),
         **(deep_gemm.weight_gradient(a, b, out) if deep_gemm else {}),
     }
     error = partial(relative_error, want=(dequantize(a) @ dequantize(b).T).add_(k**0.5))

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_runtime.bench import torch_peer
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights, zipf_routing
 from moe_runtime.bench.trial import OURS, Trial, relative_error
-from moe_runtime.experts import Experts
+from moe_runtime.layer.experts import Experts
 
 _TOLERANCE = 0.055
 _SAMPLE = 64  # tokens

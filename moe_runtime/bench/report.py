@@ -91,7 +91,7 @@ def print_dispatch(results: Results) -> None:
     console.print(f"{results['ranks']} ranks on {nodes} node{'s' * (nodes > 1)}, {results['device']}")
     table = Table("dispatch", "Transport", "Dispatch us", "GB/s", "With combine us", "GB/s", "Run", box=box.MARKDOWN)
     for case in results["cases"]:
-        pairs = [(case[f"{leg}_us"], case[f"{leg}_bytes"]) for leg in ("dispatch", "round_trip")]
+        pairs = [(case[f"{phase}_us"], case[f"{phase}_bytes"]) for phase in ("dispatch", "round_trip")]
         cells = [cell for time, size in pairs for cell in (_spell(time), f"{size / time / 1e3:.3g}")]
         table.add_row(case["name"], case["transport"], *cells, "replayed" if case["replayed"] else "eager")
     console.print(table)

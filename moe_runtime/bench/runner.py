@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_kernels.backend import obstacle
+from moe_kernels.backend import unsupported_reason
 from moe_kernels.checks import check_choice
 from moe_runtime.bench.cases import Case, all_cases
 from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds, sustained_microseconds
@@ -24,11 +24,13 @@ def _device() -> torch.device:
 
 
 def select_cases(suites: list[str], only: str) -> list[Case]:
-    cases = all_cases(hopper=obstacle(_device()) is None)
+    cases = all_cases(hopper=unsupported_reason(_device()) is None)
     for suite in suites:
         check_choice("SUITE", suite, list(dict.fromkeys(case.suite for case in all_cases(hopper=True))))
         if all(case.suite != suite for case in cases):
-            raise ValueError(f"SUITE is {suite!r}; it runs only on the CUDA kernels, and {obstacle(_device())}")
+            raise ValueError(
+                f"SUITE is {suite!r}; it runs only on the CUDA kernels, and {unsupported_reason(_device())}"
+            )
     cases = [case for case in cases if case.suite in suites or not suites]
     if chosen := [case for case in cases if only in case.name]:
         return chosen
@@ -97,7 +99,7 @@ def _growth(case: Case, result: dict[str, Any], earlier: list[dict[str, Any]]) -
 
 def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str, Any]:
     device = _device()
-    hopper = obstacle(device) is None
+    hopper = unsupported_reason(device) is None
     peer = util.find_spec("deep_gemm")
     has_peer = hopper and peer is not None and peer.name == "deep_gemm"  # not our own stand-in
     deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_peer") if has_peer else None

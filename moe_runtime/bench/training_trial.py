@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.backend import obstacle
+from moe_kernels.backend import unsupported_reason
 from moe_runtime.bench import torch_peer
 from moe_runtime.bench.bare_gemms import six_gemms
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights
 from moe_runtime.bench.saved_bytes import saved_bytes
 from moe_runtime.bench.timing import eager_microseconds, host_microseconds
 from moe_runtime.bench.trial import OURS, check_rivals, relative_error
-from moe_runtime.experts import Experts
+from moe_runtime.layer.experts import Experts
 
 PEER, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
 GRADIENTS = "x", "router weights", "gate_up", "down"
@@ -53,7 +53,7 @@ class TrainingTrial:
         ids, router_weights = mild_routing(self.tokens, self.experts, self.device)
         self.inputs = x.requires_grad_(), ids, router_weights.requires_grad_()
         self.counts = ids.flatten().bincount(minlength=self.experts).int()
-        self.is_compiled = obstacle(self.device) is None
+        self.is_compiled = unsupported_reason(self.device) is None
 
     def _weights(self) -> list[Tensor]:
         return [w.detach() for w in model_weights(self.experts, self.hidden, self.intermediate, self.device).bf16]
@@ -72,7 +72,7 @@ class TrainingTrial:
     def _bare_gemms(self) -> tuple[list[Callable[[], Any]], dict[str, Any], str | None]:
         """Each GEMM's call in its fastest right setting, what each setting took alone, and why there are none."""
         if self.deep_gemm is None:
-            return [], {}, obstacle(self.device) or "DeepGEMM is not installed"
+            return [], {}, unsupported_reason(self.device) or "DeepGEMM is not installed"
         calls: list[Callable[[], Any]] = []
         auditions: dict[str, Any] = {}
         for name, build in six_gemms(self.deep_gemm.deep_gemm, self.counts, self.hidden, self.intermediate).items():

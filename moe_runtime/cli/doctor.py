@@ -24,7 +24,7 @@ def _package(module: str) -> str:
 
 
 def _compiler() -> str:
-    if reason := backend.compiler_obstacle():
+    if reason := backend.compiler_unsupported_reason():
         return reason
     from moe_kernels.jit.compiler import nvrtc_version
 
@@ -32,7 +32,7 @@ def _compiler() -> str:
 
 
 def _gpu(device: torch.device) -> str:
-    if reason := backend.obstacle(device):
+    if reason := backend.unsupported_reason(device):
         return f"the PyTorch reference, because {reason}"
     start = time.perf_counter()
     try:

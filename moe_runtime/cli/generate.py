@@ -10,7 +10,7 @@ from rich.table import Table
 
 from moe_runtime.cli.options import Address
 from moe_runtime.cli.progress import stages
-from moe_runtime.text_files import read_prompts
+from moe_runtime.training.text_files import read_prompts
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _FILE = 'More of them: a line each, or JSON Lines with "prompt".'
@@ -31,7 +31,7 @@ def generate(
     if not prompts:
         raise typer.BadParameter("give a PROMPT, or --prompts-file")
     with stages() as report:
-        from moe_runtime import generation
+        from moe_runtime.generation import generate as generation
 
         result = generation.generate(model, prompts, ranks, max_new_tokens, chat, report, address)
     if as_json:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn
 
 from moe_runtime.cluster.commands import Report
-from moe_runtime.interrupts import on_interrupt
+from moe_runtime.cluster.interrupts import on_interrupt
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
 

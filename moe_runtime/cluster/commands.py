@@ -10,8 +10,8 @@ import torch
 
 from moe_runtime.cluster.actor import Worker
 from moe_runtime.cluster.cluster import Cluster
-from moe_runtime.embedded_ray import embedded_ray
-from moe_runtime.interrupts import handlers_kept
+from moe_runtime.cluster.embedded_ray import embedded_ray
+from moe_runtime.cluster.interrupts import handlers_kept
 
 
 class Report(Protocol):

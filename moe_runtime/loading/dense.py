@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from moe_kernels.formats import FP8
-from moe_runtime.checkpoint import meta_model
+from moe_runtime.loading.checkpoint import meta_model
 from moe_runtime.loading.experts import is_of_experts
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import SCALE_SUFFIXES, read_matrix
-from moe_runtime.model_experts import form_of
-from moe_runtime.models import experts_modules
+from moe_runtime.models.model_experts import form_of
+from moe_runtime.models.parallelize import experts_modules
 
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 

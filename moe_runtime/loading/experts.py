@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from moe_kernels.formats import FLOATS, Operand
+from moe_runtime.layer.store import Biases
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import Stored, as_floats, as_operand, read_matrix
-from moe_runtime.model_experts import BIASES, form_of
-from moe_runtime.weights import Biases
+from moe_runtime.models.model_experts import BIASES, form_of
 
 
 class _Spelling(NamedTuple):

@@ -8,9 +8,9 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_dispatch.link import link_to, together
-from moe_runtime.models import experts_modules, parallelize
-from moe_runtime.transport import process_group
+from moe_dispatch.communicator import Communicator, together
+from moe_runtime.layer.sharding import process_group
+from moe_runtime.models.parallelize import experts_modules, parallelize
 
 _READING_SECONDS = 3600.0  # that one rank's download may take longer than another's
 
@@ -34,7 +34,7 @@ def load_model(
     """
     from transformers import GenerationConfig
 
-    from moe_runtime.checkpoint import find_model, read_config
+    from moe_runtime.loading.checkpoint import find_model, read_config
     from moe_runtime.loading.dense import load_dense
     from moe_runtime.loading.experts import StoredExperts
     from moe_runtime.loading.shards import Shards
@@ -43,8 +43,8 @@ def load_model(
     device = torch.empty(0, device=_default_device(ranks) if device is None else device).device
     if device.type == "meta":
         raise ValueError("device is 'meta'; it must be one that holds data")
-    link = None if ranks is None else link_to(ranks, _READING_SECONDS)
-    with together(link, device, "load the model"), torch.device("cpu"):
+    communicator = None if ranks is None else Communicator(ranks, _READING_SECONDS)
+    with together(communicator, device, "load the model"), torch.device("cpu"):
         folder, is_local = find_model(name)
         config, block = read_config(folder)
         shards = Shards(folder, None if is_local else name)
@@ -54,7 +54,7 @@ def load_model(
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     parallelize(model, group, device=device, **options)
-    with together(link, device, "load the model"), torch.device("cpu"):
+    with together(communicator, device, "load the model"), torch.device("cpu"):
         for module, experts in stored.items():
             module.parallel._is_hf_initialized = True
             for expert in module.parallel.local_experts:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from moe_runtime.checkpoint import Checkpoint
+from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.engine import Engine, Job, QueueFullError
 from moe_runtime.serving.metrics import Metrics
 from moe_runtime.serving.protocol import ApiError, Body, ChatBody, CompletionBody

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_runtime.decoding import cache_argument
+from moe_runtime.generation.decoding import cache_argument
 from moe_runtime.serving.sampling import Sequence, pick
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from moe_runtime.decoding import idle_step
+from moe_runtime.generation.decoding import idle_step
 from moe_runtime.loading.model import load_model
-from moe_runtime.models import layers_of, use_layout
+from moe_runtime.models.parallelize import layers_of, use_layout
 from moe_runtime.serving.batch import RunningBatch
 from moe_runtime.serving.sampling import Sequence
 from moe_scheduling import plan_placement

@@ -10,8 +10,8 @@ from functools import partial
 import uvicorn
 
 from moe_kernels.checks import check_seconds
-from moe_runtime.checkpoint import Checkpoint
 from moe_runtime.cluster.commands import Report, started_ranks
+from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.answer import Service
 from moe_runtime.serving.app import make_app
 from moe_runtime.serving.engine import Engine

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from moe_kernels import deep_gemm
-from moe_kernels.backend import obstacle
-from moe_kernels.deep_gemm.real import Lacking, own
+from moe_kernels.backend import unsupported_reason
+from moe_kernels.deep_gemm.real import Unsupported, own
 from moe_kernels.deep_gemm.settings import current
-from moe_runtime.mlp import expert_mlp
+from moe_runtime.mlp.expert_mlp import expert_mlp
 
 Function = Callable[..., Any]
 
@@ -31,7 +31,7 @@ _log = logging.getLogger("moe_runtime")
 
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else obstacle(device)
+    return None if device.type == "cpu" else unsupported_reason(device)
 
 
 def in_front(ours: Function, name: str) -> Function:
@@ -42,7 +42,7 @@ def in_front(ours: Function, name: str) -> Function:
         nonlocal reported
         try:
             return ours(*args, **options)
-        except (Lacking, TypeError, ValueError) as refusal:
+        except (Unsupported, TypeError, ValueError) as refusal:
             if not reported:
                 reported = True
                 _log.warning("moe-runtime leaves some calls of %s to the server's own kernels: %s", name, refusal)
@@ -58,7 +58,7 @@ def on_our_devices(function: Function) -> Function:
         first = args[0] if args else None
         values = first[0] if isinstance(first, tuple | list) else first
         if isinstance(values, Tensor) and (reason := _obstacle(values.device)):
-            raise Lacking(reason)
+            raise Unsupported(reason)
         return function(*args, **options)
 
     return call

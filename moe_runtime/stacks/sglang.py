@@ -36,14 +36,14 @@ def _run_masked(core: Any, runner_input: Any, quant_info: Any, running_state: di
     """Both GEMMs and the activation. SGLang applies the router weights afterwards."""
     import torch
 
-    from moe_runtime.stacks.rerouting import Lacking, served_mlp
+    from moe_runtime.stacks.rerouting import Unsupported, served_mlp
 
     runner, config = importlib.import_module(_RUNNER), core.config
     extras = core.swiglu_limit, config.gemm1_alpha, config.gemm1_clamp_limit, quant_info.b13, quant_info.b2
     if config.activation != "silu" or not config.is_gated or core.use_swizzle or any(e is not None for e in extras):
-        raise Lacking("experts that are not plain SwiGLU")
+        raise Unsupported("experts that are not plain SwiGLU")
     if running_state.get("down_gemm_overlap_args") is not None:
-        raise Lacking("a GEMM that overlaps the combine")
+        raise Unsupported("a GEMM that overlaps the combine")
     rows = runner_input.hidden_states, runner_input.hidden_states_scale
     weights = (quant_info.w13_weight, quant_info.w13_scale), (quant_info.w2_weight, quant_info.w2_scale)
     with runner.use_symmetric_memory(runner.get_parallel().tp_group, disabled=not runner.is_allocation_symmetric()):

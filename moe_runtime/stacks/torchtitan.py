@@ -12,7 +12,7 @@ from torchtitan.models.common.activation import SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
-from moe_runtime.mlp import expert_mlp
+from moe_runtime.mlp.expert_mlp import expert_mlp
 
 __all__ = ["fp8_experts"]
 

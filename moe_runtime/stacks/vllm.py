@@ -46,10 +46,10 @@ def _apply(
     **unused: Any,
 ) -> None:
     """Both GEMMs and the activation, in the masked layout. vLLM applies the router weights afterwards."""
-    from moe_runtime.stacks.rerouting import Lacking, served_mlp
+    from moe_runtime.stacks.rerouting import Unsupported, served_mlp
 
     if experts.activation_config.clamp_limit is not None:
-        raise Lacking("a clamped gate")
+        raise Unsupported("a clamped gate")
     expected = experts.estimate_expected_m(global_num_experts, hidden_states.shape[1], topk_ids.shape[-1])
     weights = (w1, experts.w1_scale), (w2, experts.w2_scale)
     served_mlp(

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers.utils import logging
 
-from moe_runtime.checkpoint import Checkpoint, read_model
+from moe_runtime.loading.checkpoint import Checkpoint, read_model
 from moe_runtime.training import tensors
 from moe_runtime.training.settings import Settings
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from moe_runtime.checkpoint import read_model
 from moe_runtime.cluster.commands import CommandCluster, Report, started_ranks
+from moe_runtime.loading.checkpoint import read_model
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer

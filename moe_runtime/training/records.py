@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_runtime.text_files import is_json_lines, json_object, numbered_lines, read_text
+from moe_runtime.training.text_files import is_json_lines, json_object, numbered_lines, read_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXPECTED = 'each line must be one JSON object with either "text" or "messages"'

@@ -9,9 +9,9 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from moe_runtime.checkpoint import Checkpoint
 from moe_runtime.cluster.commands import Report
 from moe_runtime.cluster.watch import RankError
+from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.training.data import Sequence, batches, digest, tokenize
 from moe_runtime.training.export import export
 from moe_runtime.training.folder import Origin, RunFolder

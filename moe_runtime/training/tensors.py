@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import StorageMeta
 
-from moe_runtime.model_experts import check_trainable
-from moe_runtime.models import experts_modules
+from moe_runtime.models.model_experts import check_trainable
+from moe_runtime.models.parallelize import experts_modules
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import moe_runtime
-from moe_runtime.models import layers_of, parallelize
+from moe_runtime.models.parallelize import layers_of, parallelize
 from moe_runtime.training import tensors
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.settings import Settings

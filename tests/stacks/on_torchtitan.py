@@ -38,11 +38,11 @@ from torchtitan.models import deepseek_v3, gpt_oss
 from torchtitan.models.common.attention.attention import InnerAttention, VarlenInnerAttention
 
 from helpers import error
-from moe_runtime.masters import local
+from moe_runtime.layer.masters import local
 from ranks import run_ranks
 
 OURS, TOKENS, STEPS = "moe_runtime.stacks.torchtitan.fp8_experts", 32, 8
-TEXT = torch.tensor(list((Path(__file__).parents[1] / "passage.txt").read_bytes()))
+TEXT = torch.tensor(list((Path(__file__).parents[1] / "support/passage.txt").read_bytes()))
 
 
 class PlainAttention(InnerAttention):

@@ -19,7 +19,7 @@ from moe_kernels.padded import padded_gemm
 Recipe = Sequence[int] | None
 _BY_BLOCK, _BY_ROW = (1, BLOCK, BLOCK), (1, 1, BLOCK)
 _PACKED = torch.int8, torch.uint8, torch.int32  # FP4 values, or UE8M0 scales
-_LACKING = "FP4 values, packed scales or another recipe"
+_UNSUPPORTED = "FP4 values, packed scales or another recipe"
 
 
 def _recipe_of(a: Any, b: Any, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[int, ...] | None:
@@ -76,7 +76,7 @@ def fp8_fp4_gemm_nt(
         values, scales = checks.check_quantized("b", b, ("N", "K"), block_rows=BLOCK)
         b = values, scales.repeat_interleave(BLOCK, 0)[: len(values)]
     elif blocks != _BY_ROW:
-        raise real.Lacking(_LACKING)
+        raise real.Unsupported(_UNSUPPORTED)
     _add_to_c(lambda out, add: weight_gradient(a, b, out, accumulate=add, max_sms=current.max_sms), d, c)
 
 
@@ -98,7 +98,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     """`grouped_layout` is each row's expert or -1; with `use_psum_layout`, each expert's end row."""
     _check_d(d)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
-        raise real.Lacking(_LACKING)
+        raise real.Unsupported(_UNSUPPORTED)
     padded_gemm(
         a,
         b,
@@ -126,7 +126,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
 ) -> None:
     _check_d(d)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
-        raise real.Lacking(_LACKING)
+        raise real.Unsupported(_UNSUPPORTED)
     grouped_gemm(a, b, masked_m, d, max_sms=current.max_sms)
 
 
@@ -159,7 +159,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     """d[g] = c[g] + a_g @ b_g.T for flat groups. `ks_cpu` may be None if every size is a multiple of 16."""
     _check_d(d)
     if _recipe_of(a, b, recipe or _BY_ROW, None, None) != _BY_ROW or use_psum_layout:
-        raise real.Lacking(f"use_psum_layout, {_LACKING}")
+        raise real.Unsupported(f"use_psum_layout, {_UNSUPPORTED}")
     if ks_cpu:
         a, b = _with_aligned_groups("a", a, ks_cpu), _with_aligned_groups("b", b, ks_cpu)
     _add_to_c(

@@ -45,7 +45,7 @@ def fp8_fp4_mqa_logits(
         clean_logits, max_seqlen_k = False, clean_logits
     values, scales = _values_and_scales(q)
     if scales is not None:
-        raise real.Lacking("FP4 queries")
+        raise real.Unsupported("FP4 queries")
     keys = len(checks.check_tensor("kv[0]", checks.check_pair("kv", kv)[0], (FP8,), ("L", "D")))
     out = _new_logits(weights, "max_seqlen_k", max_seqlen_k or keys, logits_dtype)
     inputs = values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end
@@ -87,7 +87,7 @@ def fp8_fp4_paged_mqa_logits(
         clean_logits = False
     values, scales = _values_and_scales(q)
     if scales is not None or indices is not None:
-        raise real.Lacking("FP4 queries or indices")
+        raise real.Unsupported("FP4 queries or indices")
     out = _new_logits(weights, "max_context_len", max_context_len, logits_dtype)
     inputs = values, kv_cache, weights, context_lens, block_table
     return paged_mqa_logits(*inputs, out, fill=clean_logits, max_sms=current.max_sms)

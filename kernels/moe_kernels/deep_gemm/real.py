@@ -22,7 +22,7 @@ _settings: dict[str, Any] = {}  # the last argument of each setter
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Lacking(Exception):
+class Unsupported(Exception):
     """Arguments that our kernels cannot take. Nothing has been written."""
 
 
@@ -93,13 +93,13 @@ def forward(name: str, lacking: str, *args: Any, **options: Any) -> Any:
 
 
 def forwarding(ours: Function, otherwise: Callable[..., Any] = forward) -> Function:
-    """A call for which `ours` raises `Lacking` goes to the real one as it came, since releases differ in arguments."""
+    """A call for which `ours` raises `Unsupported` goes to the real one as it came: releases differ in arguments."""
 
     @functools.wraps(ours)
     def call(*args: Any, **options: Any) -> Any:
         try:
             return ours(*args, **options)
-        except Lacking as error:
+        except Unsupported as error:
             lacking = str(error)
         return otherwise(ours.__name__, lacking, *args, **options)
 

@@ -14,8 +14,7 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from moe_kernels import recording
-from moe_kernels.formats import Launch
+from moe_kernels import launch_cache
 from moe_kernels.jit.compiler import LAYER_PROGRAMS, cached_binary, checked
 
 VIEW = "Q3q"  # the struct format of View in common.cuh
@@ -107,38 +106,25 @@ class Device:
         threads: int,
         shared_bytes: int = 0,
         scratch_bytes: int | None = None,
-    ) -> Launch:
-        """Launches a kernel, and returns a function that does so again. A call's host time is mostly spent in it.
+    ) -> None:
+        """Launches a kernel on the current stream.
 
         With `scratch_bytes` the struct's last field is left out of `params`. It points to that much memory, with any
         contents, which torch's allocator lends to each launch; for 0 bytes it is null.
         """
-        index = self.index
-        latest: tuple[Any, ...] = None, None
-
-        def prepare(stream: int, scratch: int) -> tuple[Any, ...]:
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        scratch = borrow(scratch_bytes, self.index, stream) if scratch_bytes else 0
+        try:
             whole = params if scratch_bytes is None else params + SCRATCH.pack(scratch)
             pointers = ctypes.c_char_p(whole)  # read as an array of one
             target = self.target(program, kernel, ctas, threads, shared_bytes, stream)
-            return stream, scratch, [(*target, ctypes.addressof(pointers), 0)], pointers
-
-        def again() -> None:
-            nonlocal latest
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            scratch = borrow(scratch_bytes, index, stream) if scratch_bytes else 0
-            try:
-                prepared = latest  # another thread may replace it
-                if prepared[0] != stream or prepared[1] != scratch:
-                    prepared = latest = prepare(stream, scratch)
-                self.launch_all(prepared[2])
-            finally:
-                if scratch:
-                    torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
-
-        again()
-        if recorded := recording.current.get():
-            recorded.launches.append((program, kernel, params, ctas, threads, shared_bytes, scratch_bytes))
-        return again
+            self.launch_all([(*target, ctypes.addressof(pointers), 0)])
+        finally:
+            if scratch:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        if recording := launch_cache.current.get():
+            recording.device = self
+            recording.launches.append((program, kernel, params, ctas, threads, shared_bytes, scratch_bytes))
 
     def launch_all(self, calls: list[tuple[Any, ...]]) -> None:
         """Each call is a `target`'s two parts, the address of a pointer to the kernel's struct, and 0."""

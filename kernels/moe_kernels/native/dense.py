@@ -5,7 +5,7 @@ import struct
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import Launch, Quantized, blocks, has_aligned_ends, with_aligned_rows
+from moe_kernels.formats import Quantized, blocks, has_aligned_ends, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, view
 from moe_kernels.native.gemm import grouped_gemm
 
@@ -13,7 +13,7 @@ _PARAMS = struct.Struct("128s" * 2 + VIEW * 3 + "9i60x")
 _THREADS = 384
 
 
-def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> Launch | None:
+def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None:
     device, (m, n) = loaded(out.get_device()), out.shape
     sms = device.sms(max_sms)
     tile = tiles.choose_dense(m, n, sms)
@@ -32,5 +32,4 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | Non
         *(tile.rows, tile.width, row_tiles, count, tile.stages(m)),
     )
     kernel = f"skinny_{tile.product}x{tile.blocks}"
-    launch = device.launch("skinny", kernel, params, min(count, sms), _THREADS, SHARED_BYTES)
-    return launch if rows is x[0] and matrix is weights[0] else None
+    device.launch("skinny", kernel, params, min(count, sms), _THREADS, SHARED_BYTES)

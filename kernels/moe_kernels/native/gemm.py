@@ -5,8 +5,9 @@ import struct
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import GateUp, Launch, Quantized, Runs, blocks, contiguous, has_aligned_ends, with_aligned_rows
+from moe_kernels.formats import GateUp, Quantized, blocks, contiguous, has_aligned_ends, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
+from moe_kernels.records import Runs
 
 ROWS = "2QI4x"  # the struct format of Rows in gather.cuh
 _PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f4x" + ROWS + VIEW * 2 + "8x")
@@ -23,13 +24,13 @@ def _launch(
     out_scales: Tensor | None = None,
     row_weights: Tensor | None = None,
     max_sms: int | None = None,
-    sources: Tensor | None = None,
-    kept: Quantized | tuple[None, None] = (None, None),
-) -> Launch | None:
+    row_to_token: Tensor | None = None,
+    saved: Quantized | tuple[None, None] = (None, None),
+) -> None:
     sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
     runs = 1 if sizes is None else sizes.shape[0]
     if not out.numel() or not runs:
-        return None
+        return
     device = loaded(out.get_device())
     rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
     k_blocks = blocks(rows.shape[-1])
@@ -63,13 +64,12 @@ def _launch(
         *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
         *tiles.tile_costs(k_blocks),
         pointer(rows),
-        pointer(sources),
-        0 if sources is None else rows.stride(0),
-        *view(kept[0]),
-        *view(kept[1]),
+        pointer(row_to_token),
+        0 if row_to_token is None else rows.stride(0),
+        *view(saved[0]),
+        *view(saved[1]),
     )
-    launch = device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
-    return launch if rows is x[0] and first is halves.gate[0] else None
+    device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
 
 
 def grouped_gemm(
@@ -79,13 +79,11 @@ def grouped_gemm(
     out: Tensor,
     batch_invariant: bool = False,
     max_sms: int | None = None,
-) -> Launch | None:
+) -> None:
     dense = out if out.stride(-1) == 1 else contiguous(out)
-    launch = _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
-    if dense is out:
-        return launch
-    out.copy_(dense)
-    return None
+    _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
+    if dense is not out:
+        out.copy_(dense)
 
 
 def grouped_swiglu(
@@ -95,9 +93,9 @@ def grouped_swiglu(
     row_weights: Tensor | None,
     out: Quantized,
     batch_invariant: bool = False,
-    sources: Tensor | None = None,
-    kept: Quantized | None = None,
+    row_to_token: Tensor | None = None,
+    saved: Quantized | None = None,
 ) -> None:
-    program = "swiglu_straddling" if weights.up_offset else "swiglu" if sources is None else "swiglu_gathering"
-    program = program if kept is None else f"{program}_keeping"
-    _launch(program, x, weights, counts, *out, row_weights, sources=sources, kept=kept or (None, None))
+    program = "swiglu_straddling" if weights.up_offset else "swiglu" if row_to_token is None else "swiglu_gathering"
+    program = program if saved is None else f"{program}_keeping"
+    _launch(program, x, weights, counts, *out, row_weights, row_to_token=row_to_token, saved=saved or (None, None))

@@ -5,8 +5,9 @@ import struct
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import PAGE_KEYS, ROW_ALIGNMENT, Quantized, Ranges, round_up, with_aligned_rows
+from moe_kernels.formats import PAGE_KEYS, ROW_ALIGNMENT, Quantized, round_up, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, view
+from moe_kernels.records import Ranges
 
 _PARAMS = struct.Struct("128s" * 3 + VIEW * 5 + "8i")
 _THREADS = 640

@@ -19,13 +19,13 @@ def _launch(kernel: str, params: bytes, on: Tensor, threads: int) -> None:
         loaded(on.get_device()).launch("rows", kernel, params, -(-threads // _THREADS), _THREADS)
 
 
-def pack_spread(
+def pack_scatter(
     x: Tensor | Quantized,
     out: Quantized,
     slots: int,
     weights: tuple[Tensor, Tensor] | None,
     shared_weights: Tensor | None,
-    sources: Tensor | None,
+    row_to_token: Tensor | None,
 ) -> tuple[int, ...]:
     """The fields of Spread."""
     values, scales = (x, None) if isinstance(x, Tensor) else x
@@ -38,7 +38,7 @@ def pack_spread(
         *view(out[0]),
         *view(out[1]),
         pointer(target),
-        pointer(sources),
+        pointer(row_to_token),
         *values.shape,
         slots,
         0 if routed is None else routed.shape[1],
@@ -46,19 +46,21 @@ def pack_spread(
     )
 
 
-def spread_rows(
+def quantize_scatter(
     x: Tensor | Quantized,
     out: Quantized,
-    positions: Tensor | None = None,
+    slot_to_row: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
     shared_weights: Tensor | None = None,
-    sources: Tensor | None = None,
+    row_to_token: Tensor | None = None,
 ) -> None:
     rows, columns = (x if isinstance(x, Tensor) else x[0]).shape
-    spread = pack_spread(x, out, 1 if positions is None else positions.shape[1], weights, shared_weights, sources)
+    spread = pack_scatter(
+        x, out, 1 if slot_to_row is None else slot_to_row.shape[1], weights, shared_weights, row_to_token
+    )
     capacity = 0 if counts is None else rows // max(len(counts), 1)
-    params = _SPREAD.pack(*spread, pointer(positions), pointer(counts), capacity)
+    params = _SPREAD.pack(*spread, pointer(slot_to_row), pointer(counts), capacity)
     _launch("spread_rows", params, out[0], rows * blocks(columns) * 8)
 
 
@@ -67,8 +69,8 @@ def quantize_blocks(x: Tensor, out: Quantized) -> None:
     _launch("quantize_blocks", params, x, out[1].numel() * _THREADS)
 
 
-def combine_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+def combine_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     tokens, columns = out.shape
     views = *view(y, in_bytes=True), *view(out, in_bytes=True)
-    params = _COMBINE.pack(*views, positions.data_ptr(), tokens, columns, positions.shape[1], TYPES[out.dtype])
+    params = _COMBINE.pack(*views, slot_to_row.data_ptr(), tokens, columns, slot_to_row.shape[1], TYPES[out.dtype])
     _launch("combine_rows", params, out, tokens * -(-columns // 8))

@@ -4,8 +4,9 @@ import struct
 
 from torch import Tensor
 
-from moe_kernels.formats import Launch, Runs
+from moe_kernels.formats import contiguous
 from moe_kernels.jit.launch import VIEW, loaded, pointer, view
+from moe_kernels.records import Runs
 
 _PARAMS = struct.Struct(VIEW + "4Q5i4x")
 _THREADS = 256
@@ -20,16 +21,15 @@ def find_runs(
     out: Tensor,
     clear_padding: bool,
     max_sms: int | None = None,
-) -> Launch | None:
+) -> None:
     rows, columns = out.shape
-    packed, dense = layout.contiguous(), out if out.stride(-1) == 1 else out.contiguous()
+    packed, dense = contiguous(layout), out if out.stride(-1) == 1 else contiguous(out)
     params = _PARAMS.pack(
         *view(dense if clear_padding else None, in_bytes=True),
         *map(pointer, (packed, *runs)),
         *(rows, step, experts, by_ends, columns * out.itemsize),
     )
     ctas = min(len(runs.sizes), max_sms or rows)
-    launch = loaded(out.get_device()).launch("runs", "find_runs", params, ctas, _THREADS)
+    loaded(out.get_device()).launch("runs", "find_runs", params, ctas, _THREADS)
     if dense is not out:
         out.copy_(dense)
-    return launch if dense is out and packed is layout else None

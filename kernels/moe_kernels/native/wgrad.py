@@ -5,9 +5,10 @@ import struct
 import torch
 from torch import Tensor
 
-from moe_kernels import recording, tiles
-from moe_kernels.formats import ROW_ALIGNMENT, Launch, Quantized, has_aligned_ends, round_up, with_aligned_rows
+from moe_kernels import tiles
+from moe_kernels.formats import ROW_ALIGNMENT, Quantized, has_aligned_ends, round_up, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
+from moe_kernels.launch_cache import mark_not_replayable
 
 _PARAMS = struct.Struct("128s" * 4 + VIEW * 2 + "3Qq7i4x")  # all but the last field
 _SCRATCH_BYTES = 4 * 2 * 128  # a CTA's tensor maps
@@ -22,23 +23,23 @@ def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
         values = with_aligned_rows(values)
         return values, values
     if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
-        recording.spoil()
+        mark_not_replayable()
         values = values.clone(memory_format=torch.contiguous_format)
     return values, values.view(scales.shape[0], -1)
 
 
 def weight_gradient(
     a: Quantized, b: Quantized, sizes: Tensor | None, out: Tensor, accumulate: bool, max_sms: int | None = None
-) -> Launch | None:
+) -> None:
     if not has_aligned_ends(out):
-        recording.spoil()
+        mark_not_replayable()
         n = out.shape[-1]
         padded = out.new_empty((*out.shape[:-1], round_up(n, ROW_ALIGNMENT)))
         if accumulate:
             padded[..., :n] = out
         weight_gradient(a, b, sizes, padded, accumulate, max_sms)
         out.copy_(padded[..., :n])
-        return None
+        return
     device = loaded(out.get_device())
     (a_values, a_matrix), (b_values, b_matrix) = _readable(a), _readable(b)
     ctas, groups = device.sms(max_sms) // 2 * 2, 1 if sizes is None else sizes.shape[0]
@@ -64,5 +65,4 @@ def weight_gradient(
     )
     kernel = f"{'fp32' if floats else 'bf16'}_{width}"
     scratch_bytes = 0 if sizes is None else ctas * _SCRATCH_BYTES
-    launch = device.launch("wgrad", kernel, params, ctas, _THREADS, SHARED_BYTES, scratch_bytes)
-    return launch if a_values is a[0] and b_values is b[0] else None
+    device.launch("wgrad", kernel, params, ctas, _THREADS, SHARED_BYTES, scratch_bytes)

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import Layout, Quantized, Slots
+from moe_kernels.formats import Quantized
+from moe_kernels.records import PermutedRows, Routing
 from moe_kernels.reference.routing import with_shared
-from moe_kernels.reference.rows import combine_rows, spread_rows
+from moe_kernels.reference.rows import combine_rows, quantize_scatter
 
 
 @torch.no_grad()
 def address_slots(
-    slots: Slots, table: Tensor, first_copy: int, out: tuple[Tensor, Tensor], fault: Tensor | None
+    slots: Routing, table: Tensor, first_copy: int, out: tuple[Tensor, Tensor], fault: Tensor | None
 ) -> None:
     """Fills int32 addresses and FP32 weights, both [T, S] and dense. Unused slots get -1 and 0.
 
@@ -26,42 +27,42 @@ def address_slots(
 
 @torch.no_grad()
 def pack_messages(
-    x: Tensor, routing: tuple[Tensor, Tensor], positions: Tensor, out: Quantized, out_routing: tuple[Tensor, Tensor]
+    x: Tensor, routing: tuple[Tensor, Tensor], slot_to_row: Tensor, out: Quantized, out_routing: tuple[Tensor, Tensor]
 ) -> None:
-    """As `spread_rows`. Each copy also gets its token's addresses, as int16 or int32, and weights."""
-    spread_rows(x, out, positions)
-    tokens, used = (positions >= 0).nonzero(as_tuple=True)
+    """As `quantize_scatter`. Each copy also gets its token's addresses, as int16 or int32, and weights."""
+    quantize_scatter(x, out, slot_to_row)
+    tokens, used = (slot_to_row >= 0).nonzero(as_tuple=True)
     for target, source in zip(out_routing, routing, strict=True):
-        target[positions[tokens, used]] = source[tokens].to(target.dtype)
+        target[slot_to_row[tokens, used]] = source[tokens].to(target.dtype)
 
 
 @torch.no_grad()
 def place_rows(
-    x: Quantized, places: Tensor | None, out: Quantized, routing: tuple[Tensor, Tensor, Layout] | None = None
+    x: Quantized, places: Tensor | None, out: Quantized, routing: tuple[Tensor, Tensor, PermutedRows] | None = None
 ) -> None:
     """Copies token n from row `places[n]` of x to row n of `out`. A place of -1 is no token; None is row n.
 
     `routing` is the tokens' positions and FP32 weights, and the layout whose rows are `out`. The tokens then go to
-    their positions, or with `sources` those name them. If `out` is x, they name the places and nothing is copied.
+    their positions, or with `row_to_token` those name them. If `out` is x, they name the places and nothing is copied.
     """
     if places is None:
         places = torch.arange(len(x[0]), device=x[0].device)
     tokens = targets = (places >= 0).nonzero()[:, 0]
     if routing is not None:
-        positions, weights, layout = routing
-        owners, used = (positions >= 0).nonzero(as_tuple=True)
-        rows = positions[owners, used].long()
-        if layout.row_weights is not None:
-            layout.row_weights[rows] = weights[owners, used]
-        if layout.sources is None:
+        slot_to_row, weights, permuted = routing
+        owners, used = (slot_to_row >= 0).nonzero(as_tuple=True)
+        rows = slot_to_row[owners, used].long()
+        if permuted.row_weights is not None:
+            permuted.row_weights[rows] = weights[owners, used]
+        if permuted.row_to_token is None:
             tokens, targets = owners, rows
         else:
-            layout.sources.zero_()[rows] = (places[owners] if out is x else owners).int()
+            permuted.row_to_token.zero_()[rows] = (places[owners] if out is x else owners).int()
     if out is not x:
         out[0].view(torch.uint8)[targets] = x[0].view(torch.uint8)[places[tokens]]
         out[1][targets] = x[1][places[tokens]]
 
 
-def sum_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     """`combine_rows`, for tokens with few rows and a BF16 `out` with aligned rows."""
-    combine_rows(y, positions, out)
+    combine_rows(y, slot_to_row, out)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from moe_kernels.formats import BLOCK, FP8, GateUp, Quantized, Runs
+from moe_kernels.formats import BLOCK, FP8, GateUp, Quantized
+from moe_kernels.records import Runs
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
 
 
@@ -72,20 +73,20 @@ def grouped_swiglu(
     row_weights: Tensor | None,
     out: Quantized,
     batch_invariant: bool = False,
-    sources: Tensor | None = None,
-    kept: Quantized | None = None,
+    row_to_token: Tensor | None = None,
+    saved: Quantized | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. With `sources` the rows are `x[sources]`.
+    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. With `row_to_token` the rows are `x[sources]`.
 
-    `kept` gets gate and then up, each filled with zeros to whole blocks. The order within a block is not fixed.
+    `saved` gets gate and then up, each filled with zeros to whole blocks. The order within a block is not fixed.
     """
     if not out[0].numel() or not len(counts):
         return
-    if sources is not None:
-        x = x[0].view(torch.uint8)[sources].view(FP8), x[1][sources]
+    if row_to_token is not None:
+        x = x[0].view(torch.uint8)[row_to_token].view(FP8), x[1][row_to_token]
     rows = _LiveRows(x, counts, batch_invariant)
     gate, up = rows.times(weights.gate), rows.times(weights.up, weights.up_offset)
     values, scales = encode(silu(gate) * up)
     rows.write((values, scales if row_weights is None else scales * row_weights[rows.index][:, None]), out)
-    if kept is not None:
-        rows.write(encode(torch.cat([pad(half, (0, -half.shape[1] % BLOCK)) for half in (gate, up)], 1)), kept)
+    if saved is not None:
+        rows.write(encode(torch.cat([pad(half, (0, -half.shape[1] % BLOCK)) for half in (gate, up)], 1)), saved)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_kernels.formats import BLOCK, FP8, Quantized, Stretches, SwigluGradients, blocks
+from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
+from moe_kernels.records import KBlocks, SwigluGradients
 from moe_kernels.reference.quantization import decode, encode
 
 
-def find_stretches(counts: Tensor, capacity: int, masked: bool, out: Stretches) -> None:
+def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> None:
     """Cuts each expert's rows into stretches. `capacity` is of the rows, or with `masked` of one expert's."""
     table: list[list[int]] = []
     start, sizes = 0, []
@@ -26,9 +27,9 @@ def find_stretches(counts: Tensor, capacity: int, masked: bool, out: Stretches) 
     out.sizes.copy_(torch.tensor(sizes))
 
 
-def _experts(stretches: Stretches) -> Iterator[tuple[slice, int]]:
+def _experts(k_blocks: KBlocks) -> Iterator[tuple[slice, int]]:
     """The rows and the first stretch of each expert that has any."""
-    table = stretches.table.tolist()
+    table = k_blocks.table.tolist()
     for index, (start, rows, first, count) in enumerate(table):
         if rows and index == first:
             yield slice(start, sum(table[first + count - 1][:2])), first
@@ -47,11 +48,11 @@ def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0
 
 @torch.no_grad()
 def transpose_rows(
-    x: Quantized, sources: Tensor | None, stretches: Stretches, out: Quantized, factor: float = 1.0
+    x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
 ) -> None:
     """Fills `out`, a weight gradient's flat operand, with `factor` times the aligned rows `x[sources]`."""
-    for rows, first in _experts(stretches):
-        _store_columns(_decoded(x, rows if sources is None else sources[rows]), first, out, factor)
+    for rows, first in _experts(k_blocks):
+        _store_columns(_decoded(x, rows if row_to_token is None else row_to_token[rows]), first, out, factor)
 
 
 @torch.no_grad()
@@ -66,27 +67,27 @@ def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
 @torch.no_grad()
 def swiglu_gradient(
     gradient: Tensor,
-    kept: Quantized,
+    saved: Quantized,
     row_weights: Tensor,
-    stretches: Stretches,
+    k_blocks: KBlocks,
     intermediate: int,
     out: SwigluGradients,
 ) -> None:
     """Writes the live rows of `out`.
 
     `gradient` is that of `silu(gate) * up * row_weights`: BF16, with zeros up to a whole block.
-    `kept` comes from this implementation's `grouped_swiglu`.
+    `saved` comes from this implementation's `grouped_swiglu`.
     """
-    for rows, first in _experts(stretches):
-        (gate, up), from_above, weights = (
-            _decoded(kept, rows).chunk(2, 1),
+    for rows, first in _experts(k_blocks):
+        (gate, up), grad_output, weights = (
+            _decoded(saved, rows).chunk(2, 1),
             gradient[rows].float(),
             row_weights[rows, None],
         )
-        sigmoid, weighted = gate.sigmoid(), from_above * weights
+        sigmoid, weighted = gate.sigmoid(), grad_output * weights
         silu = gate * sigmoid
         halves = weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu
-        out.row_weights[:, rows] = (from_above * silu * up).unflatten(1, (-1, BLOCK)).sum(2).T
+        out.row_weights[:, rows] = (grad_output * silu * up).unflatten(1, (-1, BLOCK)).sum(2).T
         if out.rows is not None:
             out.rows[0][rows], out.rows[1][rows] = encode(torch.cat(halves, 1))
         # The kernel transposes through shared memory, in BF16.
@@ -97,6 +98,6 @@ def swiglu_gradient(
 
 
 @torch.no_grad()
-def sum_slots(parts: Tensor, positions: Tensor, out: Tensor) -> None:
+def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     """Each slot's row of `SwigluGradients.row_weights`, summed, or 0 at position -1. All three are contiguous."""
-    out.copy_(pad(parts.sum(0), (0, 1))[positions])
+    out.copy_(pad(parts.sum(0), (0, 1))[slot_to_row])

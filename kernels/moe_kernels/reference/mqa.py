@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import PAGE_KEYS, Quantized, Ranges
+from moe_kernels.formats import PAGE_KEYS, Quantized
+from moe_kernels.records import Ranges
 from moe_kernels.reference.quantization import widen
 
 

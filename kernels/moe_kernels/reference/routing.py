@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import Slots
+from moe_kernels.records import Routing
 
 
 def checked_ids(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
@@ -20,7 +20,7 @@ def checked_ids(ids: Tensor, limit: int, fault: Tensor | None) -> Tensor:
     return ids.long().masked_fill(wrong, -1)
 
 
-def with_shared(slots: Slots, limit: int, fault: Tensor | None) -> tuple[Tensor, Tensor]:
+def with_shared(slots: Routing, limit: int, fault: Tensor | None) -> tuple[Tensor, Tensor]:
     """The checked ids and FP32 weights of all of a token's slots. The shared ones have the ids from `limit` up."""
     ids, weights = checked_ids(slots.ids, limit, fault), slots.weights.float()
     if not slots.shared:
@@ -30,16 +30,16 @@ def with_shared(slots: Slots, limit: int, fault: Tensor | None) -> tuple[Tensor,
     return torch.cat([ids, shared_ids], 1), torch.cat([weights, shared_weights[:, None].expand(shared_ids.shape)], 1)
 
 
-def route(
+def sort_by_expert(
     ids: Tensor,
-    positions: Tensor,
+    slot_to_row: Tensor,
     counts: Tensor,
     capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
 ) -> None:
-    """Sorts slots by id, keeping their order: fills `positions` (shaped as ids) and `counts` [groups], both int32.
+    """Sorts slots by id, keeping their order: fills `slot_to_row` (shaped as ids) and `counts` [groups], both int32.
 
     Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
     The counts are also added to the int64 `load`, and a layout's `progress` is cleared.
@@ -49,22 +49,22 @@ def route(
     counts.copy_(starts.diff())
     place = torch.arange(len(ordered), device=ids.device)
     rows = place - starts[ordered] + ordered * capacity if capacity else place - starts[0]
-    positions.view(-1)[order] = rows.masked_fill(ordered < 0, -1).int()
+    slot_to_row.view(-1)[order] = rows.masked_fill(ordered < 0, -1).int()
     if load is not None:
         load += counts
     if progress is not None:
         progress.zero_()
 
 
-def route_many(room: Callable[[tuple[int, ...]], Tensor], *arguments: Any) -> None:
-    """`route`. On a GPU it is quicker for many ids, with int32 scratch memory that `room` gives in any shape."""
-    route(*arguments)
+def sort_many_by_expert(allocate: Callable[[tuple[int, ...]], Tensor], *arguments: Any) -> None:
+    """`sort_by_expert`. On a GPU it is quicker for many ids, with int32 scratch memory from `allocate`."""
+    sort_by_expert(*arguments)
 
 
-def look_up(ids: Tensor, table: Tensor, fault: Tensor | None = None) -> Tensor:
-    """`table[ids]` for an int32 table, with -1 for -1."""
+def look_up(ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None:
+    """Writes `table[ids]` to the contiguous `out`, with -1 for -1. Both are int32."""
     ids = checked_ids(ids, len(table), fault)
-    return table[ids].masked_fill(ids < 0, -1).contiguous()
+    out.copy_(table[ids].masked_fill(ids < 0, -1))
 
 
 def tick(count: Tensor, host_copy: Tensor) -> None:

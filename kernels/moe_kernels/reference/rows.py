@@ -1,6 +1,6 @@
 """Quantisation, permutation and combine.
 
-`positions` is int32 [tokens, slots] and dense: the row that each slot of each token has, or -1 for none.
+`slot_to_row` is int32 [tokens, slots] and dense: the row that each slot of each token has, or -1 for none.
 Every FP8 or BF16 matrix of rows has aligned rows (`formats.empty_rows`), whose padding may be overwritten.
 """
 
@@ -12,10 +12,10 @@ from moe_kernels.reference.quantization import encode
 
 
 @torch.no_grad()
-def spread_rows(
+def quantize_scatter(
     x: Tensor | Quantized,
     out: Quantized,
-    positions: Tensor | None = None,
+    slot_to_row: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
 ) -> None:
@@ -27,9 +27,9 @@ def spread_rows(
     values, scales = encode(x) if isinstance(x, Tensor) else x
     source: Tensor | slice = slice(None)
     target: Tensor | slice = slice(None)
-    if positions is not None:
-        source, slots = (positions >= 0).nonzero(as_tuple=True)
-        target = positions[source, slots].long()
+    if slot_to_row is not None:
+        source, slots = (slot_to_row >= 0).nonzero(as_tuple=True)
+        target = slot_to_row[source, slots].long()
         if weights is not None:
             weights[1][target] = weights[0][source, slots].float()
     out[0].view(torch.uint8)[target] = values.view(torch.uint8)[source]
@@ -44,9 +44,9 @@ def quantize_blocks(x: Tensor, out: Quantized) -> None:
 
 
 @torch.no_grad()
-def combine_rows(y: Tensor, positions: Tensor, out: Tensor) -> None:
+def combine_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     """Sums each token's rows of the BF16 `y` into `out` [tokens, H], in FP32 and in the order of its slots."""
     total = torch.zeros(out.shape, dtype=torch.float32, device=out.device)
-    for rows in positions.T if len(y) else ():
+    for rows in slot_to_row.T if len(y) else ():
         total += y[rows.clamp(min=0)].masked_fill_(rows[:, None] < 0, 0)
     out.copy_(total)

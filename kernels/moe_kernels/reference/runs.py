@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import Runs
+from moe_kernels.records import Runs
 
 
 def find_runs(

@@ -1,0 +1,1 @@
+"""The `collective` transport: all-to-all on NCCL or gloo."""

@@ -1,0 +1,159 @@
+"""Dispatch and combine over all-to-all, on NCCL or gloo.
+
+A token travels once to each rank that holds any of its experts. That rank replies with the sum of its
+experts' outputs or, for `batch_invariant`, with one row for each slot.
+
+The contiguous layout sends exact sizes, which the host has to wait for. The masked layout sends
+`max_decode_tokens` messages to every rank and marks the unused ones with addresses of -1, so it captures.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.collective.message import Messages, address_type, message_bytes
+from moe_dispatch.communicator import refusal
+from moe_dispatch.ep_group import EPGroup
+from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
+from moe_kernels.backend import group_kernels_for
+from moe_kernels.checks import Fault
+from moe_kernels.formats import ROW_ALIGNMENT, round_up
+
+
+class _Sizes(NamedTuple):
+    """Rows to and from each rank."""
+
+    sent: list[int]
+    received: list[int]
+
+
+@dataclass
+class _Handle:
+    outgoing: Outgoing
+    messages: _Sizes
+    slots: _Sizes  # a gradient's exchange does not count them
+    more: bool
+    inbox: Messages
+    reply_rows: Tensor  # [T, any]: the replies that make up each token
+    wait: Callable[[], None]
+    replies: Any = None
+
+
+class CollectiveDispatcher(Dispatcher):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._ep_group = EPGroup.of(setup.group, setup.timeout)
+        self._communicator = communicator = self._ep_group.communicator
+        communicator.check_device(setup.device)
+        self._kernels, each = group_kernels_for(setup.device), setup.experts_per_rank
+        self._form = setup.hidden, setup.slots, address_type(communicator.size * each)
+        indices = (
+            torch.arange(communicator.size * each, dtype=torch.int32, device=setup.device) - communicator.rank * each
+        )
+        self._local_indices = indices.where((indices >= 0) & (indices < each), -1)
+        self._ranks = torch.arange(communicator.size, dtype=torch.int32, device=setup.device)
+        self._refusing_peer = Fault(setup.device)  # a rank that refuses sends -2 - rank as an address
+
+    def take_error(self) -> Exception | None:
+        marker = self._refusing_peer.take()
+        return refusal(-2 - marker) if marker else None
+
+    def start_dispatch(self, outgoing: Outgoing) -> _Handle:
+        setup, ranks = self.setup, self._communicator.size
+        capacity = setup.max_decode_tokens if outgoing.masked else 0
+        owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
+        destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, -1)
+        positions, counts = self._route_to_ranks(destinations, capacity, outgoing)
+        reply_rows, more = positions, False
+        if outgoing.memo is not None:
+            messages = slots = _Sizes(list(outgoing.memo[:ranks]), list(outgoing.memo[ranks : 2 * ranks]))
+        elif outgoing.masked:
+            messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
+            reply_rows = self._padded_slot_positions(owners, positions) if setup.batch_invariant else positions
+        else:
+            slot_positions, slot_counts = self._route_to_ranks(owners, 0, outgoing)
+            messages, slots, more = self._exchange_sizes(counts, slot_counts, outgoing)
+            reply_rows = slot_positions if setup.batch_invariant else positions
+
+        outbox, inbox = (
+            Messages(outgoing.empty((sum(sizes), message_bytes(*self._form)), torch.uint8), *self._form)
+            for sizes in messages
+        )
+        if outgoing.masked:
+            outbox.addresses.fill_(-1)
+            if outgoing.refused:
+                outbox.addresses[::capacity, 0] = torch.where(
+                    self._ranks == self._communicator.rank, -1, -2 - self._communicator.rank
+                )
+        routing = outgoing.addresses, outgoing.weights
+        self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
+        wait = self._communicator.start(
+            inbox.buffer, outbox.buffer, messages.received, messages.sent, outgoing.overlapped
+        )
+        return _Handle(outgoing, messages, slots, more, inbox, reply_rows, wait)
+
+    def finish_dispatch(self, handle: _Handle) -> Arrived:
+        handle.wait()
+        inbox, messages = handle.inbox, handle.messages
+        ids = inbox.addresses.new_empty(inbox.addresses.shape, dtype=torch.int32)
+        self._kernels.look_up(inbox.addresses.int(), self._local_indices, ids, self._refusing_peer.word)
+        return Arrived(
+            tokens=inbox.rows,
+            ids=ids,
+            weights=inbox.weights,
+            rows=sum(handle.slots.received) if handle.outgoing.memo is None else inbox.weights.numel(),
+            more=handle.more,
+            memo=[*messages.sent, *messages.received],
+        )
+
+    def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+        """A reply is a row in BF16, then any slot values in FP32. Rows travel whole, so both buffers are contiguous."""
+        sizes, outgoing, width = handle.messages, handle.outgoing, self._row_width()
+        if slot_values is not None:
+            width += round_up(2 * self.setup.slots, ROW_ALIGNMENT // 2)
+        elif self.setup.batch_invariant:
+            sizes, positions = handle.slots, (positions if outgoing.masked else positions[positions >= 0]).view(-1, 1)
+        outbox = outgoing.empty((sum(sizes.received), width), torch.bfloat16)
+        inbox = handle.replies = outgoing.empty((sum(sizes.sent) + (slot_values is not None), width), torch.bfloat16)
+        self._kernels.sum_rows(y, positions, outbox[:, : self.setup.hidden])
+        if slot_values is not None:
+            self._slot_values_in(outbox).copy_(slot_values)
+            inbox[-1].zero_()  # the reply at position -1
+        handle.wait = self._communicator.start(inbox[: sum(sizes.sent)], outbox, *sizes, outgoing.overlapped)
+
+    def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
+        handle.wait()
+        self._kernels.combine_rows(handle.replies[:, : self.setup.hidden], handle.reply_rows, out)
+        has_values = handle.replies.shape[1] > self._row_width()
+        return self._slot_values_in(handle.replies)[handle.reply_rows].sum(1) if has_values else None
+
+    def _row_width(self) -> int:
+        return round_up(self.setup.hidden, ROW_ALIGNMENT // 2)
+
+    def _slot_values_in(self, replies: Tensor) -> Tensor:
+        return replies.narrow(1, self._row_width(), 2 * self.setup.slots).view(torch.float32)
+
+    def _route_to_ranks(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
+        positions, counts = outgoing._arena.dense(ranks.shape), outgoing._arena.dense(self._ranks.shape)
+        self._kernels.sort_many_by_expert(outgoing._arena.dense, ranks, positions, counts, capacity)
+        return positions, counts
+
+    def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:
+        """Where each slot's reply lies when every message gets a row back for each slot."""
+        messages = message_positions.gather(1, owners.clamp(min=0).long())
+        slots = torch.arange(owners.shape[1], dtype=torch.int32, device=owners.device)
+        return torch.where(owners < 0, -1, messages * self.setup.slots + slots)
+
+    def _exchange_sizes(self, messages: Tensor, slots: Tensor, outgoing: Outgoing) -> tuple[_Sizes, _Sizes, bool]:
+        """Tells each rank what is coming. The contiguous layout's one wait for the device."""
+        flags = torch.full_like(messages, outgoing.more), torch.full_like(messages, outgoing.refused)
+        mine, theirs = self._communicator.exchange_lists(torch.stack([messages, slots, *flags], 1))
+        (messages_out, slots_out, _, _), (messages_in, slots_in, more, refused) = (
+            [list(column) for column in zip(*rows, strict=True)] for rows in (mine, theirs)
+        )
+        if any(refused):
+            raise refusal(refused.index(1))
+        return _Sizes(messages_out, messages_in), _Sizes(slots_out, slots_in), any(more)

@@ -1,0 +1,169 @@
+"""All-to-all over a process group, with a time limit."""
+
+import json
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_dispatch.watchdog import Watchdog
+
+_SETTINGS_BYTES = 1024
+
+
+class PeerError(RuntimeError):
+    """Another rank refused its input, died or did not answer in time."""
+
+
+def refusal(rank: int) -> PeerError:
+    return PeerError(f"rank {rank} refused its input to this layer; the error raised there says why")
+
+
+def brief(error: object) -> str:
+    """Its text, such that `Communicator.gather` has room for it."""
+    return re.sub(r"[^ -~]+", " ", str(error))[:400]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Communicator:
+    """A process group as the transports use it. After a failure it is unusable, like the group."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self.failure: PeerError | None = None
+        self.group, self._timeout = group, timeout
+        self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self._watchdog: Watchdog | None = None
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type not in self._backends:
+            raise ValueError(f"the experts are on {device}; the group carries only {' and '.join(self._backends)}")
+        if self._backends[device.type] == "nccl" and self._watchdog is None:
+            nccl: Any = self.group._get_backend(device)
+            self._watchdog = Watchdog(
+                device, self._timeout, weakref.WeakMethod(self._abort), lambda: nccl.get_error().name != "SUCCESS"
+            )
+
+    def fail(self, detail: str = "") -> PeerError:
+        message = f"a peer of rank {self.rank} is gone, or did not answer within {self._timeout:g} s{detail}"
+        self.failure = self.failure or PeerError(message)
+        return self.failure
+
+    def _abort(self) -> None:
+        self.fail()
+        self.group.abort()  # ends NCCL's kernels, and so any wait for the device
+
+    def start(
+        self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int], overlapped: bool = False
+    ) -> Callable[[], None]:
+        """Begins to send `sent[r]` rows of `outbox` to rank r, and returns a function that waits for the end.
+
+        On NCCL only the stream waits. Without `overlapped` it does so at once, which saves a change of streams.
+        """
+        if self.failure:
+            raise self.failure
+        watchdog = self._watchdog if self._backends[inbox.device.type] == "nccl" else None
+        with self._failing():
+            if watchdog and not overlapped:
+                with watchdog.watching():
+                    dist.all_to_all_single(inbox, outbox, received, sent, self.group)
+                return lambda: None
+            options = dist.AllToAllOptions()
+            if not watchdog:
+                options.timeout = timedelta(seconds=self._timeout)
+            work = self.group.alltoall_base(inbox, outbox, received, sent, options)
+
+        def wait() -> None:
+            with self._failing(), watchdog.watching() if watchdog else nullcontext():
+                work.wait() if watchdog else work.wait(options.timeout)
+
+        return wait
+
+    def all_to_all(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
+        self.start(inbox, outbox, received, sent)()
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self.fail(f": {error}") from error
+
+    def exchange_lists(self, rows: Tensor) -> list[list[list[int]]]:
+        """Sends row r to rank r, and waits. Returns the rows sent and the rows received."""
+        both = torch.stack([rows, torch.zeros_like(rows)])
+        self.all_to_all(both[1], both[0], [1] * self.size, [1] * self.size)
+        lists = both.tolist()
+        if self.failure:
+            raise self.failure
+        return lists
+
+    def gather(self, value: Any, device: torch.device) -> list[Any]:
+        """Every rank's value, which has to be short as JSON."""
+        device = self._device_for_words(device)
+        text = list(json.dumps(value).encode().ljust(_SETTINGS_BYTES))
+        _, texts = self.exchange_lists(torch.tensor([text] * self.size, dtype=torch.uint8, device=device))
+        return [json.loads(bytes(text)) for text in texts]
+
+    def gather_long(self, value: Any, device: torch.device) -> list[Any]:
+        """As `gather`, for any length."""
+        text = bytearray(json.dumps(value).encode())
+        lengths, device = self.gather(len(text), device), self._device_for_words(device)
+        outbox = torch.frombuffer(text, dtype=torch.uint8).to(device).repeat(self.size)
+        self.all_to_all(inbox := outbox.new_empty(sum(lengths)), outbox, lengths, [len(text)] * self.size)
+        texts = inbox.cpu().split(lengths)
+        if self.failure:
+            raise self.failure
+        return [json.loads(text.numpy().tobytes()) for text in texts]
+
+    def _device_for_words(self, device: torch.device) -> torch.device:
+        if "cpu" in self._backends:
+            device = torch.device("cpu")
+        elif device.type not in self._backends:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.check_device(device)
+        return device
+
+    def device_for_bulk(self) -> torch.device:
+        """Where to put large messages: on the current GPU for NCCL, and otherwise on the host."""
+        is_nccl = self._backends.get("cuda") == "nccl"
+        self.check_device(
+            device := torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+        )
+        return device
+
+    def agree(self, settings: dict[str, Any], device: torch.device) -> None:
+        """Raises on every rank unless all have the same settings."""
+        first, *others = self.gather(settings, device)
+        for rank, other in enumerate(others, 1):
+            for field in {**first, **other}:
+                if first.get(field) != other.get(field):
+                    raise ValueError(
+                        f"{field} is {first.get(field)!r} on rank 0 and {other.get(field)!r} on rank {rank}; "
+                        "it must be the same on every rank of the group"
+                    )
+
+
+@contextmanager
+def together(communicator: Communicator | None, device: torch.device, doing: str) -> Iterator[None]:
+    """What fails inside on one rank raises on all."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    failures = [] if communicator is None else communicator.gather(failure and brief(failure), device)
+    if failure:
+        raise failure
+    for rank, theirs in enumerate(failures):
+        if theirs is not None:
+            raise PeerError(f"rank {rank} could not {doing}: {theirs}")

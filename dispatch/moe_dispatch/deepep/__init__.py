@@ -1,0 +1,1 @@
+"""Adapters to DeepEP's three modes."""

@@ -1,0 +1,85 @@
+"""Masked calls by DeepEP's low-latency mode, and the others by its normal mode on the same buffer.
+
+It needs an RDMA card, and has never run against the real package.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.deepep.normal import DeepEPDispatcher, Flight, Limit, merge_repeats, not_empty
+from moe_dispatch.interface import ExpertRows, Outgoing, Setup
+from moe_kernels.formats import round_up
+from moe_scheduling.config import LayerConfig
+
+_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+
+
+class LowLatencyDispatcher(DeepEPDispatcher):
+    def __init__(self, setup: Setup) -> None:
+        self._capacity = round_up(setup.max_decode_tokens, 4)  # DeepEP aligns its scales' columns
+        super().__init__(setup)
+        # A step clears the buffer that the one before it has used, so that one has to have received first.
+        self._unreceived: list[Callable[[], None]] = self._ep_group.shared(id(self._buffer), list)
+
+    @classmethod
+    def limits(cls, config: LayerConfig, ranks: int, experts_per_rank: int, trainable: bool) -> list[Limit]:
+        return [
+            *super().limits(config, ranks, experts_per_rank, trainable),
+            ("hidden", config.hidden, config.hidden in _HIDDEN, f"one of {_HIDDEN}"),
+            ("top_k, with a shared expert's pieces,", config.slots, config.slots <= 11, "at most 11"),
+        ]
+
+    def waits(self, masked: bool) -> bool:
+        return not masked
+
+    def start_dispatch(self, outgoing: Outgoing) -> Flight:
+        self._receive()
+        if not outgoing.masked:
+            flight = super().start_dispatch(replace(outgoing, overlapped=False))
+            self._clean()
+            return flight
+        self._announce(outgoing := not_empty(outgoing))
+        addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # an expert has room for a token once
+        outgoing = replace(outgoing, addresses=addresses.to(self._id_type), weights=weights)
+        x = outgoing.x.to(torch.bfloat16).contiguous()  # DeepEP quantises it
+        rows, counts, handle, _, receive = self._buffer.low_latency_dispatch(
+            x, outgoing.addresses, self._capacity, self._experts, use_fp8=True, return_recv_hook=outgoing.overlapped
+        )
+        self._unreceived += [receive] * outgoing.overlapped
+        return Flight(replace(outgoing, x=x), ExpertRows(rows=rows, counts=counts, row_weights=None), handle, None)
+
+    def start_combine(self, handle: Flight, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+        self._receive()
+        outgoing = handle.outgoing
+        if not outgoing.masked:
+            super().start_combine(handle, y, positions, slot_values)
+            return self._clean()
+        handle.combined, _, receive = self._buffer.low_latency_combine(
+            y, outgoing.addresses, outgoing.weights, handle.handle, return_recv_hook=outgoing.overlapped
+        )
+        self._unreceived += [receive] * outgoing.overlapped
+
+    def _wait(self, handle: Flight) -> None:
+        self._receive()
+
+    def _receive(self) -> None:
+        if self._unreceived:
+            self._unreceived.pop()()
+
+    def _clean(self) -> None:
+        """After each normal step, not before the next masked one: a graph may replay that."""
+        self._buffer.clean_low_latency_buffer(self._capacity, self.setup.hidden, self._experts)
+
+    def _buffer_sizes(self) -> tuple[int, ...]:
+        nvlink, rdma = super()._buffer_sizes()
+        sizes = self._capacity, self.setup.hidden, self._communicator.size, self._experts
+        return nvlink, max(rdma, self._deep_ep.Buffer.get_low_latency_rdma_size_hint(*sizes)), *sizes
+
+    def _new_buffer(self) -> Any:
+        queues = max(self.setup.experts_per_rank, self._deep_ep.Buffer.num_sms)  # what either mode needs
+        sizes = self._buffer_sizes()[:2]
+        return self._deep_ep.Buffer(self.setup.group, *sizes, low_latency_mode=True, num_qps_per_rank=queues)

@@ -1,0 +1,45 @@
+"""What the layers of a model share on an expert-parallel group."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed import ProcessGroup
+
+from moe_dispatch.communicator import Communicator
+from moe_dispatch.topology import Topology, discover_topology
+
+Made = TypeVar("Made")
+
+_in_use: weakref.WeakValueDictionary[tuple[int, float], "EPGroup"] = weakref.WeakValueDictionary()
+_resources: weakref.WeakKeyDictionary[ProcessGroup, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+class EPGroup:
+    """Owns a process group's communicator, its topology and the transports' buffers.
+
+    All of a model's layers hold the same one, so there is one watchdog thread and all learn of a failure. After a
+    failure it is unusable, like the process group: a new process group gets a new one, with new buffers.
+    """
+
+    def __init__(self, group: ProcessGroup, timeout: float) -> None:
+        self.communicator = Communicator(group, timeout)
+        # The ranks make these together. They last as long as the process group, since ranks drop their layers at
+        # different moments: some would make a buffer again, and some not.
+        self._resources = _resources.setdefault(group, {})
+
+    @classmethod
+    def of(cls, group: ProcessGroup, timeout: float) -> "EPGroup":
+        """The one that other layers on this process group and with this timeout hold, or else a new one."""
+        return _in_use.get((id(group), timeout)) or _in_use.setdefault((id(group), timeout), cls(group, timeout))
+
+    def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """A buffer or other resource that all ranks make together, once. It may not refer to the process group."""
+        if key not in self._resources:
+            self._resources[key] = make()
+        return self._resources[key]
+
+    def topology(self, device: torch.device) -> Topology:
+        """All ranks call it together."""
+        return self.shared((Topology, device), lambda: discover_topology(self.communicator, device))

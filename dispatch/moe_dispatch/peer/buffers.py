@@ -1,0 +1,67 @@
+"""A group's shared memory. Each exchange in flight takes a lane of it, and all of the group's layers take turns."""
+
+import torch
+
+from moe_dispatch.communicator import Communicator, PeerError, is_capturing
+from moe_dispatch.peer.symmetric import share
+from moe_kernels.checks import Fault
+from moe_kernels.peer_layout import COMBINE, DISPATCH, HEADER_BYTES, STATE_WORDS, BufferLayout, BufferSizes
+from moe_scheduling.streams import StreamOrder
+
+MOST_IN_FLIGHT = 4
+
+
+class SymmetricBuffer:
+    def __init__(self, communicator: Communicator, sizes: BufferSizes, missing: torch.Tensor) -> None:
+        self.busy, self.order = False, StreamOrder(missing.device)
+        self._rank, self._missing, self._room = (
+            communicator.rank,
+            missing,
+            (sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)),
+        )
+        self._state = torch.zeros(STATE_WORDS, dtype=torch.int32, device=missing.device)
+        self._memory = share(communicator, missing.device, HEADER_BYTES + sum(self._room))
+        self._layouts: dict[BufferSizes, BufferLayout] = {}
+
+    def fits(self, sizes: BufferSizes) -> bool:
+        return sizes in self._layouts or (
+            sizes.nbytes(DISPATCH) <= self._room[DISPATCH] and sizes.nbytes(COMBINE) <= self._room[COMBINE]
+        )
+
+    def laid_out_for(self, sizes: BufferSizes) -> BufferLayout:
+        if sizes not in self._layouts:
+            start = HEADER_BYTES + self._room[DISPATCH]
+            with torch.inference_mode(False):
+                self._layouts[sizes] = BufferLayout(sizes, self._rank, self._memory, start, self._state, self._missing)
+        return self._layouts[sizes]
+
+
+class BufferPool:
+    """They last as long as the group. So no graph outlives one, and every rank always picks the same."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.missing_on_host = Fault(device)
+        self._missing = torch.zeros(1, dtype=torch.int32, device=device)
+        self._pool: list[SymmetricBuffer] = []
+        self._failure: str | None = None
+
+    def idle_buffer(self, communicator: Communicator, sizes: BufferSizes) -> SymmetricBuffer:
+        """All ranks call it together, since it may have to allocate."""
+        for buffer in self._pool:
+            if not buffer.busy and buffer.fits(sizes):
+                return buffer
+        if sum(buffer.busy for buffer in self._pool) >= MOST_IN_FLIGHT:
+            raise RuntimeError(f"{MOST_IN_FLIGHT} calls are in flight, which is the most; finish one before the next")
+        if is_capturing(self._missing.device):
+            raise RuntimeError("a capture needs more shared memory; call warmup(), or make the same calls, before it")
+        with torch.inference_mode(False):
+            self._pool.append(SymmetricBuffer(communicator, sizes, self._missing))
+        return self._pool[-1]
+
+    def failure(self, communicator: Communicator) -> PeerError | None:
+        """Once a wait has given up, it is the link's too."""
+        if mask := self.missing_on_host.take():
+            *others, last = (str(rank) for rank in range(communicator.size) if mask >> rank & 1)
+            self._failure = f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"
+        return communicator.fail(self._failure) if self._failure else communicator.failure

@@ -1,0 +1,196 @@
+"""Dispatch and combine by stores into a node's other ranks. `moe_kernels.peer_layout` explains the protocol.
+
+The kernels take every count from the device. So that a contiguous call takes only the memory that it needs, and can
+run in chunks, its host reads the totals, unless it is being captured or the layer states `max_rows`.
+"""
+
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.collective.dispatcher import CollectiveDispatcher
+from moe_dispatch.communicator import PeerError, is_capturing, refusal
+from moe_dispatch.ep_group import EPGroup
+from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
+from moe_dispatch.peer.buffers import BufferPool
+from moe_kernels.backend import group_kernels_for
+from moe_kernels.checks import Fault
+from moe_kernels.peer_layout import COMBINE, DISPATCH, TOTALS, BufferSizes, Flag, PhaseEnd
+
+_ANY = 2**31 - 1
+_OWN = -1  # starts the memo of an exchange that did not take the detour
+
+
+@dataclass
+class _Handle:
+    outgoing: Outgoing
+    buffer: Any = None
+    buffers: Any = None
+    phase_end: Any = None
+    places: Any = None
+    sent: torch.cuda.Event | None = None  # on the side stream
+    replies: tuple[Tensor | None, ...] = (None,)  # held until they are sent; the slot values come last
+    detour: Any = None  # the collective's handle, if it carries this exchange
+
+
+def _clash() -> PeerError:
+    return PeerError("a call above max_tokens on one rank met a captured or masked one on another, which cannot follow")
+
+
+class PeerDispatcher(Dispatcher):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._ep_group = EPGroup.of(setup.group, setup.timeout)
+        self._communicator, self._kernels = self._ep_group.communicator, group_kernels_for(setup.device)
+        capacity = max(setup.max_tokens, setup.max_decode_tokens)
+        self._sizes = BufferSizes(self._communicator.size, capacity, setup.hidden, setup.slots, setup.batch_invariant)
+        self._summing = self._sizes._replace(by_slot=False)  # a gradient's replies are always sums
+        self._largest = max(self._sizes, self._summing, key=lambda sizes: sizes.replies_a_token)
+        self._pool = self._ep_group.shared((BufferPool, setup.device), lambda: BufferPool(setup.device))
+        self._pool.idle_buffer(self._communicator, self._largest)
+        self._report = Fault(setup.device)
+        self._collective = CollectiveDispatcher(setup)  # for a call with gradients that the memory cannot hold
+
+    def waits(self, masked: bool) -> bool:
+        return not (masked or self.setup.max_rows or is_capturing(self.setup.device))
+
+    def take_error(self) -> Exception | None:
+        report = self._report.take()
+        flags, rank, rows = report >> 40, report >> 32 & 255, report & _ANY
+        if (failure := self._pool.failure(self._communicator)) or not report:
+            return failure
+        if flags & Flag.CLASH:
+            return _clash()
+        if flags & Flag.NO_ROOM:
+            limit = self.setup.max_rows
+            room = f"max_rows allows {limit}" if limit and rows > limit else "its masked call has no room for them"
+            return ValueError(f"the experts of rank {rank} got {rows} rows; {room}. That call's results are NaN")
+        if flags & Flag.ABANDONED:
+            return PeerError(f"rank {rank} failed before it replied; the error raised there says why")
+        return refusal(rank)
+
+    def start_dispatch(self, outgoing: Outgoing) -> _Handle:
+        if failure := self._pool.failure(self._communicator):
+            raise failure
+        if outgoing.memo is not None and outgoing.memo[0] != _OWN:
+            return _Handle(outgoing, detour=self._collective.start_dispatch(outgoing))
+        buffer = self._pool.idle_buffer(self._communicator, self._largest)
+        sizes = self._sizes if outgoing.memo is None else self._summing
+        fixed, oversize = outgoing.memo is not None or not self.waits(outgoing.masked), len(outgoing.x) > sizes.capacity
+        flags = Flag.FIXED * fixed | Flag.OVERSIZE * oversize | Flag.MORE * outgoing.more
+        flags |= Flag.REFUSED * outgoing.refused
+        x, addresses = (outgoing.x[:0], outgoing.addresses[:0]) if oversize else (outgoing.x, outgoing.addresses)
+        reply_rows = outgoing._arena.dense((len(x), sizes.replies_a_token))
+        room = self._room(outgoing) if fixed else (_ANY, _ANY)
+        words = self._pool.missing_on_host.word, self._report.word
+        phase_end = PhaseEnd(DISPATCH, Flag(flags), len(x), reply_rows, *room, self.setup.timeout, *words)
+        handle = _Handle(outgoing, buffer, buffer.laid_out_for(sizes), phase_end)
+        buffer.order.follow()
+        buffer.busy = True
+        with self._sending(handle):
+            self._kernels.send_rows(
+                handle.buffers, x, addresses, outgoing.weights, self.setup.experts_per_rank, reply_rows
+            )
+        return handle
+
+    def finish_dispatch(self, handle: _Handle) -> Arrived:
+        if handle.detour:
+            return self._collective.finish_dispatch(handle.detour)
+        self._await(handle)
+        phase_end, arena, flags = handle.phase_end, handle.outgoing._arena, 0
+        tokens, rows = phase_end.most_tokens, phase_end.most_rows
+        if Flag.FIXED not in phase_end.flags:
+            _, tokens, rows, flags, refusing = handle.buffers.state[:TOTALS].tolist()
+            error = self._pool.failure(self._communicator) or (_clash() if flags & Flag.CLASH else None)
+            if error or flags & (Flag.REFUSED | Flag.OVERSIZE):
+                self.release(handle)
+                if error or refusing:
+                    raise error or refusal((refusing & -refusing).bit_length() - 1)
+                return self._take_detour(handle)
+        shape = tokens, self.setup.slots
+        handle.places, ids, weights = arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
+        self._kernels.list_arrivals(handle.buffers, handle.places, ids, weights)
+        return Arrived(
+            tokens=handle.buffers.tokens,
+            ids=ids,
+            weights=weights,
+            rows=rows,
+            more=bool(flags & Flag.MORE),
+            places=handle.places,
+            memo=(_OWN, tokens, rows),
+        )
+
+    def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+        if handle.detour:
+            return self._collective.start_combine(handle.detour, y, positions, slot_values)
+        handle.phase_end, handle.replies = (
+            handle.phase_end._replace(phase=COMBINE, flags=Flag(0)),
+            (y, positions, slot_values),
+        )
+        with self._sending(handle):
+            self._kernels.reply_rows(handle.buffers, y, handle.places, positions, slot_values)
+
+    def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
+        if handle.detour:
+            return self._collective.finish_combine(handle.detour, out)
+        self._await(handle)
+        handle.buffer.busy = False
+        self._kernels.combine_rows(handle.buffers.replies, handle.phase_end.reply_rows, out)
+        if handle.replies[-1] is None:
+            return None
+        return handle.buffers.field(self._communicator.rank, "slot_values")[: len(out)].where(
+            handle.outgoing.addresses >= 0, 0
+        )
+
+    def release(self, handle: _Handle) -> None:
+        if not handle.detour:
+            self._kernels.barrier(handle.buffers, handle.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
+            handle.buffer.busy = False
+
+    def _replay_key(self, masked: bool) -> Hashable:
+        if type(self) is not PeerDispatcher:  # a subclass may do more than launch our kernels
+            return None
+        if self.waits(masked) or self._report or self._pool.failure(self._communicator):
+            return None
+        buffer = self._pool.idle_buffer(self._communicator, self._largest)
+        buffer.order.follow()
+        return id(buffer)
+
+    def _room(self, outgoing: Outgoing) -> tuple[int, int]:
+        """The most tokens and rows that an exchange takes if its host does not read their numbers."""
+        setup = self.setup
+        if outgoing.memo is not None:
+            return outgoing.memo[1], outgoing.memo[2]
+        tokens = self._communicator.size * (setup.max_decode_tokens if outgoing.masked else self._sizes.capacity)
+        rows = min(tokens * setup.slots, _ANY if outgoing.masked else setup.max_rows or _ANY)
+        return min(tokens, rows), rows
+
+    @contextmanager
+    def _sending(self, handle: _Handle) -> Iterator[None]:
+        """Without overlap, the kernel that waits also signals. With it, the stores and the signal go on aside."""
+        side = self._pool.side_stream if handle.outgoing.overlapped else None
+        if side is None:
+            yield
+            if handle.outgoing.overlapped:
+                self._kernels.barrier(handle.buffers, handle.phase_end, waits=False)
+            return
+        side.wait_stream(torch.cuda.current_stream(side.device))
+        with torch.cuda.stream(side):
+            yield
+            self._kernels.barrier(handle.buffers, handle.phase_end, waits=False)
+            handle.sent = side.record_event()
+
+    def _await(self, handle: _Handle) -> None:
+        if handle.sent is not None:
+            torch.cuda.current_stream(self.setup.device).wait_event(handle.sent)
+        self._kernels.barrier(handle.buffers, handle.phase_end, signals=not handle.outgoing.overlapped)
+
+    def _take_detour(self, handle: _Handle) -> Arrived:
+        warnings.warn("a call with gradients exceeds max_tokens, so it goes over 'collective'", stacklevel=1)
+        handle.detour = self._collective.start_dispatch(replace(handle.outgoing, overlapped=False))
+        return self._collective.finish_dispatch(handle.detour)

@@ -1,0 +1,118 @@
+"""The memory through which the ranks of one node exchange rows. Mirrors cuda/mailbox.cuh.
+
+Each rank has one block, which all the others write. An exchange has two legs: tokens go out, and replies come back.
+Token t of rank r has the place `r * capacity + t` on every rank, so a sender needs no count from anyone; a mask says
+which places are filled. After its stores a rank leaves each a note, and then the exchange's number: its epoch.
+
+One block is enough for any sequence of exchanges, if each runs both legs. A rank sends its next tokens only after
+all have replied, so after all have read its last. It gets its next replies only after it has sent those tokens, so
+after it has read its last.
+"""
+
+import math
+from enum import IntFlag
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_kernels.formats import FP8, ROW_ALIGNMENT, Quantized, blocks, round_up
+
+MOST_RANKS = 32
+MOST_EXPERTS = 1 << 15  # on a rank: their indices travel in 16 bits
+HEADER_BYTES = 2048
+TOTALS = 5  # the state's first words: the epoch; the tokens, rows and flags that arrived; a mask of refusing ranks
+STATE_WORDS = TOTALS + 4 * MOST_RANKS
+DISPATCH, COMBINE = 0, 1  # the legs
+
+Field = tuple[tuple[int, ...], torch.dtype]
+
+
+class Flag(IntFlag):
+    """What a rank's note says."""
+
+    MORE = 1  # it has further chunks
+    REFUSED = 2
+    OVERSIZE = 4  # its tokens do not fit, and it has sent none
+    FIXED = 8  # its host does not read the notes
+    NO_ROOM = 16  # more arrived there than it can take
+    CLASH = 32  # one rank is FIXED, and another needs its help
+    ABANDONED = 64  # it sends no replies
+
+
+def _field_bytes(field: Field) -> int:
+    return round_up(math.prod(field[0]) * field[1].itemsize, 256)
+
+
+class BufferSizes(NamedTuple):
+    ranks: int
+    capacity: int  # tokens from one rank
+    hidden: int
+    slots: int
+    by_slot: bool  # a reply is one slot's row, not a rank's sum
+
+    @property
+    def replies_a_token(self) -> int:
+        return self.slots if self.by_slot else self.ranks
+
+    def fields(self, phase: int) -> dict[str, Field]:
+        places = self.ranks * self.capacity
+        if phase == DISPATCH:
+            return {
+                "masks": ((self.ranks, round_up(self.capacity, 32) // 8), torch.uint8),
+                "indices": ((places, self.slots), torch.int16),
+                "weights": ((places, self.slots), torch.float32),
+                "scales": ((places, blocks(self.hidden)), torch.float32),
+                "values": ((places, round_up(self.hidden, ROW_ALIGNMENT)), torch.uint8),
+            }
+        rows = self.capacity * self.replies_a_token + 1  # the last stands in for replies that are missing
+        return {
+            "replies": ((rows, round_up(self.hidden, ROW_ALIGNMENT // 2)), torch.bfloat16),
+            "slot_values": ((self.capacity, self.slots), torch.float32),
+        }
+
+    def nbytes(self, phase: int) -> int:
+        return sum(map(_field_bytes, self.fields(phase).values()))
+
+
+class PhaseEnd(NamedTuple):
+    """One rank's part in the end of a leg."""
+
+    phase: int
+    flags: Flag
+    tokens: int  # its own
+    reply_rows: Tensor  # from `send_rows`
+    most_tokens: int  # that it has room for
+    most_rows: int
+    timeout: float
+    missing: Tensor  # these two are int64 words on the host. Gets a mask of the ranks that did not come.
+    report: Tensor  # gets `flag << 40 | rank << 32 | rows` for a rank's note that spoils or outlives the call
+
+
+class BufferLayout:
+    """All ranks' blocks, as `rank` sees them. Their headers, `state` and `missing` start as zeros.
+
+    Mailboxes of other sizes may take turns on the same memory, if the replies start at the same offset.
+    """
+
+    def __init__(
+        self, sizes: BufferSizes, rank: int, memory: list[Tensor], replies_start: int, state: Tensor, missing: Tensor
+    ) -> None:
+        self.sizes, self.rank, self.memory, self.state, self.missing = sizes, rank, memory, state, missing
+        self.offsets: dict[str, int] = {}
+        self._fields = {**sizes.fields(DISPATCH), **sizes.fields(COMBINE)}
+        for phase, offset in ((DISPATCH, HEADER_BYTES), (COMBINE, replies_start)):
+            for name, field in sizes.fields(phase).items():
+                self.offsets[name], offset = offset, offset + _field_bytes(field)
+        values = self.field(rank, "values")[:, : sizes.hidden].view(FP8)
+        self.tokens: Quantized = values, self.field(rank, "scales")
+        self.replies = self.field(rank, "replies")[:, : sizes.hidden]
+
+    def field(self, rank: int, name: str) -> Tensor:
+        (shape, dtype), start = self._fields[name], self.offsets[name]
+        return self.memory[rank][start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def headers_of(self, rank: int) -> tuple[Tensor, Tensor]:
+        """The notes [leg, writer, 4], each its tokens, those sent here, their rows and flags; and the epochs."""
+        headers, epochs = self.memory[rank][: 40 * MOST_RANKS].view(torch.int32).split([8 * MOST_RANKS, 2 * MOST_RANKS])
+        return headers.view(2, MOST_RANKS, 4), epochs.view(2, MOST_RANKS)

@@ -1,0 +1,62 @@
+"""The records in which kernels take tensors that belong together."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moe_kernels.formats import Quantized
+
+
+class Routing(NamedTuple):
+    """Where each token goes. After its own slots it has `shared` more, one for each of the last experts."""
+
+    ids: Tensor  # [T, k], int32 or int64
+    weights: Tensor  # [T, k]
+    shared: int = 0
+    shared_weights: Tensor | None = None  # [T]; None is 1
+
+
+class PermutedRows(NamedTuple):
+    """Rows by expert: contiguous [R, H], or masked [E, capacity, H]. Those past the counts are garbage."""
+
+    rows: Quantized  # with `row_to_token`, the tokens that they stand for
+    counts: Tensor  # int32 [E]
+    row_weights: Tensor | None  # FP32, one for each row
+    progress: Tensor  # int32 [PROGRESS_WORDS]: scratch memory
+    expected_rows: int | None = None  # an expert's mean, where the tensors' sizes overstate it
+    cleared: bool = False  # `progress` holds zeros, as after `permute`
+    in_place: bool = False  # the output may overwrite the rows or their weights
+    row_to_token: Tensor | None = None  # int32 [R]: each row's token
+
+
+class KBlocks(NamedTuple):
+    """Permuted rows in blocks of up to 128, each of one expert. Each is a block of a weight gradient's K."""
+
+    table: Tensor  # int32 [K blocks, 4]: first row and rows, then the expert's first K block and their number; or zeros
+    sizes: Tensor  # int32 [E]: 128 times each expert's K blocks
+
+
+class SwigluGradients(NamedTuple):
+    """What the activation's backward pass writes. W is I rounded up to whole blocks; None is left out."""
+
+    row_weights: Tensor  # FP32 [W / 128, R]: summed over its first axis, the gradient of each row's weight
+    rows: Quantized | None  # [R, 2W]: of gate, then of up, with zeros past each one's I columns
+    columns: Quantized | None  # the same 2I columns, as a weight gradient's flat operand
+    activations: Quantized | None  # silu(gate) * up * weight, likewise
+
+
+class Runs(NamedTuple):
+    """Consecutive rows, each run of one expert. All three are int32, [runs]."""
+
+    sizes: Tensor
+    starts: Tensor
+    owners: Tensor
+
+
+class Ranges(NamedTuple):
+    """The keys that each query sees, from `starts` (None: 0) up to `ends`. Both are int32, [sequences, queries]."""
+
+    starts: Tensor | None
+    ends: Tensor
+    staggered: bool = False  # `ends` is the last query's, and each before it sees one key fewer
+    relative: bool = False  # a row's first logit goes to column 0

@@ -1,1 +1,0 @@
-"""The backward pass, and the operators through which autograd and torch.compile reach it."""

@@ -1,0 +1,1 @@
+"""Greedy generation: what is behind `moe-runtime generate`."""

@@ -1,0 +1,1 @@
+"""`Experts`: one MoE layer over the ranks of a group."""

@@ -1,0 +1,211 @@
+"""The pipeline over a group. It addresses the slots that go out, drives a `Dispatcher`, and permutes what arrives."""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_dispatch.checks import check_arrivals
+from moe_dispatch.collective.message import message_bytes
+from moe_dispatch.communicator import Communicator, is_capturing
+from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing
+from moe_kernels.backend import group_kernels_for
+from moe_kernels.checks import Fault
+from moe_kernels.formats import PROGRESS_WORDS, SORTED_CHUNK, has_aligned_rows
+from moe_kernels.launch_cache import mark_not_replayable
+from moe_kernels.records import PermutedRows, Routing
+from moe_runtime.mlp.pipeline import Batch, Exchange, Pipeline, experts_bytes
+from moe_runtime.mlp.saved import SavedActivations, SavedSizes, Traffic
+from moe_scheduling.config import LayerConfig
+from moe_scheduling.placement import Placement
+from moe_scheduling.workspace import Arena, dense_bytes, rows_bytes
+
+
+@dataclass(eq=False, kw_only=True)
+class GroupExchange(Exchange):
+    outgoing: Outgoing
+    handle: Any  # the dispatcher's
+    owes_replies: bool = False  # the tokens have arrived, and their combine has not started
+    all_rows: Tensor | None = None  # if `out_rows` is only a part of what the transport takes back
+
+
+class GroupPipeline(Pipeline):
+    _load: Tensor
+
+    def __init__(
+        self,
+        config: LayerConfig,
+        placement: Placement,
+        communicator: Communicator,
+        dispatcher: Dispatcher,
+        name: str,
+        load: Tensor,
+    ) -> None:
+        device = dispatcher.setup.device
+        super().__init__(config, len(placement.experts_by_rank[communicator.rank]), device, Fault(device), load)
+        group_kernels_for(device)
+        self.name, self._communicator, self._dispatcher = name, communicator, dispatcher
+        self._table = self._table_of(placement).to(device)
+        self.in_flight: weakref.WeakSet[Exchange] = weakref.WeakSet()
+
+    @staticmethod
+    def workspace_bytes(config: LayerConfig, ranks: int, has_own_memory: bool) -> int:
+        """The masked layout's worst case, and the contiguous layout's needs for `max_rows` or an even share."""
+
+        def total(tokens: int, messages: int, rows: int) -> int:
+            own, arrived = tokens * max(ranks, config.slots), messages * config.slots
+            tables = sum(map(dense_bytes, (own, own, own, own, arrived, arrived, messages, ranks, ranks)))
+            chunks = -(-max(own, arrived) // SORTED_CHUNK)
+            tables += 3 * dense_bytes(chunks * max(config.num_experts + config.shared, ranks))
+            wire = rows_bytes(messages, message_bytes(config.hidden, config.slots, torch.int32), torch.uint8)
+            wire += rows_bytes(rows if config.batch_invariant else messages, config.hidden, torch.bfloat16)
+            return tables + (0 if has_own_memory else 2 * wire) + experts_bytes(messages, rows, config)
+
+        prefill, decode, slots = config.max_tokens, config.max_decode_tokens, config.slots
+        rows = min(config.max_rows or prefill * slots, prefill * ranks * slots)
+        return max(
+            total(prefill, min(prefill * ranks, rows), rows), total(decode, decode * ranks, decode * ranks * slots)
+        )
+
+    def place(self, placement: Placement) -> None:
+        """Addresses later slots by a placement with as many experts on each rank, under graph replay too."""
+        self._table.copy_(self._table_of(placement))
+
+    def token_limit(self, masked: bool) -> int:
+        """The most tokens in one batch."""
+        return self.config.max_decode_tokens if masked else self.config.max_tokens
+
+    def waits(self, masked: bool) -> bool:
+        """Whether the host does, in such a batch."""
+        return self._dispatcher.waits(masked)
+
+    def replay_key(self, masked: bool) -> Hashable:
+        theirs = super().replay_key(masked) and self._dispatcher._replay_key(masked)
+        return theirs and (self.identity, masked, theirs)
+
+    def check_size(self, batch: Batch) -> None:
+        """Raises if no exchange can take the batch."""
+        tokens, limit = len(batch.x), self.token_limit(batch.masked)
+        if batch.masked and tokens > limit:
+            raise ValueError(f"x has {tokens} tokens; max_decode_tokens allows a masked call {limit}")
+        if not self.waits(batch.masked):
+            if tokens > limit:
+                raise ValueError(f"x has {tokens} tokens; max_tokens allows {limit} in a call that does not wait")
+        elif is_capturing(self.device):
+            if batch.saves or self.waits(True):
+                call = "a call with gradients" if batch.saves else "every call"
+                raise RuntimeError(f"a CUDA graph is being captured; over {self.name!r}, {call} waits for the host")
+            raise RuntimeError(
+                f"layout is 'contiguous' in a CUDA graph's capture; over {self.name!r} it must be 'masked'"
+            )
+
+    def take_error(self) -> Exception | None:
+        bad_id, theirs = super().take_error(), self._dispatcher.take_error()
+        return self._communicator.failure or bad_id or theirs
+
+    def start_dispatch(self, batch: Batch, arena: Arena, saved: SavedActivations | None = None) -> GroupExchange:
+        shape, rank = (len(batch.x), self.config.slots), self._communicator.rank
+        routing = Routing(batch.ids, batch.weights, self.config.shared, batch.shared_weights)
+        addresses, weights = arena.dense(shape), arena.dense(shape, torch.float32)
+        self.kernels.address_slots(routing, self._table, rank, (addresses, weights), self._bad_id.word)
+        outgoing = Outgoing(
+            x=batch.x,
+            addresses=addresses,
+            weights=weights,
+            masked=batch.masked,
+            more=batch.more,
+            refused=batch.refused,
+            overlapped=batch.overlapped,
+            keeps=batch.saves,
+            _arena=arena,
+        )
+        exchange = GroupExchange(arena, outgoing=outgoing, handle=self._dispatcher.start_dispatch(outgoing))
+        self.in_flight.add(exchange)
+        return exchange
+
+    def finish_dispatch(self, exchange: Any) -> None:
+        arrived, outgoing, expected = self._await_arrivals(exchange), exchange.outgoing, None
+        exchange.more = arrived.more
+        if not self.waits(outgoing.masked):
+            # Such a call has capacity for every rank's slots, but with even routing gets as many as one rank sends.
+            tokens = len(outgoing.x) or self.token_limit(outgoing.masked)
+            expected = -(-tokens * self.config.slots // max(self._experts, 1))
+        if isinstance(arrived, ExpertRows):
+            self._use_in_place(arrived, exchange, expected)
+        else:
+            self._permute(arrived, exchange, expected)
+
+    def start_gradient_dispatch(self, grad_output: Tensor, saved: SavedActivations, arena: Arena) -> GroupExchange:
+        mark_not_replayable()
+        weights = torch.zeros(saved.addresses.shape, dtype=torch.float32, device=self.device)
+        outgoing = Outgoing(
+            x=grad_output, addresses=saved.addresses, weights=weights, keeps=True, memo=saved.traffic.memo, _arena=arena
+        )
+        handle = self._dispatcher.start_dispatch(outgoing)
+        return GroupExchange(arena, saved, slot_to_row=saved.slot_to_row, outgoing=outgoing, handle=handle)
+
+    def finish_gradient_dispatch(self, exchange: Any) -> None:
+        arrived: Any = self._await_arrivals(exchange)
+        exchange.rows = arrived.tokens
+        if arrived.places is not None or not has_aligned_rows(arrived.tokens[0]):
+            exchange.rows = exchange.arena.quantized((len(arrived.ids), self.config.hidden))
+            self.kernels.place_rows(arrived.tokens, arrived.places, exchange.rows)
+
+    def start_combine(self, exchange: Any, y: Tensor, slot_values: Tensor | None = None) -> None:
+        exchange.owes_replies = False
+        y = y if exchange.all_rows is None else exchange.all_rows
+        self._dispatcher.start_combine(exchange.handle, y, exchange.slot_to_row, slot_values)
+
+    def finish_combine(self, exchange: Any, out: Tensor) -> Tensor | None:
+        return self._dispatcher.finish_combine(exchange.handle, out)
+
+    def close(self, exchange: Any) -> None:
+        """If the experts have failed, as for lack of memory, the transport may still tell the other ranks."""
+        self.in_flight.discard(exchange)
+        if exchange.owes_replies:
+            exchange.owes_replies = False
+            self._dispatcher.release(exchange.handle)
+
+    def _table_of(self, placement: Placement) -> Tensor:
+        table = placement.address_table(self._communicator.rank, self.config.shared)
+        return torch.tensor(table, dtype=torch.int32, device="cpu")
+
+    def _await_arrivals(self, exchange: GroupExchange) -> Arrived | ExpertRows:
+        arrived = self._dispatcher.finish_dispatch(exchange.handle)
+        exchange.owes_replies = True
+        if not type(self._dispatcher).__module__.startswith("moe_dispatch."):
+            check_arrivals(arrived, self._dispatcher.setup, exchange.outgoing.keeps)
+        return arrived
+
+    def _permute(self, arrived: Arrived, exchange: GroupExchange, expected: int | None) -> None:
+        config, arena, outgoing = self.config, exchange.arena, exchange.outgoing
+        if outgoing.keeps:
+            mark_not_replayable()
+            sizes = len(arrived.ids), config.slots, arrived.rows, self._experts, config.hidden, config.intermediate
+            traffic = Traffic(len(outgoing.x), Traffic.padded(arrived.memo, self._communicator.size))
+            exchange.saved = saved = SavedActivations(SavedSizes(*sizes), self.device, traffic=traffic)
+            saved.addresses.copy_(outgoing.addresses)
+            rows, slot_to_row = saved.permuted_rows(arena), saved.slot_to_row
+        else:
+            tokens = arrived.tokens if self._gathers(arrived.rows, expected) else None
+            rows, slot_to_row = self._new_rows(arrived.rows, tokens, arena, expected), arena.dense(arrived.ids.shape)
+        self.kernels.sort_many_by_expert(
+            arena.dense, arrived.ids, slot_to_row, rows.counts, 0, self._bad_id.word, self._load, rows.progress
+        )
+        self.kernels.place_rows(arrived.tokens, arrived.places, rows.rows, (slot_to_row, arrived.weights, rows))
+        exchange.rows, exchange.slot_to_row = rows, slot_to_row
+
+    def _use_in_place(self, arrived: ExpertRows, exchange: GroupExchange, expected: int | None) -> None:
+        """The transport has sorted the rows. A masked layout may have more experts than this rank holds."""
+        (values, scales), weights, experts = arrived.rows, arrived.row_weights, self._experts
+        counts, arena = arrived.counts[:experts], exchange.arena
+        exchange.all_rows = exchange.out_rows = arena.rows(values.shape, torch.bfloat16)
+        if values.dim() == 3:
+            values, scales, weights = values[:experts], scales[:experts], None if weights is None else weights[:experts]
+            exchange.out_rows = exchange.all_rows[:experts]
+        mark_not_replayable()
+        self._load += counts
+        exchange.rows = PermutedRows((values, scales), counts, weights, arena.dense((PROGRESS_WORDS,)), expected)

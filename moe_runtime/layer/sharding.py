@@ -1,0 +1,152 @@
+"""How one layer's experts are spread over a group, and which transport reaches them."""
+
+import hashlib
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_dispatch.choice import DEEPEP, NAMES, Wanted, make_dispatcher, name_of
+from moe_dispatch.communicator import Communicator, brief, is_capturing
+from moe_dispatch.deepep.normal import deep_ep
+from moe_dispatch.ep_group import EPGroup
+from moe_dispatch.interface import Dispatcher, Setup
+from moe_kernels.checks import Fault, check_choice, check_seconds
+from moe_runtime import version
+from moe_runtime.layer.group import GroupPipeline
+from moe_runtime.mlp.pipeline import LocalPipeline, Pipeline, experts_bytes
+from moe_scheduling.config import LAYOUTS, LayerConfig
+from moe_scheduling.placement import Placement, chunk_of, resolve_placement
+from moe_scheduling.workspace import dense_bytes
+
+
+def process_group(group: Any) -> dist.ProcessGroup | None:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group is a mesh of {group.ndim} axes; it must have one, as mesh['experts'] has")
+        return group.get_group()
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; it must be a torch.distributed group that holds this rank, or None")
+    return group
+
+
+def rank_and_size(group: Any) -> tuple[int, int]:
+    group = process_group(group)
+    return (0, 1) if group is None else (group.rank(), group.size())
+
+
+def digest_of(placement: Placement) -> dict[str, str]:
+    """A setting for the ranks to agree on."""
+    return {"placement (its hash)": hashlib.sha256(repr(placement.experts_by_rank).encode()).hexdigest()[:16]}
+
+
+def _check_dispatcher(wanted: Any, group: Any, ranks: int) -> None:
+    if not (
+        wanted in NAMES if isinstance(wanted, str) else isinstance(wanted, type) and issubclass(wanted, Dispatcher)
+    ):
+        allowed = ", ".join(map(repr, NAMES))
+        raise ValueError(f"dispatcher is {wanted!r}; it must be one of {allowed}, or a subclass of Dispatcher")
+    if wanted == "local" and ranks > 1:
+        raise ValueError(f"dispatcher is 'local' but the group has {ranks} ranks; it must be 'auto' or another")
+    if group is None and wanted not in ("auto", "local"):
+        raise ValueError(f"dispatcher is {name_of(wanted)!r} but group is None; it must be a torch.distributed group")
+
+
+class Sharding:
+    """What is settled when a layer is built. It makes the pipeline once there is a device."""
+
+    load: Tensor  # with a pipeline, int64: each local expert's rows so far
+    expert_map: Tensor | None = None  # with a pipeline, if one rank holds the experts in another order than their ids'
+
+    def __init__(
+        self, config: LayerConfig, group: Any, wanted: Wanted, placement: Any, timeout: float, trainable: bool
+    ) -> None:
+        self.rank, ranks = rank_and_size(group)
+        _check_dispatcher(wanted, group, ranks)
+        check_seconds("timeout", timeout)
+        if isinstance(group, DeviceMesh):
+            if placement is not None:
+                raise ValueError("placement is given; it must be None, as a mesh places experts in even chunks")
+            placement = [chunk_of(config.num_experts, ranks, index) for index in range(ranks)]
+        self.group = group = process_group(group)
+        self._config, self._wanted, self._timeout, self._trainable = config, wanted, timeout, trainable
+        self.placement = resolve_placement(placement, config.num_experts, ranks, replicas=True)
+        if trainable and sum(map(len, self.placement.experts_by_rank)) > config.num_experts:
+            raise ValueError("placement has replicas; with trainable it must name each expert once")
+        exchanges = ranks > 1 or wanted not in ("auto", "local")
+        self.ep_group = EPGroup.of(group, timeout) if exchanges else None
+        self.ranks = ranks if exchanges else 0  # that exchange tokens: none for the local dispatcher
+        self.transport = name_of(wanted) if exchanges else "local"  # "auto" until there is a pipeline
+
+    @property
+    def local_experts(self) -> list[int]:
+        return self.placement.experts_by_rank[self.rank]
+
+    @property
+    def workspace_bytes(self) -> int:
+        config = self._config
+        if self.ranks:
+            return GroupPipeline.workspace_bytes(config, self.ranks, has_own_memory=self._wanted == "peer")
+        tokens = max(config.max_tokens, config.max_decode_tokens)
+        mapped_ids = 0 if self._is_in_order() else dense_bytes(tokens * config.top_k)
+        return experts_bytes(tokens, tokens * config.slots, config) + mapped_ids
+
+    def join(self, layout: str, device: torch.device) -> None:
+        """Compares this rank's settings with the others'."""
+        check_choice("layout", layout, LAYOUTS)
+        if self.ep_group is None:
+            return
+        settings = {
+            "version": version.__version__,
+            **{field.name: getattr(self._config, field.name) for field in fields(self._config)},
+            "activation": str(self._config.activation),
+            "layout": "masked" if layout == "masked" else "contiguous",
+            "trainable": self._trainable,
+            "dispatcher": self.transport[:100],
+            **digest_of(self.placement),
+        }
+        self.ep_group.communicator.agree(settings, device)
+        if self._wanted in DEEPEP:
+            self._check_deepep(self.ep_group.communicator, device)
+
+    def new_pipeline(self, device: torch.device) -> Pipeline:
+        config, experts = self._config, len(self.local_experts)
+        if self.ep_group and is_capturing(device):
+            raise RuntimeError("a CUDA graph is being captured in the layer's first call; call warmup() before")
+        load = torch.zeros(experts + config.shared, dtype=torch.int64, device=device)
+        self.load = load[:experts]
+        if self.ep_group is None:
+            if not self._is_in_order():
+                self.expert_map = torch.tensor(self.local_experts, device=device).argsort().int()
+            return LocalPipeline(config, experts, device, Fault(device), load)
+        names = "hidden", "slots", "max_tokens", "max_decode_tokens", "max_rows", "batch_invariant"
+        setup = Setup(
+            group=self.ep_group.communicator.group,
+            device=device,
+            experts_per_rank=self.placement.experts_per_rank(config.shared),
+            timeout=self._timeout,
+            **{name: getattr(config, name) for name in names},
+        )
+        self.transport, dispatcher = make_dispatcher(self._wanted, setup)
+        return GroupPipeline(config, self.placement, self.ep_group.communicator, dispatcher, self.transport, load)
+
+    def _is_in_order(self) -> bool:
+        return self.local_experts == sorted(self.local_experts)
+
+    def _check_deepep(self, communicator: Communicator, device: torch.device) -> None:
+        each = self.placement.experts_per_rank(self._config.shared)
+        limits = DEEPEP[self._wanted].limits(self._config, communicator.size, each, self._trainable)
+        for what, value, fits, allowed in limits:
+            if not fits:
+                raise ValueError(f"{what} is {value}; with dispatcher={self._wanted!r} it must be {allowed}")
+        try:
+            deep_ep()
+            failure = None
+        except Exception as error:  # its import also checks the machine
+            failure = brief(error)
+        for rank, theirs in enumerate(communicator.gather(failure, device)):
+            if theirs is not None:
+                raise ImportError(f"on rank {rank}, {theirs}")

@@ -1,0 +1,121 @@
+"""Finds a model's files, and turns prompts into its tokens and back."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from moe_runtime.loading.stored import block_size_of
+from moe_runtime.models.parallelize import experts_modules
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def _download(name: str, patterns: list[str]) -> str:
+    try:
+        return snapshot_download(name, allow_patterns=patterns)
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"model is {name!r}, which is no folder and could not be downloaded: {cause}") from error
+
+
+def find_model(model: str) -> tuple[Path, bool]:
+    """A folder with at least the model's small files, and whether `model` names that folder."""
+    local = os.path.expanduser(model)
+    folder = Path(local if (is_local := os.path.isdir(local)) else _download(model, _SMALL_FILES)).absolute()
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"model is {model!r}, which has no config.json; it must be a transformers checkpoint")
+    return folder, is_local
+
+
+def read_config(folder: Path) -> tuple[Any, tuple[int, int]]:
+    """The configuration of the model without its quantisation, and the block that a stored scale covers."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return config, block_size_of(vars(config).pop("quantization_config", None))
+
+
+def meta_model(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def read_model(folder: str) -> Any:
+    """The whole model on the CPU, in the checkpoint's own dtype."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
+class Checkpoint:
+    """A hub name or a folder. A model that cannot run is refused before its weights are downloaded."""
+
+    def __init__(self, model: str) -> None:
+        self._name, (self._folder, self._has_weights) = model, find_model(model)
+        self._is_folder = self._has_weights
+        config, _ = read_config(self._folder)
+        self.experts = len(experts_modules(meta_model(config))[0].down_proj)  # in a layer
+        self.config = config.get_text_config()
+        self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        if (self._folder / "generation_config.json").is_file():
+            end = GenerationConfig.from_pretrained(self._folder).eos_token_id
+        else:
+            end = GenerationConfig.from_model_config(config).eos_token_id
+        end = self.tokenizer.eos_token_id if end is None else end
+        self.end_tokens: list[int] = [end] if isinstance(end, int) else list(end or [])
+
+    def folder_with_weights(self) -> str:
+        if not self._has_weights:  # once, since the hub may have another revision by the end of a long run
+            self._folder, self._has_weights = Path(_download(self._name, _SMALL_FILES + _WEIGHTS)).absolute(), True
+        return str(self._folder)
+
+    def name_for_ranks(self, is_here: bool) -> str:
+        """Ranks on other nodes download a hub's model themselves, and have to see a folder at the same path."""
+        return self.folder_with_weights() if is_here or self._is_folder else self._name
+
+    def digest(self) -> str:
+        """Changes with the configuration and the weights, and not with their folder."""
+        folder, whole = Path(self.folder_with_weights()), hashlib.sha256()
+        weights = sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+        if not weights:
+            raise ValueError(f"model is {self._name!r}, which has no model*.safetensors; it must have such weights")
+        for path in (folder / "config.json", *weights):
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
+
+    def encode(self, prompt: str, chat: bool, new_tokens: int) -> list[int]:
+        tokenizer, shown = self.tokenizer, repr(prompt if len(prompt) < 40 else prompt[:37] + "...")
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise ValueError(f"the prompt {shown} is not valid UTF-8")
+        if chat:
+            if not tokenizer.chat_template:
+                raise ValueError(f"--chat was given, but {self._name} has no chat template")
+            turn = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        tokens: list[int] = tokenizer(prompt, add_special_tokens=not chat).input_ids
+        if not tokens and (prompt or tokenizer.bos_token_id is None):
+            raise ValueError(f"the prompt {shown} has no tokens in {self._name}'s tokenizer; it must have at least one")
+        tokens = tokens or [tokenizer.bos_token_id]
+        if self.positions and len(tokens) + new_tokens > self.positions:
+            raise ValueError(
+                f"the prompt {shown} has {len(tokens)} tokens and --max-new-tokens is {new_tokens}; "
+                f"together they may not exceed the model's {self.positions} positions"
+            )
+        return tokens
+
+    def decode(self, prompt: list[int], new: list[int]) -> str:
+        """The text that `new` adds. Decoded alone, some tokenizers would drop its leading space."""
+        new = [token for token in new if token not in self.end_tokens]
+        before, whole, alone = self.tokenizer.batch_decode(
+            [prompt, prompt + new, new], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return whole[len(before) :] if whole.startswith(before) else alone

@@ -1,0 +1,170 @@
+"""The experts' backward pass over permuted rows. On a GPU the host reads no count."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_kernels import dequantize_weights
+from moe_kernels.backend import Kernels
+from moe_kernels.formats import (
+    BLOCK,
+    FP8,
+    AllocateWeight,
+    FloatWeight,
+    Fp8Weight,
+    Quantized,
+    Weight,
+    blocks,
+    split_gate_up,
+)
+from moe_kernels.launch_cache import mark_not_replayable
+from moe_kernels.records import KBlocks, SwigluGradients
+from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
+from moe_runtime.mlp.saved import SavedActivations
+from moe_scheduling.workspace import Arena
+
+
+class GradientTarget(NamedTuple):
+    """Where a weight's gradient goes."""
+
+    out: Tensor
+    accumulate: bool = False
+
+
+class WeightGradients(NamedTuple):
+    """The weights' gradients that a backward pass writes. None is not wanted."""
+
+    gate_up: GradientTarget | None = None
+    down: GradientTarget | None = None
+    scale: float = 1.0  # multiplies both
+
+
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """What the GEMM writes for this weight. Autograd casts it to the weight's type."""
+    return torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
+
+
+def _transposed(kernels: Kernels, parts: list[Weight], allocate: AllocateWeight) -> Fp8Weight:
+    """[E, K, N] for weights [E, N, K], with the parts side by side. Zeros fill each up to whole blocks."""
+    values = parts[0].values
+    experts, width, height = len(values), blocks(values.shape[1]), blocks(values.shape[2])
+    out = allocate((experts, height * BLOCK, len(parts) * width * BLOCK))
+    for index, part in enumerate(parts):
+        target = out[0].narrow(2, index * width * BLOCK, width * BLOCK), out[1].narrow(2, index * width, width)
+        kernels.transpose_blocks(part.operand, target)
+    return Fp8Weight(*out)
+
+
+def _gate_and_up(weights: MlpWeights) -> list[Weight]:
+    if len(weights.gate_up) == 2:
+        return list(weights.gate_up)
+    both, half = weights.gate_up[0], weights.down.values.shape[2]
+    if isinstance(both, FloatWeight):
+        return [FloatWeight(both.values[:, :half]), FloatWeight(both.values[:, half:])]
+    gate, up, offset = split_gate_up(both)
+    if not offset:
+        return [Fp8Weight(*gate), Fp8Weight(*up)]
+    mark_not_replayable()  # up rows that start inside a block of scales need new ones
+    return [Fp8Weight(*gate), FloatWeight(dequantize_weights(both)[:, half:])]
+
+
+def transposed_gate_up(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
+    return weights.transposed[0] if weights.transposed else _transposed(kernels, _gate_and_up(weights), allocate)
+
+
+def transposed_down(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
+    return weights.transposed[1] if weights.transposed else _transposed(kernels, [weights.down], allocate)
+
+
+def _unpadded(weight: Fp8Weight, axis: int, size: int) -> Quantized:
+    """Without the zeros that fill this axis up to whole blocks."""
+    return (weight.values.narrow(axis, 0, size), weight.scales) if size % BLOCK else weight
+
+
+class ExpertsBackward:
+    """One backward pass. Each FP8 form of a weight is made just before its GEMM, so that none outlives it."""
+
+    def __init__(self, kernels: Kernels, saved: SavedActivations, weights: MlpWeights, arena: Arena) -> None:
+        self._kernels, self._saved, self._weights, self._arena = kernels, saved, weights, arena
+        self._sizes, self._row_to_token = saved.sizes, saved.row_to_token if saved.sizes.slots else None
+
+    def through_first_gemm(
+        self, grad_output: Quantized, grad_row_weights: Tensor, targets: WeightGradients, wants_rows: bool
+    ) -> Quantized | None:
+        """From the gradient of each token's output to that of the first GEMM's. Writes the weights' gradients.
+
+        `grad_row_weights` is as `SwigluGradients.row_weights`, and only its live rows are written. With `wants_rows`
+        the result is what `grad_rows` takes.
+        """
+        saved, kernels, arena, sizes = self._saved, self._kernels, self._arena, self._sizes
+        if not (sizes.rows and sizes.experts and sizes.hidden and sizes.intermediate):
+            mark_not_replayable()
+            for target in (targets.gate_up, targets.down):
+                if target is not None and not target.accumulate:
+                    target.out.zero_()
+            return None
+
+        k_blocks, width = self._find_k_blocks(), blocks(sizes.intermediate) * BLOCK
+        grad_gate_up = arena.quantized((sizes.rows, 2 * width)) if wants_rows else None
+        with arena.temporaries():
+            inner = SwigluGradients(
+                row_weights=grad_row_weights,
+                rows=grad_gate_up,
+                columns=self._new_columns(2 * sizes.intermediate, k_blocks) if targets.gate_up else None,
+                activations=self._new_columns(sizes.intermediate, k_blocks) if targets.down else None,
+            )
+            self._through_activation(grad_output, k_blocks, inner)
+            if targets.down and inner.activations:
+                with arena.temporaries():
+                    columns = self._columns_of(grad_output, k_blocks, targets.scale)
+                    kernels.weight_gradient(columns, inner.activations, k_blocks.sizes, *targets.down)
+                    del columns
+            if targets.gate_up and inner.columns:
+                columns = self._columns_of(saved.tokens, k_blocks, targets.scale)
+                kernels.weight_gradient(inner.columns, columns, k_blocks.sizes, *targets.gate_up)
+        return grad_gate_up
+
+    def grad_rows(self, grad_gate_up: Quantized | None, out: Tensor) -> Tensor:
+        """Writes the gradients of the live rows to `out`, BF16 [R, H]."""
+        if grad_gate_up is not None:
+            weight = transposed_gate_up(self._kernels, self._weights, self._arena.weight)
+            self._multiply(grad_gate_up, _unpadded(weight, 1, self._sizes.hidden), out)
+        return out
+
+    def _through_activation(self, grad_output: Quantized, k_blocks: KBlocks, out: SwigluGradients) -> None:
+        saved, kernels, arena, sizes = self._saved, self._kernels, self._arena, self._sizes
+        with arena.temporaries():
+            grad_activations = arena.rows((sizes.rows, blocks(sizes.intermediate) * BLOCK), torch.bfloat16)
+            self._multiply(
+                rows_of_tokens(kernels, grad_output, saved, arena) if sizes.slots else grad_output,
+                _unpadded(transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
+                grad_activations,
+            )
+            kernels.swiglu_gradient(
+                grad_activations, saved.gate_up, saved.row_weights, k_blocks, sizes.intermediate, out
+            )
+
+    def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor) -> None:
+        saved = self._saved
+        self._kernels.grouped_gemm(saved.pair_in_layout(rows), weight, saved.counts, saved.in_layout(out))
+
+    def _find_k_blocks(self) -> KBlocks:
+        rows, experts, capacity = self._sizes.rows, self._sizes.experts, self._saved.capacity
+        most = (rows + min(rows, experts) * (BLOCK - 1)) // BLOCK  # for any split of the rows
+        k_blocks = KBlocks(self._arena.dense((most, 4)), self._arena.dense((experts,)))
+        self._kernels.find_k_blocks(
+            self._saved.counts, rows if capacity is None else capacity, capacity is not None, k_blocks
+        )
+        return k_blocks
+
+    def _new_columns(self, columns: int, k_blocks: KBlocks) -> Quantized:
+        """A weight gradient's flat operand: each expert's rows, transposed, with a scale for a column's K block."""
+        most = len(k_blocks.table)
+        values = self._arena.rows((most * columns, BLOCK), FP8)
+        return values.view(-1), self._arena.dense((most, columns), torch.float32).T
+
+    def _columns_of(self, tokens: Quantized, k_blocks: KBlocks, scale: float) -> Quantized:
+        columns = self._new_columns(self._sizes.hidden, k_blocks)
+        self._kernels.transpose_rows(tokens, self._row_to_token, k_blocks, columns, scale)
+        return columns

@@ -1,0 +1,1 @@
+"""Runs the experts of a transformers model on this runtime."""

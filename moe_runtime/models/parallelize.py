@@ -1,0 +1,156 @@
+"""Runs a transformers model's experts on this runtime, through transformers' experts interface."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_kernels.checks import check_choice
+from moe_runtime.layer.experts import Experts
+from moe_runtime.models.fused_router import fuse_router_of
+from moe_runtime.models.fused_shared import drop_shared_expert, shared_weights_of
+from moe_runtime.models.model_experts import Form, check_trainable, form_of, unsupported
+from moe_scheduling.config import LAYOUTS
+from moe_scheduling.workspace import Workspace
+
+_IMPLEMENTATION = "moe_runtime"
+_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **shared: Any) -> Tensor:
+    return module.parallel(hidden_states, top_k_index, top_k_weights, **shared)
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("a parallelized model holds only FP8 shards of its experts; save it before parallelize")
+
+
+def _refuse_to_save_masters(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "a parallelized model holds only this rank's experts, under names that transformers does not load; save its "
+        "state_dict(), or copy each layer's gate_up and down into a model that is not parallelized and save that"
+    )
+
+
+def _initialize_weights(model: Any) -> None:
+    """transformers' own, which knows nothing of our layers but marks every module that it has been through."""
+    fresh = [layer for layer in layers_of(model) if not getattr(layer, "_is_hf_initialized", False)]
+    type(model).initialize_weights(model)
+    for layer in fresh:
+        layer.reset_parameters()
+
+
+def experts_modules(model: nn.Module) -> list[Any]:
+    """The model's experts modules. Raises unless it has some and the runtime computes them all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model has type {type(model).__name__}; it must be a transformers model")
+    if layers_of(model):
+        raise ValueError(f"{type(model).__name__} is parallelized already")
+    modules = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]
+    if not modules:
+        raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
+    for module in modules:
+        if features := unsupported(module):
+            raise ValueError(
+                f"{type(model).__name__} is not supported: its {type(module).__name__} has {features}; "
+                "moe-runtime computes silu(gate) * up or a clamped Gate, from float weights and biases"
+            )
+    return modules
+
+
+def _top_k(module: Any) -> int:
+    for name in _TOP_K_NAMES:
+        if value := getattr(module.config, name, None):
+            return max(value) if isinstance(value, list) else value
+    raise ValueError(f"{type(module.config).__name__} names no number of experts a token; pass top_k")
+
+
+def parallelize(
+    model: Model,
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    trainable: bool = False,
+    fuse_router: bool = True,
+    fuse_shared: bool = False,
+    **options: Any,
+) -> Model:
+    """Replaces the model's expert weights by this rank's share in FP8, and returns the model.
+
+    `options` go to each layer's `Experts`. All layers share one workspace, and `top_k` comes from the model's
+    configuration. A model that is refused is left as it was.
+
+    With `trainable`, the share is held as master weights, which require gradients where the model's did. If those
+    were on the meta device, `init_weights()` after `to_empty()` initialises the layers with the rest of the model.
+
+    With `fuse_router`, the routers that `select_experts` reproduces call it. With `fuse_shared`, the shared
+    experts that the layer reproduces move into it, and are FP8 too.
+    """
+    from transformers.integrations.moe import ExpertsInterface
+
+    modules = experts_modules(model)
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    blocks = [parents.get(module, module) for module in modules]
+    if options.get("workspace") is None:
+        options["workspace"] = Workspace()
+    if "top_k" not in options:
+        options["top_k"] = max(map(_top_k, modules))
+    if trainable:
+        options["trainable"] = True
+        for module in modules:
+            check_trainable(module)
+    from_meta = all(module.down_proj.is_meta for module in modules)
+    layers, absorbing, forms = [], [], [form_of(module) for module in modules]
+    for block, module, form in zip(blocks, modules, forms, strict=True):
+        shared: dict[str, Any] = {}
+        if fuse_shared and form == Form() and (weights := shared_weights_of(block)):
+            if trainable:
+                raise ValueError("fuse_shared is True; with trainable it must be False: fused experts cannot train")
+            shared["shared"] = weights
+            absorbing.append(block)
+        layers.append(Experts.from_weights(group=group, **form.arguments(module), **shared, **options))
+
+    ExpertsInterface.register(_IMPLEMENTATION, _forward)
+    for block, module, form, layer in zip(blocks, modules, forms, layers, strict=True):
+        if trainable:
+            layer.gate_up.requires_grad_(module.gate_up_proj.requires_grad)
+            layer.down.requires_grad_(module.down_proj.requires_grad)
+            module._is_hf_initialized = True  # or transformers would look for the weights that go now
+        for name in form.parameters:
+            delattr(module, name)
+        module.parallel = layer
+        module.config = copy.copy(module.config)  # other models may share the original
+        module.config._experts_implementation_internal = _IMPLEMENTATION
+        if fuse_router:
+            fuse_router_of(block)
+    for block in absorbing:  # after the routers, which stay as they are under a replaced `forward`
+        drop_shared_expert(block)
+    if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
+        model.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]
+    if trainable and from_meta and hasattr(model, "initialize_weights"):
+        model.initialize_weights = partial(_initialize_weights, model)  # type: ignore[assignment]
+    return model
+
+
+def layers_of(model: nn.Module) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]
+
+
+@contextmanager
+def use_layout(model: nn.Module, layout: str) -> Iterator[None]:
+    """Inside this block all of the model's `Experts` use `layout`: "masked" for decode steps, on every rank."""
+    check_choice("layout", layout, LAYOUTS)
+    before = [(layer, layer.layout) for layer in layers_of(model)]
+    for layer, _ in before:
+        layer.layout = layout
+    try:
+        yield
+    finally:
+        for layer, old in before:
+            layer.layout = old

@@ -1,0 +1,1 @@
+"""Data parallelism beside expert parallelism, and weight sync from a trainer to a server."""

@@ -1,0 +1,138 @@
+"""`sync_weights`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from moe_dispatch.communicator import Communicator, together
+from moe_dispatch.ep_group import EPGroup
+from moe_kernels.checks import check_choice, check_seconds
+from moe_kernels.formats import FLOATS
+from moe_runtime.layer.byte_packing import fields_of, packed_bytes
+from moe_runtime.layer.experts import Experts
+from moe_runtime.layer.masters import is_dtensor
+from moe_runtime.layer.sharding import process_group
+from moe_runtime.layer.store import Exported
+from moe_runtime.parallel.sync.side import Side, check_descriptions
+from moe_scheduling.rounds import plan_rounds
+
+_CPU = torch.device("cpu")
+
+
+def _parts(exported: Exported) -> list[Tensor]:
+    return [*exported.gate_up, *exported.down, *(exported.biases or ())]
+
+
+def _load_expert(layer: Experts, expert: int, parts: Sequence[Tensor]) -> None:
+    biases = (parts[4], parts[5]) if parts[4:] else None
+    layer.load_expert(expert, (parts[0], parts[1]), (parts[2], parts[3]), biases)
+
+
+class _Sync:
+    """One rank's part. Making it checks all ranks' models, and changes nothing."""
+
+    def __init__(self, communicator: Communicator | None, source: Any, target: Any, dtype: Any) -> None:
+        self._communicator, self._rank, self._dtype = communicator, communicator.rank if communicator else 0, dtype
+        with together(communicator, _CPU, "sync its weights"):
+            check_choice("dtype", dtype, (None, *FLOATS))
+            roles = {"source": source, "target": target}
+            self._source, self._target = (None if m is None else Side(role, m) for role, m in roles.items())
+        own: list[Any] = [side and side.describe() for side in (self._source, self._target)]
+        everyone = communicator.gather_long(own, _CPU) if communicator else [own]
+        self._sources, self._targets = ({r: both[i] for r, both in enumerate(everyone) if both[i]} for i in (0, 1))
+        check_descriptions(self._sources, self._targets)
+        self._wire = communicator.device_for_bulk() if communicator else _CPU
+
+    def run(self) -> None:
+        model = next(iter(self._sources.values()))
+        for name in model["experts"]:
+            self._sync_layer(name)
+        for name, dtype in model["dtypes"].items():
+            self._sync_tensor(name, getattr(torch, dtype))
+        if self._communicator:
+            self._communicator.gather(None, _CPU)  # on NCCL, only a wait shows that nothing has failed
+
+    def _sync_layer(self, name: str) -> None:
+        export: Any = self._source and self._source.layers[name]._store.exporter(self._dtype)
+        target: Any = self._target and self._target.layers[name]
+        holders: dict[int, list[int]] = {}
+        for rank, side in self._sources.items():
+            for expert in side["experts"][name]:
+                holders.setdefault(expert, []).append(rank)
+        wanted = [(expert, rank) for rank, side in self._targets.items() for expert in side["experts"][name]]
+        forms = list(target._weights.buffers()) if target else []
+        forms = [torch.empty(form.shape[1:], dtype=form.dtype, device="meta") for form in forms]
+        self._deliver(holders, wanted, lambda expert: _parts(export(expert)), forms, partial(_load_expert, target))
+
+    def _sync_tensor(self, name: str, dtype: torch.dtype) -> None:
+        source, target = (side.tensors[name].detach() if side else None for side in (self._source, self._target))
+        whole: Any = source.full_tensor() if is_dtensor(source) else source
+        forms = [] if target is None else [torch.empty(target.shape, dtype=dtype, device="meta")]
+        wanted = [(0, rank) for rank in self._targets]
+        write: Any = target
+        self._deliver(
+            {0: list(self._sources)}, wanted, lambda _: [whole], forms, lambda _, parts: write.copy_(parts[0])
+        )
+
+    def _deliver(
+        self,
+        holders: dict[int, list[int]],
+        wanted: list[tuple[int, int]],
+        read: Callable[[Any], list[Tensor]],
+        forms: list[Tensor],
+        write: Callable[[Any, list[Tensor]], object],
+    ) -> None:
+        """`forms` are shaped as what `read` gives on the senders."""
+        for deliveries in plan_rounds(holders, wanted):
+            leaving = next((d for d in deliveries if d.sender == self._rank), None)
+            coming = next((d for d in deliveries if d.receiver == self._rank), None)
+            parts = read(leaving.item) if leaving else []
+            if self._communicator and any(d.sender != d.receiver for d in deliveries):
+                if leaving and leaving is coming:
+                    self._exchange(self._communicator, [], 0, [], 0)
+                else:
+                    to, origin = leaving.receiver if leaving else 0, coming.sender if coming else 0
+                    parts = self._exchange(self._communicator, parts, to, forms if coming else [], origin)
+            if coming:
+                with torch.inference_mode():  # the target may have been made in it
+                    write(coming.item, parts)
+
+    def _exchange(
+        self, communicator: Communicator, parts: list[Tensor], to: int, forms: list[Tensor], origin: int
+    ) -> list[Tensor]:
+        outbox, inbox = (torch.empty(packed_bytes(p), dtype=torch.uint8, device=self._wire) for p in (parts, forms))
+        for field, part in zip(fields_of(outbox, parts), parts, strict=True):
+            field.copy_(part)
+        sent, received = (
+            [len(box) * (r == peer) for r in range(communicator.size)] for box, peer in ((outbox, to), (inbox, origin))
+        )
+        communicator.all_to_all(inbox, outbox, received, sent)
+        return fields_of(inbox, forms)
+
+
+@torch.no_grad()
+def sync_weights(
+    source: nn.Module | None,
+    target: nn.Module | None,
+    group: ProcessGroup | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    timeout: float = 300.0,
+) -> None:
+    """Copies a trainer's weights into a server's, in place, with the experts as FP8. All ranks of `group` call it.
+
+    Args:
+        source: This rank's trained model or layer, or None on a rank that only serves.
+        target: This rank's served model or layer, or None on a rank that only trains.
+        group: Holds all ranks of both; None where one process has both.
+        dtype: As for `Experts.export_weights`.
+        timeout: Seconds to wait for a peer before raising `PeerError`.
+    """
+    check_seconds("timeout", timeout)
+    ranks = process_group(group)
+    ep_group = None if ranks is None else EPGroup.of(ranks, timeout)
+    _Sync(None if ep_group is None else ep_group.communicator, source, target, dtype).run()

@@ -1,0 +1,64 @@
+"""The DeepEP adapters without DeepEP's kernels. `DEEP_EP_SOURCE` is a folder with the real package's Python files."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+import deep_ep_stand_in
+from conformance import conform
+from moe_dispatch.deepep import normal as deepep
+from moe_runtime import Experts
+from ranks import run_ranks
+
+CPU, SOURCE = torch.device("cpu"), os.environ.get("DEEP_EP_SOURCE")
+needs_source = pytest.mark.skipif(not SOURCE, reason="needs DEEP_EP_SOURCE")
+
+
+def _over_the_stand_in(group, device, dispatcher):
+    sys.modules["deep_ep"], deepep.require_gpu = deep_ep_stand_in.module(SOURCE), lambda device: None
+    conform(group, device, dispatcher)
+
+
+@needs_source
+@pytest.mark.parametrize("dispatcher", ["deepep", "deepep-low-latency", "deepep-elastic"])
+def test_each_mode_conforms_over_a_stand_in_with_the_real_signatures(dispatcher):
+    run_ranks(_over_the_stand_in, 2, CPU, dispatcher)
+
+
+@needs_source
+def test_the_real_classes_have_the_other_members_that_the_adapters_use():
+    real = deep_ep_stand_in.real_classes(SOURCE)
+    assert "current_stream_wait" in real["EventOverlap"]
+    assert "num_unaligned_recv_tokens_per_expert" in [
+        argument.arg for argument in real["EPHandle"]["__init__"].args.args
+    ]
+
+
+def _refusals(group, device):
+    usual = {"num_experts": 4, "hidden": 256, "intermediate": 128, "group": group, "dispatcher": "deepep"}
+    for options, message in [
+        ({"hidden": 384}, "hidden is 384; with dispatcher='deepep' it must be a multiple of 256"),
+        ({"top_k": 32, "shared_intermediate": 1}, "top_k, with a shared expert's pieces, is 33; .* at most 32"),
+        ({"num_experts": 258}, "experts on a rank is 129"),
+        ({"dispatcher": "deepep-low-latency"}, "hidden is 256; .* one of"),
+        ({"dispatcher": "deepep-low-latency", "hidden": 2048, "top_k": 12}, "at most 11"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Experts(**{**usual, **options}, device="meta")
+    sys.modules["deep_ep"] = None if group.rank() else deep_ep_stand_in
+    with pytest.raises(ImportError, match=r"on rank 1, .*pip install 'moe-runtime\[deepep\]'"):
+        Experts(**usual)
+    sys.modules["deep_ep"] = deep_ep_stand_in
+    with pytest.raises(ValueError, match="the experts are on cpu; DeepEP needs them on a GPU"):
+        Experts(**usual).warmup()
+
+
+def test_what_deepep_cannot_take_and_its_absence_are_named():
+    run_ranks(_refusals, 2, CPU)
+
+
+def test_repeated_ids_merge_into_the_first():
+    addresses, weights = deepep.merge_repeats(torch.tensor([[3, -1, 3, 0, 3]]), torch.tensor([[1.0, 0, 2, 4, 8]]))
+    assert addresses.tolist() == [[3, -1, -1, 0, -1]] and weights[addresses >= 0].tolist() == [11, 4]

@@ -1,0 +1,191 @@
+"""NVRTC and the compile cache. Only the last tests need a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moe_kernels import peer_layout, tiles
+from moe_kernels.backend import compiler_unsupported_reason
+from moe_kernels.jit import cache
+
+if reason := compiler_unsupported_reason():
+    if os.environ.get("EXPECTED_NVRTC"):
+        raise RuntimeError(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+from moe_kernels.jit import compiler, launch
+from moe_kernels.native import (
+    activations,
+    arrivals,
+    dense,
+    gemm,
+    gradients,
+    mlp,
+    mqa,
+    peer,
+    permutation,
+    routing,
+    runs,
+    wgrad,
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_RUNTIME_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", compiler.PROGRAMS)
+def test_every_program_compiles_without_spills_or_serialised_mma(name):
+    major = compiler.nvrtc_version()[0]
+    assert major == int(os.environ.get("EXPECTED_NVRTC", major))
+    binary, report = compiler.compile_program(compiler.PROGRAMS[name])
+    assert binary.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
+    assert not re.search("warning|Performance Loss|setmaxnreg", report), report
+
+
+def test_every_skinny_tile_has_its_kernel():
+    _, report = compiler.compile_program(compiler.PROGRAMS["skinny"])
+    assert {(int(n), int(k)) for n, k in re.findall(r"entry function 'skinny_(\d+)x(\d+)'", report)} == {
+        *tiles.PRODUCTS
+    }
+
+
+@pytest.mark.parametrize(
+    "program, sizes",
+    [
+        ("gemm", {"Params": gemm._PARAMS.size}),
+        ("skinny", {"Params": dense._PARAMS.size}),
+        ("wgrad", {"Params": wgrad._PARAMS.size + launch.SCRATCH.size}),
+        ("mqa_64x128", {"Params": mqa._PARAMS.size}),
+        ("sorting", {"Params": routing._SORT.size}),
+        ("gate", {"RowParams": activations._ROWS.size, "GateParams": activations._ROWS.size + activations._GATE.size}),
+        ("runs", {"Params": runs._PARAMS.size}),
+        ("mlp", {"Params": mlp._PARAMS.size}),
+        ("lay_out", {"Params": permutation._PARAMS.size}),
+        (
+            "arrivals",
+            {
+                f"{name}Params": getattr(arrivals, f"_{name.upper()}").size
+                for name in ("Address", "Pack", "Place", "Sum")
+            },
+        ),
+        (
+            "peer",
+            {
+                "State": 4 * peer_layout.STATE_WORDS,
+                **{
+                    f"{name}Params": peer._MAILBOX.size + getattr(peer, f"_{name.upper()}").size
+                    for name in ("Send", "Meet", "List", "Reply")
+                },
+            },
+        ),
+        ("swiglu_gradient", {"Params": gradients._SWIGLU.size, "SlotParams": gradients._SLOTS.size}),
+        (
+            "transpose",
+            {
+                "StretchParams": gradients._STRETCHES.size,
+                "RowParams": gradients._ROWS.size,
+                "BlockParams": gradients._BLOCKS.size,
+            },
+        ),
+    ],
+)
+def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, sizes, monkeypatch):
+    source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
+    header = source.replace(".cu", "_layout.cuh") if program in ("gemm", "wgrad", "mlp") else source  # quicker
+    text = f'#include "{header}"\n' + "".join(f"static_assert(sizeof({name}) == {n});" for name, n in sizes.items())
+    monkeypatch.setitem(compiler._sources(), "size.cu", text.encode())
+    assert compiler.compile_program(compiler.Program("size.cu", macros))[0].startswith(b"\x7fELF")
+
+
+def test_eight_processes_race_on_a_cold_cache_without_a_toolkit(folder):
+    code = "from moe_kernels.jit.compiler import cached_binary; print(cached_binary('routing').hex())"
+    with ThreadPoolExecutor(8) as pool:
+        binaries = set(pool.map(lambda _: python(code, PATH="", CUDA_HOME="").strip(), range(8)))
+    assert binaries == {compiler.cached_binary("routing").hex()}
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:40] + b"?" + b[41:]])
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    assert cache.get_or_build("key", lambda: b"first binary") == cache.get_or_build("key", pytest.fail)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.get_or_build("key", lambda: b"second") == b"second" == cache.get_or_build("key", pytest.fail)
+
+
+def test_an_unwritable_home_only_warns(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # not even root can make a folder inside a file
+    monkeypatch.delenv("MOE_RUNTIME_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="set MOE_RUNTIME_CACHE"):
+        assert compiler.cached_binary("routing").startswith(b"\x7fELF")
+
+
+def test_an_edited_header_gets_a_new_entry(folder, monkeypatch):
+    compiler.cached_binary("routing")
+    sources = compiler._sources()
+    monkeypatch.setitem(sources, "common.cuh", sources["common.cuh"] + b"\n")
+    compiler.cached_binary("routing")
+    assert len(list(folder.iterdir())) == 2
+
+
+FIRST_CALL = """
+import time, torch
+from moe_kernels.jit import compiler
+from moe_runtime import Experts
+
+def call(experts, hidden, width, tokens):
+    layer = Experts.from_weights(ones(experts, 2 * width, hidden), ones(experts, hidden, width))
+    return layer(ones(tokens, hidden), ones(tokens, 8).int(), ones(tokens, 8)).sum().item()
+
+ones = lambda *shape: torch.ones(shape, device="cuda")
+ones(1).sum().item()
+start = time.perf_counter()
+call(128, 2048, 768, 16)
+print(time.perf_counter() - start)
+compiler.compile_program = None
+for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
+    call(*shape)
+"""
+
+
+FIRST_CALLS_IN_A_GRAPH = """
+import torch
+from moe_kernels import dense_gemm, weight_gradient
+
+ones = torch.ones(128, 128, device="cuda").to(torch.float8_e4m3fn), torch.ones(128, 1, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    outs = dense_gemm(ones, (ones[0], ones[1][:1])), weight_gradient(ones, ones)
+graph.replay()
+print(*(out.unique().item() for out in outs))
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_compile_and_load_while_a_graph_is_captured():
+    assert python(FIRST_CALLS_IN_A_GRAPH).split() == ["128.0", "128.0"]
+
+
+@pytest.mark.gpu
+def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
+    seconds = float(python(FIRST_CALL, CUDA_CACHE_DISABLE="1"))  # NVRTC has a cache of its own
+    print(f"first call on a cold cache: {seconds:.1f} s")
+    assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.LAYER_PROGRAMS)

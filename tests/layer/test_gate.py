@@ -1,0 +1,156 @@
+"""Experts with biases and a clamped gate."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+from helpers import CUDA, FP8_ERROR, capture, error, float_weights, numbers, poison, same_bits, tokens
+from internals import leased
+from moe_kernels.activations import activation_of
+from moe_kernels.backend import gate_kernels_for
+from moe_kernels.formats import empty_quantized
+from moe_runtime import Experts, Gate, parallelize
+from moe_runtime.models.model_experts import form_of
+from moe_runtime.models.parallelize import experts_modules
+from ranks import run_ranks
+from tiny_models import tiny_model
+
+GATE = Gate(alpha=1.702, limit=1.5, shift=1)  # a limit that many values pass
+
+
+def activate(gate_up, gate):
+    g, u = gate_up.chunk(2, -1)
+    g, u = g.where(g < gate.limit, gate.limit), u.where(u.abs() < gate.limit, u.sign() * gate.limit)
+    return g / (1 + (-gate.alpha * g).exp()) * (u + gate.shift)
+
+
+def oracle(x, ids, weights, gate_up, down, biases, gate):
+    out = torch.zeros(x.shape, device=x.device)
+    for expert in range(len(down)):
+        token, slot = (ids == expert).nonzero(as_tuple=True)
+        first, second = (0, 0) if biases is None else (bias[expert] for bias in biases)
+        y = activate(x[token].float() @ gate_up[expert].T + first, gate or Gate()) @ down[expert].T + second
+        out.index_add_(0, token, y * weights[token, slot, None])
+    return out
+
+
+def random_weights(experts, hidden, width, device="cpu"):
+    biases = torch.randn(experts, 2 * width).to(device), torch.randn(experts, hidden).to(device)
+    return *float_weights(experts, hidden, width, device), biases
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("experts, width", [(1, 1), (3, 100), (70, 129), (5, 1040)])
+def test_the_kernels_change_only_the_live_rows(device, masked, experts, width):
+    counts = torch.randint(-1, 4, (experts,), dtype=torch.int32)
+    counts[-1] = 2
+    owners = torch.arange(experts).repeat_interleave(counts.clamp(min=0)).to(device)
+    shape = (experts, 3) if masked else (len(owners) + 5,)
+    live = (torch.arange(3) < counts[:, None] if masked else torch.arange(shape[0]) < len(owners)).to(device)
+    rows, weights = torch.randn(*shape, 2 * width).bfloat16().to(device), torch.randn(shape).to(device)
+    bias, counts, kernels = torch.randn(experts, 2 * width).to(device), counts.to(device), gate_kernels_for(device)
+    out, before = empty_quantized((*shape, width), device), rows.clone()
+    out[1].fill_(math.inf)
+    kernels.activate_rows(rows, counts, bias, weights, activation_of(GATE), out)
+    assert error(numbers(out)[live], activate(rows[live] + bias[owners], GATE) * weights[live][:, None]) < 0.03
+    assert out[1][~live].isinf().all()
+    kernels.add_bias(rows, counts, bias, weights)
+    assert same_bits(rows[live], (before[live] + bias[owners] * weights[live][:, None]).bfloat16())
+    assert same_bits(rows[~live], before[~live])
+
+
+@pytest.mark.parametrize("gate, has_biases", [(GATE, True), (GATE, False), (None, True)])
+@pytest.mark.parametrize("hidden, width, count", [(128, 128, 0), (100, 72, 1), (320, 192, 150)])
+def test_a_layer_matches_the_oracle(device, gate, has_biases, hidden, width, count):
+    gate_up, down, biases = random_weights(5, hidden, width, device)
+    biases = biases if has_biases else None
+    layer = Experts.from_weights(gate_up, down, biases=biases, gate=gate, top_k=3, max_tokens=64)
+    inputs = tokens(count, hidden, 5, 3, device)
+    poison(layer.workspace, device)
+    got = layer(*inputs)
+    assert error(got, oracle(*inputs, gate_up, down, biases, gate)) < FP8_ERROR
+    with leased(layer.workspace, device) as arena:
+        assert arena.peak <= layer.workspace_bytes
+    assert same_bits(layer(*inputs), got)
+
+
+def test_every_way_to_load_gives_the_same_layer(device):
+    (gate_up, down, biases), inputs = random_weights(4, 96, 40, device), tokens(9, 96, 4, 2, device)
+    first = Experts.from_weights(gate_up, down, biases=biases, gate=GATE)
+    by_expert, by_state = (Experts(4, 96, 40, gate=GATE, bias=True, device=where) for where in ("meta", device))
+    for expert in range(4):
+        by_expert.load_expert(expert, gate_up[expert], down[expert], [bias[expert] for bias in biases])
+    by_state.load_state_dict(first.state_dict())
+    local = Experts.from_local(gate_up, down, biases=biases, gate=GATE)
+    for layer in (by_expert, by_state, local, copy.deepcopy(first).bfloat16()):
+        assert same_bits(layer(*inputs), first(*inputs))
+
+
+def _two_ranks(group, device):
+    torch.manual_seed(0)
+    gate_up, down, biases = random_weights(4, 128, 72, device)
+    options = {"biases": biases, "gate": GATE, "batch_invariant": True, "top_k": 2, "max_tokens": 32}
+    alone, spread = (Experts.from_weights(gate_up, down, g, **options) for g in (None, group))
+    inputs = tokens(5 + 9 * group.rank(), 128, 4, 2, device)
+    for placement in ([[0, 1], [2, 3]], [[3, 0], [1, 2]]):
+        spread.rebalance(placement)
+        assert all(same_bits(spread(*inputs, layout), alone(*inputs)) for layout in ("contiguous", "masked"))
+    with pytest.raises(ValueError, match=r"activation is .*Gate.* on rank 0 and .* on rank 1"):
+        Experts(4, 128, 72, group, gate=Gate(limit=1 + group.rank()), device=device)
+
+
+def test_two_ranks_give_the_bits_of_one_and_a_rebalance_moves_the_biases(device):
+    run_ranks(_two_ranks, 2, device)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_routing_at_the_size_of_gpt_oss():
+    gate_up, down, biases = random_weights(32, 2880, 2880, CUDA)
+    layer = Experts.from_weights(gate_up, down, biases=biases, gate=GATE, top_k=4, max_tokens=512)
+    inputs = tokens(512, 2880, 32, 4, CUDA)
+    layer(*inputs)
+    graph, out = capture(lambda: layer(*inputs))
+    for old, new in zip(inputs, tokens(512, 2880, 32, 4, CUDA), strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert error(out, oracle(*inputs, gate_up, down, biases, GATE)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("settings", [{"alpha": math.nan}, {"limit": 0}, {"shift": "1"}, {"alpha": True}])
+def test_a_bad_gate_is_refused(settings):
+    with pytest.raises(ValueError, match=f"{next(iter(settings))} is "):
+        Gate(**settings)
+
+
+def test_bad_biases_are_refused_and_change_nothing():
+    (gate_up, down, biases), inputs = random_weights(2, 32, 8), tokens(4, 32, 2, 2)
+    layer = Experts.from_weights(gate_up, down, biases=biases)
+    want = layer(*inputs)
+    for bad, message in [(None, "must be a pair"), (biases[::-1], r"biases\[0\] has shape"), (biases[0], "has type")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            layer.load_weights(-gate_up, down, bad)
+    assert same_bits(layer(*inputs), want)
+    with pytest.raises(ValueError, match="bias=True"):
+        Experts(2, 32, 8).load_weights(gate_up, down, biases)
+
+
+def test_training_and_a_shared_expert_are_refused():
+    for options, message in [({"trainable": True}, "trainable must be"), ({"shared_intermediate": 8}, "shared expert")]:
+        with pytest.raises(ValueError, match=message):
+            Experts(2, 32, 8, gate=GATE, **options)
+    with pytest.raises(ValueError, match=r"GptOssExperts has .*biases.* do not train"):
+        parallelize(tiny_model("gpt_oss"), trainable=True)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        parallelize(tiny_model("gpt_oss"))(torch.arange(4)[None]).logits.sum().backward()
+
+
+def test_a_models_gate_is_read_from_it_and_tried():
+    model = tiny_model("gpt_oss")
+    module = experts_modules(model)[0]
+    assert form_of(module).gate == Gate(1.702, 7, 1)
+    own = module._apply_gate
+    module._apply_gate = lambda gate_up: own(gate_up).clamp(max=20)
+    with pytest.raises(ValueError, match="a gate function of its own"):
+        parallelize(model)

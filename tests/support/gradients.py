@@ -1,0 +1,49 @@
+"""Gradients of a layer, and of its FP32 oracle."""
+
+import torch
+
+from helpers import error, float_weights, layer_oracle, same_bits, tokens
+from moe_runtime import Experts
+
+GRADIENT_ERROR = 0.10
+E, H, WIDTH, K = 6, 256, 128, 3
+
+
+def problem(device, count=150, experts=E, hidden=H, width=WIDTH, top_k=K, dtype=torch.bfloat16, **options):
+    """A layer whose last expert gets no token, and a batch with the gradient of its output."""
+    weights = (w.to(dtype) for w in float_weights(experts, hidden, width, device))
+    layer = Experts.from_weights(*weights, top_k=top_k, trainable=True, **options)
+    x, ids, routed = tokens(count, hidden, max(experts - 1, 1), top_k, device, dtype)
+    return layer, (x, ids, routed, torch.randn_like(x))
+
+
+def all_same(got, want):
+    return all(same_bits(a, b) for a, b in zip(got, want, strict=True))
+
+
+def backend(device):
+    return "inductor" if device.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
+
+
+def leaves(*tensors):
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def gradients(layer, x, ids, weights, grad_output, call=None, **options):
+    """The output, then the gradients of x, the router weights and the layer's parameters."""
+    x, weights = leaves(x, weights)
+    out = (layer if call is None else call)(x, ids, weights, **options)
+    return [out.detach(), *torch.autograd.grad(out, [x, weights, *layer.parameters()], grad_output)]
+
+
+def oracle_gradients(gate_up, down, x, ids, weights, grad_output):
+    x, weights, gate_up, down = inputs = leaves(x.float(), weights.float(), gate_up.float(), down.float())
+    out = layer_oracle(x, ids, weights, gate_up, down)
+    return [out.detach(), *torch.autograd.grad(out, inputs, grad_output.float())]
+
+
+def close(got, want, limit=GRADIENT_ERROR):
+    """Raises, or returns the errors."""
+    errors = [error(a, b) for a, b in zip(got, want, strict=True)]
+    assert all(value < limit for value in errors), errors
+    return errors

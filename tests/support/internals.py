@@ -1,0 +1,38 @@
+"""The few facts about a layer's insides that tests need. No other test reaches into private members."""
+
+from moe_kernels import launch_cache
+
+
+def own_rows(layer):
+    """The rows that this rank's experts have got so far."""
+    return int(layer._sharding.load.sum())
+
+
+def fp8_weights_of(layer):
+    """The `MlpWeights` of a serving layer."""
+    return layer._weights.for_call()
+
+
+def weight_addresses(layer):
+    return [buffer.data_ptr() for buffer in layer.buffers()]
+
+
+def communicator_of(layer):
+    return layer._sharding.ep_group.communicator
+
+
+def dispatcher_of(layer):
+    return layer._runner.pipeline()._dispatcher
+
+
+def idle_arenas(workspace, device):
+    return workspace._idle[device]
+
+
+def leased(workspace, device):
+    return workspace._lease(device)
+
+
+def recorded_kernels():
+    """For each call in the launch cache, the names of its kernels."""
+    return [tuple(launch[1] for launch in recording.launches) for recording in launch_cache.recordings()]

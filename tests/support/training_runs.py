@@ -1,0 +1,36 @@
+"""Training runs on one rank, in this process."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import torch
+
+from moe_runtime.loading.checkpoint import read_model
+from moe_runtime.training import run
+from moe_runtime.training.trainer import Trainer
+
+SMALL = {"learning_rate": 3e-3, "batch_size": 4, "sequence_length": 24, "micro_batch_size": 3}
+TEXTS = ["Hi", "The cat sat on the mat.", "A dog ran.", "The rain in the hills fell on the cat and the dog.", "No"]
+
+
+def write_data(folder):
+    path = Path(folder, "data.jsonl")
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    return path
+
+
+def train(model, data, output, steps, resume=False, device="cpu", start=None, **given):
+    def here(folder, settings):
+        return contextlib.nullcontext(Trainer(read_model(folder), settings, None, torch.device(device)))
+
+    given = given if resume else SMALL | given
+    return run.train(str(model), Path(data), Path(output), steps, resume, given, start or here, lambda *_: None)
+
+
+def logged(output, key="loss"):
+    return [json.loads(line)[key] for line in Path(output, "losses.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
