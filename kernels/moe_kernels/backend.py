@@ -1,19 +1,18 @@
 """Chooses between the CUDA kernels and the reference.
 
-`native` and `reference` hold the same functions. They check nothing and write into tensors that the caller
+`native` and `reference` both implement `Kernels`. They check nothing and write into tensors that the caller
 gives them; `reference` documents each.
 """
 
 import functools
-import importlib
 import warnings
-from types import ModuleType
+from collections.abc import Iterable
 
 import torch
 
-from moe_kernels import reference
-
-Kernels = ModuleType
+from moe_kernels import native, reference
+from moe_kernels.jit import launch, programs
+from moe_kernels.protocol import Kernels as Kernels
 
 
 def unsupported_reason(device: torch.device) -> str | None:
@@ -38,7 +37,7 @@ def compiler_unsupported_reason() -> str | None:
 
 
 @functools.cache
-def kernels_for(device: torch.device) -> ModuleType:
+def kernels_for(device: torch.device) -> Kernels:
     """The implementation for tensors on `device`. The first call for a GPU compiles and loads a layer's kernels."""
     if device.type == "meta":
         raise ValueError("the tensors are on the meta device; they must hold data")
@@ -46,33 +45,29 @@ def kernels_for(device: torch.device) -> ModuleType:
         if device.type != "cpu":
             warnings.warn(f"moe-runtime uses its slow PyTorch reference on {device}: {reason}", stacklevel=2)
         return reference
-    from moe_kernels.jit.launch import loaded
-
-    loaded(device.index)
-    return importlib.import_module("moe_kernels.native")
+    launch.loaded(device.index)
+    return native
 
 
-def _with_programs(device: torch.device, programs: str) -> ModuleType:
+def _with_programs(device: torch.device, names: Iterable[str]) -> Kernels:
     if (kernels := kernels_for(device)) is not reference:
-        from moe_kernels.jit import compiler, launch
-
-        launch.loaded(device.index).load(getattr(compiler, programs))
+        launch.loaded(device.index).load(names)
     return kernels
 
 
 @functools.cache
-def training_kernels_for(device: torch.device) -> ModuleType:
+def training_kernels_for(device: torch.device) -> Kernels:
     """As `kernels_for`. The first call for a GPU also compiles and loads what a backward pass needs."""
-    return _with_programs(device, "TRAINING_PROGRAMS")
+    return _with_programs(device, programs.TRAINING_PROGRAMS)
 
 
 @functools.cache
-def group_kernels_for(device: torch.device) -> ModuleType:
+def group_kernels_for(device: torch.device) -> Kernels:
     """As `kernels_for`. The first call for a GPU also compiles and loads what an exchange between ranks needs."""
-    return _with_programs(device, "GROUP_PROGRAMS")
+    return _with_programs(device, programs.GROUP_PROGRAMS)
 
 
 @functools.cache
-def gate_kernels_for(device: torch.device) -> ModuleType:
-    """As `kernels_for`. The first call for a GPU also compiles and loads what biases and a `Gate` need."""
-    return _with_programs(device, "GATE_PROGRAMS")
+def gate_kernels_for(device: torch.device) -> Kernels:
+    """As `kernels_for`. The first call for a GPU also compiles and loads what biases and unfused activations need."""
+    return _with_programs(device, programs.GATE_PROGRAMS)

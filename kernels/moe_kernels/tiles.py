@@ -5,26 +5,26 @@ from typing import NamedTuple
 
 from moe_kernels.formats import BLOCK, PROGRESS_WORDS, round_up
 
-WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of gemm.cu
+WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of grouped_gemm.cu
 GRADIENT_WIDTHS = (128, 120, 112)  # columns in a tile of wgrad.cu
-# skinny.cu's kernels: a warpgroup's weight rows, and the blocks of K in a stage
-PRODUCTS = ((16, 4), (32, 4), (32, 2), (48, 2), (64, 2), (64, 1), (96, 1), (128, 1))
+# skinny_gemm.cu's kernels: a warpgroup's weight rows, and the blocks of K in a stage
+SKINNY_KERNELS = ((16, 4), (32, 4), (32, 2), (48, 2), (64, 2), (64, 1), (96, 1), (128, 1))
 
 _MLP_MEAN_ROWS = 80  # of an expert, at most
-_MLP_CAPACITY = 1 << 16  # keeps mlp.cu's sums within 32 bits, whatever the counts
+_MLP_CAPACITY = 1 << 16  # keeps fused_mlp.cu's sums within 32 bits, whatever the counts
 _SKINNY_ROWS = 256  # at most
-_RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny.cu's
+_RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny_gemm.cu's
 _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
 
 
 def tile_costs(k_blocks: int) -> tuple[float, ...]:
-    """The clocks that gemm.cu takes for a tile of each width, then for a short one. It picks widths by these."""
+    """The clocks of a tile of each width, then of a short one. grouped_gemm.cu picks widths by these."""
     costs = (1110, 1300), (845, 1500), (705, 1500), (590, 800), (900, 1300)
     return tuple(k_blocks * block + ends for block, ends in costs)
 
 
 def reads_ahead(k_blocks: int, width: int = 256) -> bool:
-    """Whether gemm.cu fetches weights into L2 two blocks at a time.
+    """Whether grouped_gemm.cu fetches weights into L2 two blocks at a time.
 
     That is 2% faster for long rows and an even number of stages. Tiles 160 wide always have five.
     """
@@ -50,18 +50,18 @@ def _whole_blocks(hidden: int, intermediate: int) -> bool:
 
 
 def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: int) -> bool:
-    """Whether mlp.cu runs both GEMMs. With more rows gemm.cu's taller tiles pay."""
+    """Whether fused_mlp.cu runs both GEMMs. With more rows grouped_gemm.cu's taller tiles pay."""
     fits = 0 < experts < PROGRESS_WORDS and capacity <= _MLP_CAPACITY and _whole_blocks(hidden, intermediate)
     return fits and mean <= _MLP_MEAN_ROWS
 
 
 def fused_reads_ahead(mean: float) -> bool:
-    """As `reads_ahead`, for mlp.cu. It loses in short launches, and where experts have several tiles of rows."""
+    """As `reads_ahead`, for fused_mlp.cu. It loses in short launches, and where experts have several tiles of rows."""
     return 2 < mean <= 32
 
 
 def first_gemm_tiles(mean: float, experts: int, intermediate: int) -> int:
-    """How many tiles of mlp.cu the first GEMM has at most, if the mean is right."""
+    """How many tiles of fused_mlp.cu the first GEMM has at most, if the mean is right."""
     rows = max(round(mean * experts), 1)
     return min(rows, experts + rows // 64) * (intermediate // BLOCK)
 
@@ -75,11 +75,11 @@ def gathers(mean: float, hidden: int, intermediate: int) -> bool:
 
 
 class Skinny(NamedTuple):
-    """A configuration of skinny.cu."""
+    """A configuration of skinny_gemm.cu."""
 
     rows: int  # in a tile
     width: int  # weight rows in a tile
-    product: int  # weight rows of one warpgroup
+    wgmma_n: int  # weight rows of one warpgroup
     blocks: int  # of K in a stage
 
     @property
@@ -98,23 +98,25 @@ class Skinny(NamedTuple):
 
 def skinny_choices(m: int) -> list[Skinny]:
     short, tall = (round_up(-(-m // -(-m // most)), 8) for most in (64, 128))
-    choices = [Skinny(short, groups * n, n, blocks) for n, blocks in PRODUCTS for groups in (1, 2) if groups * n < 256]
-    choices += [Skinny(tall, n, n, blocks) for n, blocks in PRODUCTS if tall > 64]
+    choices = [
+        Skinny(short, groups * n, n, blocks) for n, blocks in SKINNY_KERNELS for groups in (1, 2) if groups * n < 256
+    ]
+    choices += [Skinny(tall, n, n, blocks) for n, blocks in SKINNY_KERNELS if tall > 64]
     return [tile for tile in choices if 3 * tile.stage_bytes <= _RING_BYTES]
 
 
 @functools.lru_cache(4096)
 def choose_dense(m: int, n: int, sms: int) -> Skinny | None:
-    """The tiles for m rows times n weight rows. None leaves the choice to gemm.cu."""
+    """The tiles for m rows times n weight rows. None leaves the choice to grouped_gemm.cu."""
     if m > _SKINNY_ROWS:
         return None
 
     def clocks(tile: Skinny) -> float:
         """Of the busiest SM for one block of K."""
         row_tiles, column_tiles = tile.grid(m, n)
-        groups = 2 if tile.rows > 64 else tile.width // tile.product
-        shared_memory = 1.5 * (tile.rows + tile.width + groups * (64 + tile.product))
-        one_warpgroup = 3 * tile.product + 300 / tile.blocks
+        groups = 2 if tile.rows > 64 else tile.width // tile.wgmma_n
+        shared_memory = 1.5 * (tile.rows + tile.width + groups * (64 + tile.wgmma_n))
+        one_warpgroup = 3 * tile.wgmma_n + 300 / tile.blocks
         return -(-row_tiles * column_tiles // sms) * (max(shared_memory, one_warpgroup) + 100)
 
     return min(skinny_choices(m), key=clocks)

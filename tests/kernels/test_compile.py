@@ -8,30 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from moe_kernels import peer_layout, tiles
+from moe_kernels import peer_layout
 from moe_kernels.backend import compiler_unsupported_reason
 from moe_kernels.jit import cache
+from moe_kernels.jit.arguments import Pointer, Struct
+from moe_kernels.jit.params.permute import Ids, TickParams
+from moe_kernels.jit.programs import LAYER_PROGRAMS, PROGRAMS, Program
 
 if reason := compiler_unsupported_reason():
     if os.environ.get("EXPECTED_NVRTC"):
         raise RuntimeError(reason)
     pytest.skip(reason, allow_module_level=True)
 
-from moe_kernels.jit import compiler, launch
-from moe_kernels.native import (
-    activations,
-    arrivals,
-    dense,
-    gemm,
-    gradients,
-    mlp,
-    mqa,
-    peer,
-    permutation,
-    routing,
-    runs,
-    wgrad,
-)
+from moe_kernels.jit import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -48,69 +37,57 @@ def python(code, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", compiler.PROGRAMS)
-def test_every_program_compiles_without_spills_or_serialised_mma(name):
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_program_compiles_without_spills_or_serialised_wgmma(name):
     major = compiler.nvrtc_version()[0]
     assert major == int(os.environ.get("EXPECTED_NVRTC", major))
-    binary, report = compiler.compile_program(compiler.PROGRAMS[name])
+    binary, report = compiler.compile_program(PROGRAMS[name])
     assert binary.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}, report
     assert not re.search("warning|Performance Loss|setmaxnreg", report), report
-
-
-def test_every_skinny_tile_has_its_kernel():
-    _, report = compiler.compile_program(compiler.PROGRAMS["skinny"])
-    assert {(int(n), int(k)) for n, k in re.findall(r"entry function 'skinny_(\d+)x(\d+)'", report)} == {
-        *tiles.PRODUCTS
-    }
+    assert set(re.findall(r"entry function '(\w+)'", report)) == set(PROGRAMS[name].kernels)
 
 
 @pytest.mark.parametrize(
-    "program, sizes",
+    "header, old, new, message",
     [
-        ("gemm", {"Params": gemm._PARAMS.size}),
-        ("skinny", {"Params": dense._PARAMS.size}),
-        ("wgrad", {"Params": wgrad._PARAMS.size + launch.SCRATCH.size}),
-        ("mqa_64x128", {"Params": mqa._PARAMS.size}),
-        ("sorting", {"Params": routing._SORT.size}),
-        ("gate", {"RowParams": activations._ROWS.size, "GateParams": activations._ROWS.size + activations._GATE.size}),
-        ("runs", {"Params": runs._PARAMS.size}),
-        ("mlp", {"Params": mlp._PARAMS.size}),
-        ("lay_out", {"Params": permutation._PARAMS.size}),
         (
-            "arrivals",
-            {
-                f"{name}Params": getattr(arrivals, f"_{name.upper()}").size
-                for name in ("Address", "Pack", "Place", "Sum")
-            },
+            "permute/routing.cu",
+            "const int* table;\n  int* out;",
+            "int* out;\n  const int* table;",
+            "::table is declared at",
         ),
-        (
-            "peer",
-            {
-                "State": 4 * peer_layout.STATE_WORDS,
-                **{
-                    f"{name}Params": peer._MAILBOX.size + getattr(peer, f"_{name.upper()}").size
-                    for name in ("Send", "Meet", "List", "Reply")
-                },
-            },
-        ),
-        ("swiglu_gradient", {"Params": gradients._SWIGLU.size, "SlotParams": gradients._SLOTS.size}),
-        (
-            "transpose",
-            {
-                "StretchParams": gradients._STRETCHES.size,
-                "RowParams": gradients._ROWS.size,
-                "BlockParams": gradients._BLOCKS.size,
-            },
-        ),
+        ("common/ids.cuh", "int size, limit,", "int limit, size,", "Ids::limit is declared at byte 20"),
+        ("common/ids.cuh", "slots, shared;", "slots; short shared;", "Ids::shared is declared with 4 bytes"),
+        ("permute/routing.cu", "int capacity;", "float capacity;", "SortParams::capacity is declared as another type"),
+        ("permute/routing.cu", "int* out;", "int *out, *more;", "LookUpParams is declared with 56 bytes"),
     ],
 )
-def test_launchers_pack_as_many_bytes_as_the_kernels_take(program, sizes, monkeypatch):
-    source, macros = compiler.PROGRAMS[program].source, compiler.PROGRAMS[program].macros
-    header = source.replace(".cu", "_layout.cuh") if program in ("gemm", "wgrad", "mlp") else source  # quicker
-    text = f'#include "{header}"\n' + "".join(f"static_assert(sizeof({name}) == {n});" for name, n in sizes.items())
+def test_a_struct_that_is_not_as_the_launchers_pack_it_does_not_compile(header, old, new, message, monkeypatch):
+    sources = compiler._sources()
+    monkeypatch.setitem(sources, header, sources[header].replace(old.encode(), new.encode()))
+    with pytest.raises(RuntimeError, match=message):
+        compiler.compile_program(PROGRAMS["routing"])
+
+
+def test_launchers_that_declare_another_struct_do_not_compile():
+    class LookUpParams(Struct):
+        ids: Ids
+        out: Pointer
+        table: Pointer
+
+    for declared, message in (
+        (LookUpParams, "::out is declared at byte 40"),
+        (TickParams, "look_up is declared to take"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            compiler.compile_program(Program("permute/routing.cu", {"look_up": declared}))
+
+
+def test_launchers_allocate_the_whole_state_of_the_peer_transport(monkeypatch):
+    text = f'#include "comm/buffer_layout.cuh"\nstatic_assert(sizeof(State) == {4 * peer_layout.STATE_WORDS});'
     monkeypatch.setitem(compiler._sources(), "size.cu", text.encode())
-    assert compiler.compile_program(compiler.Program("size.cu", macros))[0].startswith(b"\x7fELF")
+    assert compiler.compile_program(Program("size.cu", {}))[0].startswith(b"\x7fELF")
 
 
 def test_eight_processes_race_on_a_cold_cache_without_a_toolkit(folder):
@@ -141,7 +118,7 @@ def test_an_unwritable_home_only_warns(tmp_path, monkeypatch):
 def test_an_edited_header_gets_a_new_entry(folder, monkeypatch):
     compiler.cached_binary("routing")
     sources = compiler._sources()
-    monkeypatch.setitem(sources, "common.cuh", sources["common.cuh"] + b"\n")
+    monkeypatch.setitem(sources, "common/base.cuh", sources["common/base.cuh"] + b"\n")
     compiler.cached_binary("routing")
     assert len(list(folder.iterdir())) == 2
 
@@ -188,4 +165,4 @@ def test_kernels_compile_and_load_while_a_graph_is_captured():
 def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
     seconds = float(python(FIRST_CALL, CUDA_CACHE_DISABLE="1"))  # NVRTC has a cache of its own
     print(f"first call on a cold cache: {seconds:.1f} s")
-    assert seconds < 10 and len(list(folder.iterdir())) == len(compiler.LAYER_PROGRAMS)
+    assert seconds < 10 and len(list(folder.iterdir())) == len(LAYER_PROGRAMS)

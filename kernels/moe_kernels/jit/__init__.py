@@ -1,1 +1,4 @@
-"""Compiles the CUDA sources with NVRTC, caches the binaries and launches them. Needs `cuda-bindings`."""
+"""Compiles the CUDA sources with NVRTC, caches the binaries and launches them.
+
+Only `compiler` and `driver` need `cuda-bindings`.
+"""

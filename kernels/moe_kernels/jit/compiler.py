@@ -4,74 +4,16 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS
 from moe_kernels.jit import cache
-
-
-@dataclass(frozen=True)
-class Program:
-    """One source file, compiled with some macros."""
-
-    source: str
-    macros: tuple[str, ...] = ()
-
-    @property
-    def options(self) -> list[str]:
-        return ["-arch=sm_90a", "-std=c++17", "-default-device", "-Xptxas=-v", *(f"-D{macro}" for macro in self.macros)]
-
-
-def _swiglu_programs(epilogue: str, suffix: str = "") -> dict[str, Program]:
-    variants = {"swiglu": (0, 0), "swiglu_gathering": (0, 1), "swiglu_straddling": (1, 0)}
-    return {
-        name + suffix: Program("gemm.cu", (f"EPILOGUE={epilogue}", f"UP_STRADDLES={up}", f"GATHERS_ROWS={rows}"))
-        for name, (up, rows) in variants.items()
-    }
-
-
-# What a layer runs. These are compiled together, so that no call inside an exchange waits for a compiler.
-LAYER_PROGRAMS = {
-    "gemm": Program("gemm.cu", ("EPILOGUE=StoreBf16", "UP_STRADDLES=false", "GATHERS_ROWS=false")),
-    **_swiglu_programs("StoreSwiglu"),
-    "mlp": Program("mlp.cu"),
-    "lay_out": Program("lay_out.cu"),
-    "rows": Program("rows.cu"),
-    "routing": Program("routing.cu"),
-    "router": Program("router.cu"),
-}
-# What a backward pass adds. These are compiled together too.
-TRAINING_PROGRAMS = {
-    **_swiglu_programs("KeepSwiglu", "_keeping"),
-    "transpose": Program("transpose.cu"),
-    "swiglu_gradient": Program("swiglu_gradient.cu"),
-    "wgrad": Program("wgrad.cu"),
-}
-# What a layer with a group adds.
-GROUP_PROGRAMS = {name: Program(f"{name}.cu") for name in ("arrivals", "sorting", "peer")}
-# What a layer with biases or a gate of its own adds.
-GATE_PROGRAMS = {"gate": Program("gate.cu")}
-# All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
-PROGRAMS = {
-    **LAYER_PROGRAMS,
-    **TRAINING_PROGRAMS,
-    **GROUP_PROGRAMS,
-    **GATE_PROGRAMS,
-    "skinny": Program("skinny.cu"),
-    "runs": Program("runs.cu"),
-    **{
-        f"mqa_{heads}x{depth}{'_paged' * paged}": Program(
-            "mqa.cu", (f"HEADS={heads}", f"DEPTH={depth}", f"PAGED={paged}")
-        )
-        for heads, depth, paged in itertools.product(INDEXER_HEADS, INDEXER_DEPTHS, (0, 1))
-    },
-}
+from moe_kernels.jit.programs import PROGRAMS, Program
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -97,14 +39,14 @@ def _load_builtins() -> None:
                 ctypes.CDLL(str(path.with_name(name)))
 
 
-def _mma_wrapper(n: int) -> str:
+def _wgmma_wrapper(n: int) -> str:
     """The instruction names each accumulator register, which a C++ template cannot spell."""
     count = n // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     swizzled = "0x40000040"  # a descriptor's upper half: the 128-byte swizzle, and 1024 bytes to the next eight rows
     return (
-        f"DEVICE void mma(float (&d)[{count}], u32 a, u32 b, int add) {{\n"
+        f"DEVICE void wgmma_e4m3(float (&d)[{count}], u32 a, u32 b, int add) {{\n"
         f'  asm volatile("{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; "\n'
         f'    "mov.b64 a, {{%{count}, {swizzled}}}; mov.b64 b, {{%{count + 1}, {swizzled}}}; "\n'
         f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, p, 1, 1;}}"\n'
@@ -112,11 +54,20 @@ def _mma_wrapper(n: int) -> str:
     )
 
 
+def _read_folder(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _read_folder(entry, f"{prefix}{entry.name}/")
+        elif entry.name.endswith((".cu", ".cuh")):
+            yield prefix + entry.name, entry.read_bytes()
+
+
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    folder = resources.files("moe_kernels") / "cuda"
-    sources = {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith((".cu", ".cuh"))}
-    sources["wgmma.cuh"] = "".join(_mma_wrapper(n) for n in (16, 32, 48, 64, 96, 112, 120, 128, 160, 192)).encode()
+    """By their paths in cuda/, which is how they include each other."""
+    sources = dict(_read_folder(resources.files("moe_kernels") / "cuda"))
+    widths = 16, 32, 48, 64, 96, 112, 120, 128, 160, 192
+    sources["sm90/wgmma.cuh"] = "".join(map(_wgmma_wrapper, widths)).encode()
     return dict(sorted(sources.items()))
 
 
@@ -126,7 +77,7 @@ def compile_program(program: Program) -> tuple[bytes, str]:
     sources = _sources()
     names = [name.encode() for name in sources]
     handle = checked(
-        nvrtc.nvrtcCreateProgram(sources[program.source], b"main.cu", len(names), list(sources.values()), names)
+        nvrtc.nvrtcCreateProgram(program.text.encode(), b"main.cu", len(names), list(sources.values()), names)
     )
     try:
         options = [option.encode() for option in program.options]
@@ -148,5 +99,5 @@ def compile_program(program: Program) -> tuple[bytes, str]:
 def cached_binary(name: str) -> bytes:
     """The binary of `PROGRAMS[name]`, compiled unless the disk cache has it."""
     program = PROGRAMS[name]
-    digest = hashlib.sha256(repr((program.source, program.options, nvrtc_version(), _sources())).encode())
+    digest = hashlib.sha256(repr((program.text, program.options, nvrtc_version(), _sources())).encode())
     return cache.get_or_build(f"{name}-{digest.hexdigest()[:32]}", lambda: compile_program(program)[0])

@@ -1,16 +1,13 @@
-"""Launches cuda/gemm.cu."""
-
-import struct
+"""Launches cuda/sm90/gemm/grouped_gemm.cu."""
 
 from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.formats import GateUp, Quantized, blocks, contiguous, has_aligned_ends, with_aligned_rows
-from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import SHARED_BYTES, loaded
+from moe_kernels.jit.params.sm90 import GemmParams, Rows
 from moe_kernels.records import Runs
 
-ROWS = "2QI4x"  # the struct format of Rows in gather.cuh
-_PARAMS = struct.Struct("128s" * 2 + "512s128s" + VIEW * 6 + "3Q12i5f4x" + ROWS + VIEW * 2 + "8x")
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
@@ -39,51 +36,58 @@ def _launch(
     else:
         second = with_aligned_rows(halves.up[0])
         weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, tiles.reads_ahead(k_blocks)) for half in (first, second)]
+        weight_maps += b"", b""
     out_aligned = has_aligned_ends(out)
     ctas = device.sms(max_sms) // 2 * 2
-    params = _PARAMS.pack(
-        device.tensor_map(rows, _TILE_ROWS),
-        device.tensor_map(rows, _SLAB_ROWS),
-        b"".join(weight_maps),
-        device.tensor_map(out, _SLAB_ROWS) if out_aligned else b"",
-        *view(x[1]),
-        *view(halves.gate[1]),
-        *view(halves.up[1]),
-        *view(out, in_bytes=True),
-        *view(out_scales),
-        *view(None if row_weights is None else row_weights.unsqueeze(-1)),
-        *map(pointer, (sizes, starts, owners)),
-        runs,
-        out.shape[-2],
-        rows.dim() == 3,
-        out.shape[-1],
-        k_blocks,
-        halves.up_offset,
-        out_aligned,
-        tiles.rows_read_once(k_blocks),
-        *(-(-out.shape[-1] // width) for width in tiles.WIDTHS),
-        *tiles.tile_costs(k_blocks),
-        pointer(rows),
-        pointer(row_to_token),
-        0 if row_to_token is None else rows.stride(0),
-        *view(saved[0]),
-        *view(saved[1]),
+    columns, costs = out.shape[-1], tiles.tile_costs(k_blocks)
+    params = GemmParams(
+        x_map=device.tensor_map(rows, _TILE_ROWS),
+        x_slab_map=device.tensor_map(rows, _SLAB_ROWS),
+        w_map=weight_maps,
+        out_map=device.tensor_map(out, _SLAB_ROWS) if out_aligned else b"",
+        x_scales=x[1],
+        w_scales=(halves.gate[1], halves.up[1]),
+        out=out,
+        out_scales=out_scales,
+        row_weights=row_weights,
+        counts=sizes,
+        starts=starts,
+        owners=owners,
+        runs=runs,
+        capacity=out.shape[-2],
+        masked=rows.dim() == 3,
+        columns=columns,
+        k_blocks=k_blocks,
+        up_offset=halves.up_offset,
+        out_aligned=out_aligned,
+        rows_read_once=tiles.rows_read_once(k_blocks),
+        column_tiles=[-(-columns // width) for width in tiles.WIDTHS],
+        tile_costs=costs[:-1],
+        short_tile_cost=costs[-1],
+        x=Rows(data=rows, row_to_token=row_to_token, pitch=0 if row_to_token is None else rows.stride(0)),
+        saved=saved[0],
+        saved_scales=saved[1],
     )
     device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
+
+
+def bf16_gemm(x: Quantized, weights: Quantized, counts: Tensor | Runs | None, out: Tensor, max_sms: int | None) -> None:
+    """`grouped_gemm`, or without counts a dense GEMM."""
+    dense = out if out.stride(-1) == 1 else contiguous(out)
+    _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
+    if dense is not out:
+        out.copy_(dense)
 
 
 def grouped_gemm(
     x: Quantized,
     weights: Quantized,
-    counts: Tensor | Runs | None,
+    counts: Tensor | Runs,
     out: Tensor,
     batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> None:
-    dense = out if out.stride(-1) == 1 else contiguous(out)
-    _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
-    if dense is not out:
-        out.copy_(dense)
+    bf16_gemm(x, weights, counts, out, max_sms)
 
 
 def grouped_swiglu(
@@ -97,5 +101,5 @@ def grouped_swiglu(
     saved: Quantized | None = None,
 ) -> None:
     program = "swiglu_straddling" if weights.up_offset else "swiglu" if row_to_token is None else "swiglu_gathering"
-    program = program if saved is None else f"{program}_keeping"
+    program = program if saved is None else f"{program}_saving"
     _launch(program, x, weights, counts, *out, row_weights, row_to_token=row_to_token, saved=saved or (None, None))

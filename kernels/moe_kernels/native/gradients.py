@@ -1,40 +1,55 @@
-"""Launches cuda/transpose.cu and cuda/swiglu_gradient.cu."""
-
-import struct
+"""Launches cuda/elementwise/transpose.cu and swiglu_gradient.cu."""
 
 from torch import Tensor
 
 from moe_kernels.formats import BLOCK, Quantized, blocks, with_aligned_rows
-from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.elementwise import (
+    FindKBlocksParams,
+    SumSlotsParams,
+    SwigluGradientParams,
+    TransposeBlocksParams,
+    TransposeRowsParams,
+    WgradOperand,
+)
 from moe_kernels.records import KBlocks, SwigluGradients
 
-_COLUMNS = "2Qif"  # the struct format of Columns in columns.cuh
-_STRETCHES = struct.Struct("3Q4i")
-_ROWS = struct.Struct(VIEW * 2 + "2Q" + _COLUMNS + "2i")
-_BLOCKS = struct.Struct(VIEW * 4 + "3i4x")
-_SWIGLU = struct.Struct(VIEW * 6 + _COLUMNS * 2 + "2Qi4x")
-_SLOTS = struct.Struct("3Q3i4x")
 _THREADS, _WARPS = 256, 8
 _BAND = 4
 _SWIGLU_BYTES = 3 * BLOCK * BLOCK * 2
 
 
-def _pack_columns(out: Quantized | None, factor: float = 1.0) -> tuple[float, ...]:
-    return (0, 0, 0, factor) if out is None else (pointer(out[0]), pointer(out[1]), out[1].shape[0], factor)
+def _wgrad_operand(out: Quantized | None, factor: float = 1.0) -> WgradOperand:
+    values, scales = out or (None, None)
+    return WgradOperand(values=values, scales=scales, columns=0 if scales is None else scales.shape[0], factor=factor)
 
 
 def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> None:
     most = out.table.shape[0]
-    params = _STRETCHES.pack(*map(pointer, (counts, *out)), counts.shape[0], capacity, masked, most)
-    loaded(counts.get_device()).launch("transpose", "find_stretches", params, -(-most // _WARPS), _THREADS)
+    params = FindKBlocksParams(
+        counts=counts,
+        table=out.table,
+        sizes=out.sizes,
+        experts=counts.shape[0],
+        capacity=capacity,
+        masked=masked,
+        k_blocks=most,
+    )
+    loaded(counts.get_device()).launch("transpose", "find_k_blocks", params, -(-most // _WARPS), _THREADS)
 
 
 def transpose_rows(
     x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
 ) -> None:
     table, most = k_blocks.table, k_blocks.table.shape[0]
-    params = _ROWS.pack(
-        *view(x[0]), *view(x[1]), pointer(row_to_token), pointer(table), *_pack_columns(out, factor), most, _BAND
+    params = TransposeRowsParams(
+        x=x[0],
+        x_scales=x[1],
+        row_to_token=row_to_token,
+        table=table,
+        out=_wgrad_operand(out, factor),
+        k_blocks=most,
+        band=_BAND,
     )
     ctas = most * -(-x[1].shape[1] // _BAND)
     loaded(table.get_device()).launch("transpose", "transpose_rows", params, ctas, _THREADS)
@@ -43,8 +58,10 @@ def transpose_rows(
 def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
     if ctas := out[1].numel():
         values, scales = (x, None) if isinstance(x, Tensor) else (with_aligned_rows(x[0]), x[1])
-        views = *view(values, in_bytes=True), *view(scales), *view(out[0]), *view(out[1])
-        params = _BLOCKS.pack(*views, *values.shape[1:], TYPES[values.dtype])
+        _, rows, columns = values.shape
+        params = TransposeBlocksParams(
+            x=values, x_scales=scales, out=out[0], out_scales=out[1], rows=rows, columns=columns, x_type=values.dtype
+        )
         loaded(values.get_device()).launch("transpose", "transpose_blocks", params, ctas, _THREADS)
 
 
@@ -56,16 +73,27 @@ def swiglu_gradient(
     intermediate: int,
     out: SwigluGradients,
 ) -> None:
-    views = [
-        field for tensor in (gradient, *saved, out.row_weights, *(out.rows or (None, None))) for field in view(tensor)
-    ]
-    columns = *_pack_columns(out.columns), *_pack_columns(out.activations)
-    params = _SWIGLU.pack(*views, *columns, pointer(row_weights), pointer(k_blocks.table), intermediate)
+    rows, row_scales = out.rows or (None, None)
+    params = SwigluGradientParams(
+        gradient=gradient,
+        saved=saved[0],
+        saved_scales=saved[1],
+        grad_row_weights=out.row_weights,
+        rows=rows,
+        row_scales=row_scales,
+        columns=_wgrad_operand(out.columns),
+        activations=_wgrad_operand(out.activations),
+        row_weights=row_weights,
+        table=k_blocks.table,
+        intermediate=intermediate,
+    )
     ctas = k_blocks.table.shape[0] * blocks(intermediate)
     loaded(gradient.get_device()).launch("swiglu_gradient", "swiglu_gradient", params, ctas, _THREADS, _SWIGLU_BYTES)
 
 
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     if slots := out.numel():
-        params = _SLOTS.pack(pointer(parts), pointer(slot_to_row), pointer(out), slots, *parts.shape)
+        params = SumSlotsParams(
+            parts=parts, slot_to_row=slot_to_row, out=out, slots=slots, blocks=parts.shape[0], rows=parts.shape[1]
+        )
         loaded(out.get_device()).launch("swiglu_gradient", "sum_slots", params, -(-slots // _THREADS), _THREADS)

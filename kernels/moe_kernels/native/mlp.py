@@ -1,18 +1,14 @@
-"""Launches cuda/mlp.cu, or for many rows cuda/gemm.cu twice."""
-
-import struct
+"""Launches cuda/sm90/mlp/fused_mlp.cu, or for many rows grouped_gemm.cu twice."""
 
 from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.formats import BLOCK, GateUp, Quantized, has_aligned_rows, with_aligned_rows
-from moe_kernels.jit.launch import VIEW, loaded, pointer, view
-from moe_kernels.native.gemm import ROWS, grouped_gemm, grouped_swiglu
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.sm90 import ClearParams, MlpGemm, MlpParams, Rows
+from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
 from moe_kernels.records import PermutedRows
 
-_GEMM = struct.Struct("128s" * 2 + ROWS + "q" + VIEW * 6 + "3i20x")
-_PARAMS = struct.Struct(f"{_GEMM.size}s" * 2 + "2Q3iI32x")
-_CLEAR = struct.Struct("Q")
 _THREADS, _SHARED_BYTES = 320, 168 * 1024
 
 
@@ -21,28 +17,25 @@ def _pack_gemm(
     halves: tuple[Quantized, Quantized],
     out: Tensor,
     reads_ahead: bool,
-    gated: tuple[Tensor, PermutedRows] | None,
-) -> bytes:
-    """`gated` are the first GEMM's scales to write, and its rows' weights and sources."""
-    device, columns = loaded(out.get_device()), out.shape[-1]
-    out_scales, row_weights, row_to_token = (
-        (gated[0], gated[1].row_weights, gated[1].row_to_token) if gated else (None,) * 3
-    )
-    return _GEMM.pack(
-        *(device.tensor_map(values, BLOCK, 0, reads_ahead) for values, _ in halves),
-        pointer(x[0]),
-        pointer(row_to_token),
-        x[0].stride(-2),
-        view(x[0])[1],
-        *view(x[1]),
-        *view(halves[0][1]),
-        *view(halves[1][1]),
-        *view(out, in_bytes=True),
-        *view(out_scales),
-        *view(None if row_weights is None else row_weights.unsqueeze(-1)),
-        columns,
-        x[0].shape[-1] // BLOCK,
-        -(-columns // (BLOCK if gated else 2 * BLOCK)),
+    out_scales: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    row_to_token: Tensor | None = None,
+) -> MlpGemm:
+    """With `out_scales` it is the first GEMM, whose halves are gate and up."""
+    device, columns, rows = loaded(out.get_device()), out.shape[-1], x[0]
+    (first, first_scales), (second, second_scales) = halves
+    return MlpGemm(
+        w_map=(device.tensor_map(first, BLOCK, 0, reads_ahead), device.tensor_map(second, BLOCK, 0, reads_ahead)),
+        x=Rows(data=rows, row_to_token=row_to_token, pitch=rows.stride(-2)),
+        x_group_stride=rows.stride(0) if rows.dim() == 3 else 0,
+        x_scales=x[1],
+        w_scales=(first_scales, second_scales),
+        out=out,
+        out_scales=out_scales,
+        row_weights=row_weights,
+        columns=columns,
+        k_blocks=rows.shape[-1] // BLOCK,
+        column_tiles=-(-columns // (2 * BLOCK if out_scales is None else BLOCK)),
     )
 
 
@@ -72,17 +65,18 @@ def swiglu_mlp(
         (with_aligned_rows(values), scales) for values, scales in (permuted.rows, *gate_up[:2], down)
     )
     reads_ahead = tiles.fused_reads_ahead(mean)
-    params = _PARAMS.pack(
-        _pack_gemm(rows, (gate, up), activations[0], reads_ahead, (activations[1], permuted)),
-        _pack_gemm(activations, (down, down), out, reads_ahead, None),
-        pointer(counts),
-        pointer(permuted.progress),
-        experts,
-        masked,
-        capacity,
-        tiles.first_gemm_tiles(mean, experts, intermediate),
+    values, scales = activations
+    first = _pack_gemm(rows, (gate, up), values, reads_ahead, scales, permuted.row_weights, permuted.row_to_token)
+    params = MlpParams(
+        gemms=(first, _pack_gemm(activations, (down, down), out, reads_ahead)),
+        counts=counts,
+        progress=permuted.progress,
+        experts=experts,
+        masked=masked,
+        capacity=capacity,
+        first_tiles=tiles.first_gemm_tiles(mean, experts, intermediate),
     )
     device = loaded(out.get_device())
     if not permuted.cleared:
-        device.launch("mlp", "clear", _CLEAR.pack(pointer(permuted.progress)), 1, 256)
+        device.launch("mlp", "clear", ClearParams(progress=permuted.progress), 1, 256)
     device.launch("mlp", "mlp", params, device.sm_count, _THREADS, _SHARED_BYTES)

@@ -1,17 +1,16 @@
-"""Launches cuda/mqa.cu."""
-
-import struct
+"""Launches cuda/sm90/mqa/mqa_logits.cu."""
 
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import PAGE_KEYS, ROW_ALIGNMENT, Quantized, round_up, with_aligned_rows
-from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, view
+from moe_kernels.formats import PAGE_KEYS, ROW_ALIGNMENT, Quantized, contiguous, round_up, with_aligned_rows
+from moe_kernels.jit.launch import SHARED_BYTES, loaded
+from moe_kernels.jit.params.sm90 import MqaParams
+from moe_kernels.launch_cache import mark_not_replayable
 from moe_kernels.records import Ranges
 
-_PARAMS = struct.Struct("128s" * 3 + VIEW * 5 + "8i")
 _THREADS = 640
-_PRODUCT_HEADS = 128
+_WGMMA_HEADS = 128
 
 
 def _readable(scales: Tensor) -> Tensor:
@@ -31,25 +30,28 @@ def mqa_logits(
     max_sms: int | None = None,
 ) -> None:
     device, (sequences, queries, heads, depth) = loaded(out.get_device()), q.shape
-    dense = out if out.stride(-1) == 1 or out.shape[-1] == 1 else out.contiguous()
-    rows, values, scales = with_aligned_rows(q.flatten(1, 2)), with_aligned_rows(keys[0]), _readable(keys[1])
-    params = _PARAMS.pack(
-        device.tensor_map(rows, min(queries * heads, _PRODUCT_HEADS)),
-        device.tensor_map(values, PAGE_KEYS),
-        device.tensor_map(scales, 1, PAGE_KEYS),
-        *view(weights),
-        *view(ranges.starts),
-        *view(ranges.ends),
-        *view(block_table),
-        *view(dense, in_bytes=True),
-        sequences,
-        queries,
-        values.shape[1] if block_table is None else block_table.shape[1] * PAGE_KEYS,
-        out.shape[1],
-        ranges.staggered,
-        ranges.relative,
-        fill,
-        out.dtype == torch.bfloat16,
+    dense = out if out.stride(-1) == 1 or out.shape[-1] == 1 else contiguous(out)
+    rows = q.flatten(1, 2)
+    if rows.data_ptr() != q.data_ptr():  # a copy
+        mark_not_replayable()
+    rows, values, scales = with_aligned_rows(rows), with_aligned_rows(keys[0]), _readable(keys[1])
+    params = MqaParams(
+        q_map=device.tensor_map(rows, min(queries * heads, _WGMMA_HEADS)),
+        key_map=device.tensor_map(values, PAGE_KEYS),
+        scale_map=device.tensor_map(scales, 1, PAGE_KEYS),
+        weights=weights,
+        starts=ranges.starts,
+        ends=ranges.ends,
+        block_table=block_table,
+        out=dense,
+        sequences=sequences,
+        queries=queries,
+        keys=values.shape[1] if block_table is None else block_table.shape[1] * PAGE_KEYS,
+        columns=out.shape[1],
+        staggered=ranges.staggered,
+        relative=ranges.relative,
+        fill=fill,
+        bf16=out.dtype == torch.bfloat16,
     )
     program = f"mqa_{heads}x{depth}{'' if block_table is None else '_paged'}"
     device.launch(program, "mqa_logits", params, device.sms(max_sms), _THREADS, SHARED_BYTES)

@@ -1,31 +1,40 @@
-"""Launches cuda/peer.cu."""
+"""Launches cuda/comm/peer.cu."""
 
-import struct
 import weakref
 
 from torch import Tensor
 
-from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params import comm
 from moe_kernels.native.arrivals import PIECE_COLUMNS
 from moe_kernels.peer_layout import MOST_RANKS, BufferLayout, PhaseEnd
 
-_MAILBOX = struct.Struct(f"{MOST_RANKS}Q7q2Q6i")
-_SEND = struct.Struct(VIEW + "3Q5i4x")  # these four follow a Mailbox
-_MEET = struct.Struct("4Q7i4x")
-_LIST = struct.Struct("3Q2i")
-_REPLY = struct.Struct(VIEW + "3Q2i")
 _THREADS, _WARPS = 256, 8
 _REPLY_CTAS = 4  # on each SM
 
-_packed: weakref.WeakKeyDictionary[BufferLayout, bytes] = weakref.WeakKeyDictionary()
+_packed: weakref.WeakKeyDictionary[BufferLayout, comm.BufferLayout] = weakref.WeakKeyDictionary()
+
+
+def _pack(buffers: BufferLayout) -> comm.BufferLayout:
+    if (packed := _packed.get(buffers)) is None:
+        sizes = buffers.sizes
+        packed = _packed[buffers] = comm.BufferLayout(
+            memory=[*buffers.memory, *[None] * (MOST_RANKS - len(buffers.memory))],
+            state=buffers.state,
+            missing=buffers.missing,
+            rank=buffers.rank,
+            ranks=sizes.ranks,
+            capacity=sizes.capacity,
+            columns=sizes.hidden,
+            slots=sizes.slots,
+            by_slot=sizes.by_slot,
+            **buffers.offsets,
+        )
+    return packed
 
 
 def _launch(kernel: str, buffers: BufferLayout, params: bytes, ctas: int, threads: int = _THREADS) -> None:
-    if buffers not in _packed:
-        blocks = [*map(pointer, buffers.memory), *[0] * (MOST_RANKS - len(buffers.memory))]
-        words = pointer(buffers.state), pointer(buffers.missing)
-        _packed[buffers] = _MAILBOX.pack(*blocks, *buffers.offsets.values(), *words, buffers.rank, *buffers.sizes)
-    loaded(buffers.state.get_device()).launch("peer", kernel, _packed[buffers] + params, ctas, threads)
+    loaded(buffers.state.get_device()).launch("peer", kernel, params, ctas, threads)
 
 
 def send_rows(
@@ -33,33 +42,49 @@ def send_rows(
 ) -> None:
     tokens, pieces = len(x), -(-x.shape[1] // PIECE_COLUMNS)
     listing_ctas = max(-(-tokens // _THREADS), 1)
-    tables = map(pointer, (addresses, weights, reply_rows))
-    params = _SEND.pack(
-        *view(x, in_bytes=True), *tables, tokens, experts_per_rank, listing_ctas, pieces, TYPES[x.dtype]
+    params = comm.SendParams(
+        buffers=_pack(buffers),
+        x=x,
+        addresses=addresses,
+        weights=weights,
+        reply_rows=reply_rows,
+        tokens=tokens,
+        experts_per_rank=experts_per_rank,
+        listing_ctas=listing_ctas,
+        pieces=pieces,
+        x_type=x.dtype,
     )
     _launch("send_rows", buffers, params, listing_ctas + -(-tokens * pieces // _WARPS))
 
 
 def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None:
-    params = _MEET.pack(
-        min(int(phase_end.timeout * 1e9), 1 << 62),
-        *map(pointer, (phase_end.missing, phase_end.report, phase_end.reply_rows)),
-        *(
-            phase_end.phase,
-            signals,
-            waits,
-            phase_end.flags,
-            phase_end.tokens,
-            phase_end.most_tokens,
-            phase_end.most_rows,
-        ),
+    params = comm.BarrierParams(
+        buffers=_pack(buffers),
+        timeout_ns=min(int(phase_end.timeout * 1e9), 1 << 62),
+        missing_on_host=phase_end.missing,
+        report=phase_end.report,
+        reply_rows=phase_end.reply_rows,
+        phase=phase_end.phase,
+        signals=signals,
+        waits=waits,
+        flags=phase_end.flags,
+        tokens=phase_end.tokens,
+        most_tokens=phase_end.most_tokens,
+        most_rows=phase_end.most_rows,
     )
-    _launch("meet", buffers, params, 1, 32)
+    _launch("peer_barrier", buffers, params, 1, 32)
 
 
 def list_arrivals(buffers: BufferLayout, places: Tensor, ids: Tensor, weights: Tensor) -> None:
     ctas_a_rank = -(-buffers.sizes.capacity // _THREADS)
-    params = _LIST.pack(*map(pointer, (places, ids, weights)), len(places), ctas_a_rank)
+    params = comm.ListParams(
+        buffers=_pack(buffers),
+        places=places,
+        ids=ids,
+        weights=weights,
+        most_tokens=len(places),
+        ctas_a_rank=ctas_a_rank,
+    )
     _launch("list_arrivals", buffers, params, ctas_a_rank * buffers.sizes.ranks)
 
 
@@ -67,8 +92,14 @@ def reply_rows(
     buffers: BufferLayout, y: Tensor, places: Tensor, slot_to_row: Tensor, slot_values: Tensor | None
 ) -> None:
     pieces = -(-buffers.sizes.hidden // PIECE_COLUMNS)
-    params = _REPLY.pack(
-        *view(y, in_bytes=True), *map(pointer, (places, slot_to_row, slot_values)), len(places), pieces
+    params = comm.ReplyParams(
+        buffers=_pack(buffers),
+        y=y,
+        places=places,
+        slot_to_row=slot_to_row,
+        slot_values=slot_values,
+        most_tokens=len(places),
+        pieces=pieces,
     )
     if ctas := min(-(-len(places) * pieces // _WARPS), _REPLY_CTAS * loaded(y.get_device()).sm_count):
         _launch("reply_rows", buffers, params, ctas)

@@ -1,14 +1,13 @@
-"""Launches cuda/router.cu."""
+"""Launches cuda/permute/router.cu."""
 
 import functools
-import struct
 
 from torch import Tensor
 
-from moe_kernels.jit.launch import TYPES, loaded
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.permute import SelectParams
 from moe_kernels.reference.router import Rule
 
-_PARAMS = struct.Struct("4Q4q11if")
 _WARPS = 4
 _SCORES_A_LANE = (4, 8, 16)
 
@@ -32,26 +31,26 @@ def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor,
     token_stride, expert_stride = logits.stride()
     unit, group_size = logits.itemsize, experts // groups
     kernel, lane_bits = _plan(groups, group_size)
-    params = _PARAMS.pack(
-        logits.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        ids.data_ptr(),
-        weights.data_ptr(),
-        tokens,
-        token_stride * unit,
-        expert_stride * unit,
-        0 if bias is None else bias.stride(0) * bias.itemsize,
-        TYPES[logits.dtype],
-        0 if bias is None else TYPES[bias.dtype],
-        TYPES[weights.dtype],
-        ids.itemsize // 4,
-        top_k,
-        groups,
-        top_groups,
-        group_size,
-        lane_bits,
-        sigmoid,
-        renormalize,
-        scale,
+    params = SelectParams(
+        logits=logits,
+        bias=bias,
+        ids=ids,
+        weights=weights,
+        tokens=tokens,
+        token_stride=token_stride * unit,
+        expert_stride=expert_stride * unit,
+        bias_stride=0 if bias is None else bias.stride(0) * bias.itemsize,
+        logits_type=logits.dtype,
+        bias_type=None if bias is None else bias.dtype,
+        weights_type=weights.dtype,
+        id_words=ids.itemsize // 4,
+        top_k=top_k,
+        groups=groups,
+        top_groups=top_groups,
+        group_size=group_size,
+        lane_bits=lane_bits,
+        sigmoid=sigmoid,
+        renormalize=renormalize,
+        scale=scale,
     )
     loaded(logits.get_device()).launch("router", kernel, params, -(-tokens // _WARPS), 32 * _WARPS)

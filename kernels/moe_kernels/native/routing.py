@@ -1,28 +1,32 @@
-"""Launches cuda/routing.cu and cuda/sorting.cu."""
+"""Launches cuda/permute/routing.cu and sorting.cu."""
 
-import struct
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from moe_kernels.formats import SORTED_CHUNK, contiguous
-from moe_kernels.jit.launch import loaded, pointer
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.permute import Ids, LookUpParams, SortManyParams, SortParams, TickParams
 from moe_kernels.launch_cache import mark_not_replayable
 
-IDS = "2Q6i"  # the struct format of Ids in ids.cuh
-_ROUTE = struct.Struct(IDS + "4Qi4x")
-_LOOK_UP = struct.Struct(IDS + "2Q")
-_SORT = struct.Struct(IDS + "5Q")
-_TICK = struct.Struct("2Q")
 _IDS_A_WARP = 256  # in one step of `sort_by_expert`
 _MOST_GROUPS = 1024  # sorting.cu's
 _FEW = 16384  # ids, for which one launch of `sort_by_expert` is quicker
 
 
-def pack_ids(ids: Tensor, limit: int, fault: Tensor | None, shared: int = 0) -> tuple[int, ...]:
-    """The fields of Ids, for contiguous ids."""
-    return ids.data_ptr(), pointer(fault), ids.numel(), limit, ids.dtype == torch.int64, len(ids), ids.shape[-1], shared
+def pack_ids(ids: Tensor, limit: int, fault: Tensor | None, shared: int = 0) -> Ids:
+    """For contiguous ids."""
+    return Ids(
+        data=ids,
+        fault=fault,
+        size=ids.numel(),
+        limit=limit,
+        are_64_bit=ids.dtype == torch.int64,
+        tokens=ids.shape[0],
+        slots=ids.shape[-1],
+        shared=shared,
+    )
 
 
 def sort_by_expert(
@@ -33,17 +37,36 @@ def sort_by_expert(
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
-    shared: int = 0,
 ) -> None:
+    launch_sort(ids, slot_to_row, counts, capacity, fault, load, progress, 0)
+
+
+def launch_sort(
+    ids: Tensor,
+    slot_to_row: Tensor,
+    counts: Tensor,
+    capacity: int,
+    fault: Tensor | None,
+    load: Tensor | None,
+    progress: Tensor | None,
+    shared: int,
+) -> None:
+    """`sort_by_expert`, for tokens that have `shared` more slots than ids."""
     if not len(counts):
         mark_not_replayable()
         slot_to_row.fill_(-1)
         return
     ids = contiguous(ids)
-    tables = map(pointer, (slot_to_row, counts, load, progress))
-    params = _ROUTE.pack(*pack_ids(ids, len(counts) - shared, fault, shared), *tables, capacity)
+    params = SortParams(
+        ids=pack_ids(ids, len(counts) - shared, fault, shared),
+        slot_to_row=slot_to_row,
+        counts=counts,
+        load=load,
+        progress=progress,
+        capacity=capacity,
+    )
     warps = min(max(-(-ids.numel() // _IDS_A_WARP), 1), 32)
-    loaded(ids.get_device()).launch("routing", "route", params, len(counts), 32 * warps)
+    loaded(ids.get_device()).launch("routing", "sort_by_expert", params, len(counts), 32 * warps)
 
 
 def sort_many_by_expert(
@@ -59,8 +82,15 @@ def sort_many_by_expert(
     if capacity or ids.numel() <= _FEW or not 0 < len(counts) <= _MOST_GROUPS:
         return sort_by_expert(ids, slot_to_row, counts, capacity, fault, load, progress)
     ids, chunks = contiguous(ids), -(-ids.numel() // SORTED_CHUNK)
-    tables = allocate((chunks, len(counts))), slot_to_row, counts, load, progress
-    params = _SORT.pack(*pack_ids(ids, len(counts), fault), *map(pointer, tables))
+    chunk_counts = allocate((chunks, len(counts)))
+    params = SortManyParams(
+        ids=pack_ids(ids, len(counts), fault),
+        chunk_counts=chunk_counts,
+        slot_to_row=slot_to_row,
+        counts=counts,
+        load=load,
+        progress=progress,
+    )
     for kernel in ("count_chunks", "number_chunks"):
         loaded(ids.get_device()).launch("sorting", kernel, params, chunks, 256)
 
@@ -68,9 +98,9 @@ def sort_many_by_expert(
 def look_up(ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None:
     ids, table = contiguous(ids), contiguous(table)
     if ids.numel():
-        params = _LOOK_UP.pack(*pack_ids(ids, len(table), fault), pointer(table), pointer(out))
+        params = LookUpParams(ids=pack_ids(ids, len(table), fault), table=table, out=out)
         loaded(ids.get_device()).launch("routing", "look_up", params, -(-ids.numel() // 256), 256)
 
 
 def tick(count: Tensor, host_copy: Tensor) -> None:
-    loaded(count.get_device()).launch("routing", "tick", _TICK.pack(pointer(count), pointer(host_copy)), 1, 1)
+    loaded(count.get_device()).launch("routing", "tick", TickParams(counter=count, host_copy=host_copy), 1, 1)

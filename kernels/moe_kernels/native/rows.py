@@ -1,16 +1,11 @@
-"""Launches cuda/rows.cu."""
-
-import struct
+"""Launches cuda/permute/rows.cu."""
 
 from torch import Tensor
 
 from moe_kernels.formats import Quantized, blocks
-from moe_kernels.jit.launch import TYPES, VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.permute import CombineParams, QuantizeBlocksParams, QuantizeScatterParams, Scatter
 
-SPREAD = VIEW * 6 + "2Q7i4x"  # the struct format of Spread in spread.cuh
-_SPREAD = struct.Struct(SPREAD + "2Qi4x")
-_BLOCKS = struct.Struct(VIEW * 3 + "3i4x")
-_COMBINE = struct.Struct(VIEW * 2 + "Q4i")
 _THREADS = 256
 
 
@@ -26,24 +21,49 @@ def pack_scatter(
     weights: tuple[Tensor, Tensor] | None,
     shared_weights: Tensor | None,
     row_to_token: Tensor | None,
-) -> tuple[int, ...]:
-    """The fields of Spread."""
+) -> Scatter:
     values, scales = (x, None) if isinstance(x, Tensor) else x
-    routed, target = weights or (None, None)
-    return (
-        *view(values, in_bytes=True),
-        *view(scales),
-        *view(routed, in_bytes=True),
-        *view(None if shared_weights is None else shared_weights.unsqueeze(-1), in_bytes=True),
-        *view(out[0]),
-        *view(out[1]),
-        pointer(target),
-        pointer(row_to_token),
-        *values.shape,
-        slots,
-        0 if routed is None else routed.shape[1],
-        *(0 if tensor is None else TYPES[tensor.dtype] for tensor in (values, routed, shared_weights)),
+    routed, row_weights = weights or (None, None)
+    rows, columns = values.shape
+    return Scatter(
+        x=values,
+        x_scales=scales,
+        weights=(routed, shared_weights),
+        out=out[0],
+        out_scales=out[1],
+        row_weights=row_weights,
+        row_to_token=row_to_token,
+        rows=rows,
+        columns=columns,
+        slots=slots,
+        routed_slots=0 if routed is None else routed.shape[1],
+        x_type=values.dtype,
+        weights_types=(
+            None if routed is None else routed.dtype,
+            None if shared_weights is None else shared_weights.dtype,
+        ),
     )
+
+
+def launch_scatter(
+    x: Tensor | Quantized,
+    out: Quantized,
+    slot_to_row: Tensor | None,
+    weights: tuple[Tensor, Tensor] | None,
+    counts: Tensor | None,
+    shared_weights: Tensor | None,
+    row_to_token: Tensor | None,
+) -> None:
+    """`quantize_scatter`, with what `permute` adds: shared slots, and rows that only name their tokens."""
+    rows, columns = (x if isinstance(x, Tensor) else x[0]).shape
+    slots = 1 if slot_to_row is None else slot_to_row.shape[1]
+    params = QuantizeScatterParams(
+        scatter=pack_scatter(x, out, slots, weights, shared_weights, row_to_token),
+        slot_to_row=slot_to_row,
+        counts=counts,
+        capacity=0 if counts is None else rows // max(len(counts), 1),
+    )
+    _launch("quantize_scatter", params, out[0], rows * blocks(columns) * 8)
 
 
 def quantize_scatter(
@@ -52,25 +72,25 @@ def quantize_scatter(
     slot_to_row: Tensor | None = None,
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
-    shared_weights: Tensor | None = None,
-    row_to_token: Tensor | None = None,
 ) -> None:
-    rows, columns = (x if isinstance(x, Tensor) else x[0]).shape
-    spread = pack_scatter(
-        x, out, 1 if slot_to_row is None else slot_to_row.shape[1], weights, shared_weights, row_to_token
-    )
-    capacity = 0 if counts is None else rows // max(len(counts), 1)
-    params = _SPREAD.pack(*spread, pointer(slot_to_row), pointer(counts), capacity)
-    _launch("spread_rows", params, out[0], rows * blocks(columns) * 8)
+    launch_scatter(x, out, slot_to_row, weights, counts, None, None)
 
 
 def quantize_blocks(x: Tensor, out: Quantized) -> None:
-    params = _BLOCKS.pack(*view(x, in_bytes=True), *view(out[0]), *view(out[1]), *x.shape[-2:], TYPES[x.dtype])
+    rows, columns = x.shape[-2:]
+    params = QuantizeBlocksParams(x=x, out=out[0], out_scales=out[1], rows=rows, columns=columns, x_type=x.dtype)
     _launch("quantize_blocks", params, x, out[1].numel() * _THREADS)
 
 
 def combine_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     tokens, columns = out.shape
-    views = *view(y, in_bytes=True), *view(out, in_bytes=True)
-    params = _COMBINE.pack(*views, slot_to_row.data_ptr(), tokens, columns, slot_to_row.shape[1], TYPES[out.dtype])
+    params = CombineParams(
+        y=y,
+        out=out,
+        slot_to_row=slot_to_row,
+        rows=tokens,
+        columns=columns,
+        slots=slot_to_row.shape[1],
+        out_type=out.dtype,
+    )
     _launch("combine_rows", params, out, tokens * -(-columns // 8))

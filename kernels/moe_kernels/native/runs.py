@@ -1,14 +1,12 @@
-"""Launches cuda/runs.cu."""
-
-import struct
+"""Launches cuda/permute/runs.cu."""
 
 from torch import Tensor
 
 from moe_kernels.formats import contiguous
-from moe_kernels.jit.launch import VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.params.permute import FindRunsParams
 from moe_kernels.records import Runs
 
-_PARAMS = struct.Struct(VIEW + "4Q5i4x")
 _THREADS = 256
 
 
@@ -24,10 +22,17 @@ def find_runs(
 ) -> None:
     rows, columns = out.shape
     packed, dense = contiguous(layout), out if out.stride(-1) == 1 else contiguous(out)
-    params = _PARAMS.pack(
-        *view(dense if clear_padding else None, in_bytes=True),
-        *map(pointer, (packed, *runs)),
-        *(rows, step, experts, by_ends, columns * out.itemsize),
+    params = FindRunsParams(
+        out=dense if clear_padding else None,
+        layout=packed,
+        counts=runs.sizes,
+        starts=runs.starts,
+        owners=runs.owners,
+        rows=rows,
+        step=step,
+        experts=experts,
+        by_ends=by_ends,
+        row_bytes=columns * out.itemsize,
     )
     ctas = min(len(runs.sizes), max_sms or rows)
     loaded(out.get_device()).launch("runs", "find_runs", params, ctas, _THREADS)

@@ -1,23 +1,21 @@
-"""Launches cuda/wgrad.cu."""
-
-import struct
+"""Launches cuda/sm90/wgrad/wgrad.cu."""
 
 import torch
 from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.formats import ROW_ALIGNMENT, Quantized, has_aligned_ends, round_up, with_aligned_rows
-from moe_kernels.jit.launch import SHARED_BYTES, VIEW, loaded, pointer, view
+from moe_kernels.jit.launch import SHARED_BYTES, loaded
+from moe_kernels.jit.params.sm90 import WgradParams
 from moe_kernels.launch_cache import mark_not_replayable
 
-_PARAMS = struct.Struct("128s" * 4 + VIEW * 2 + "3Qq7i4x")  # all but the last field
 _SCRATCH_BYTES = 4 * 2 * 128  # a CTA's tensor maps
 _THREADS = 384
 _TILE_COLUMNS, _SLAB_ROWS, _STRIP_ROWS = 128, 16, 8
 
 
 def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
-    """The values where the copy engine can read them, and as a matrix of the operand's rows."""
+    """The values where TMA can read them, and as a matrix of the operand's rows."""
     values, scales = operand
     if values.dim() == 2:
         values = with_aligned_rows(values)
@@ -46,22 +44,20 @@ def weight_gradient(
     m, n = a_matrix.shape[0], b_matrix.shape[0]
     width = tiles.choose_gradient_width(groups, m, n, ctas) if accumulate else _TILE_COLUMNS
     floats = out.dtype == torch.float32
-    params = _PARAMS.pack(
-        device.tensor_map(a_matrix, _TILE_COLUMNS),
-        device.tensor_map(b_matrix, width),
-        device.tensor_map(out, _STRIP_ROWS, 32) if floats else device.tensor_map(out, _SLAB_ROWS),
-        device.tensor_map(out, _SLAB_ROWS, _TILE_COLUMNS) if accumulate else b"",
-        *view(a[1]),
-        *view(b[1]),
-        *map(pointer, (a_values, b_values, sizes)),
-        a_matrix.shape[1],
-        m,
-        n,
-        groups,
-        a[1].shape[1],
-        a_values.dim() == 1,
-        accumulate,
-        width,
+    params = WgradParams(
+        maps=(device.tensor_map(a_matrix, _TILE_COLUMNS), device.tensor_map(b_matrix, width)),
+        out_map=device.tensor_map(out, _STRIP_ROWS, 32) if floats else device.tensor_map(out, _SLAB_ROWS),
+        ahead_map=device.tensor_map(out, _SLAB_ROWS, _TILE_COLUMNS) if accumulate else b"",
+        scales=(a[1], b[1]),
+        values=(a_values, b_values),
+        sizes=sizes,
+        depth=a_matrix.shape[1],
+        rows=(m, n),
+        groups=groups,
+        k_blocks=a[1].shape[1],
+        flat=a_values.dim() == 1,
+        adds=accumulate,
+        width=width,
     )
     kernel = f"{'fp32' if floats else 'bf16'}_{width}"
     scratch_bytes = 0 if sizes is None else ctas * _SCRATCH_BYTES

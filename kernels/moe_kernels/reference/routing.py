@@ -5,7 +5,6 @@ memory, pinned for a GPU.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,9 +55,18 @@ def sort_by_expert(
         progress.zero_()
 
 
-def sort_many_by_expert(allocate: Callable[[tuple[int, ...]], Tensor], *arguments: Any) -> None:
+def sort_many_by_expert(
+    allocate: Callable[[tuple[int, ...]], Tensor],
+    ids: Tensor,
+    slot_to_row: Tensor,
+    counts: Tensor,
+    capacity: int = 0,
+    fault: Tensor | None = None,
+    load: Tensor | None = None,
+    progress: Tensor | None = None,
+) -> None:
     """`sort_by_expert`. On a GPU it is quicker for many ids, with int32 scratch memory from `allocate`."""
-    sort_by_expert(*arguments)
+    sort_by_expert(ids, slot_to_row, counts, capacity, fault, load, progress)
 
 
 def look_up(ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None:

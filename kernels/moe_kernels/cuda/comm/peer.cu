@@ -1,0 +1,237 @@
+// Dispatch and combine by stores into other GPUs' memory. Only `peer_barrier` waits, and it takes one warp.
+#include "comm/buffer_layout.cuh"
+#include "comm/piece_sum.cuh"
+#include "comm/quantized_piece.cuh"
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+
+struct SendParams {
+  BufferLayout buffers;
+  View<const u8> x;  // strides in bytes
+  const int* addresses;
+  const float* weights;
+  int* reply_rows;  // for each token, the rows of this rank's replies that will make it up
+  int tokens, experts_per_rank, listing_ctas, pieces;
+  Type x_type;
+
+  DEVICE int rank_of(int address) const { return address < 0 ? -1 : address / experts_per_rank; }
+  DEVICE int address(int token, int slot) const {
+    return token < tokens && slot < buffers.slots ? addresses[i64(token) * buffers.slots + slot] : -1;
+  }
+};
+
+// A warp tells each rank which of 32 tokens come to it, and counts them and their slots.
+DEVICE void list_tokens(const SendParams& p, int word) {
+  const BufferLayout& buffers = p.buffers;
+  const int token = word * 32 + lane_index();
+  u32 destinations = 0, mask = 0;
+  int rows = 0;
+  for (int slot = 0; slot < buffers.slots; ++slot) {
+    const int to = p.rank_of(p.address(token, slot));
+    if (to >= 0) destinations |= 1u << to;
+    if (buffers.by_slot && token < p.tokens) p.reply_rows[token * buffers.slots + slot] = to < 0 ? -1 : token * buffers.slots + slot;
+    for (int rank = 0; rank < buffers.ranks; ++rank) {
+      const u32 tokens = __ballot_sync(kAllLanes, to == rank);
+      if (lane_index() == rank) mask |= tokens, rows += __popc(tokens);
+    }
+  }
+  for (int rank = 0; rank < buffers.ranks && !buffers.by_slot && token < p.tokens; ++rank)
+    p.reply_rows[token * buffers.ranks + rank] = destinations >> rank & 1 ? token * buffers.ranks + rank : -1;
+  if (const int rank = lane_index(); rank < buffers.ranks && !*buffers.missing) {
+    buffers.in<u32>(rank, buffers.masks)[buffers.rank * buffers.mask_words() + word] = mask;
+    atomicAdd(buffers.state->sent_tokens + rank, __popc(mask)), atomicAdd(buffers.state->sent_rows + rank, rows);
+  }
+}
+
+// A warp stores a piece of a token on each rank that has one of its slots.
+DEVICE void send_piece(const SendParams& p, int token, int piece) {
+  const BufferLayout& buffers = p.buffers;
+  const int lane = lane_index(), own = p.address(token, lane);
+  const bool broken = *buffers.missing;
+  const QuantizedPiece values(p.x, p.x_type, token, piece, buffers.columns);
+  u32 destinations = own < 0 ? 0 : 1u << p.rank_of(own);
+  for (int slot = lane + 32; slot < buffers.slots; slot += 32)
+    if (const int to = p.rank_of(p.address(token, slot)); to >= 0) destinations |= 1u << to;
+  const i64 place = i64(buffers.rank) * buffers.capacity + token;
+  for (destinations = __reduce_or_sync(kAllLanes, broken ? 0 : destinations); destinations; destinations &= destinations - 1) {
+    const int to = __ffs(destinations) - 1;
+    values.write(buffers.in<u8>(to, buffers.values) + place * (ceil_div(buffers.columns, 16) * 16),
+                 buffers.in<float>(to, buffers.scales) + place * ceil_div(buffers.columns, kScaleGroup));
+    for (int slot = lane; slot < buffers.slots && piece == 0; slot += 32) {
+      const int index = (slot < 32 ? own : p.address(token, slot)) - to * p.experts_per_rank;
+      buffers.in<short>(to, buffers.indices)[place * buffers.slots + slot] = index >= 0 && index < p.experts_per_rank ? index : -1;
+      buffers.in<float>(to, buffers.weights)[place * buffers.slots + slot] = p.weights[i64(token) * buffers.slots + slot];
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4) send_rows(const __grid_constant__ SendParams p) {
+  const int warp = blockIdx.x * kWarps + uniform(threadIdx.x / 32), unit = warp - p.listing_ctas * kWarps;
+  pdl_wait();
+  if (blockIdx.x == 0 && threadIdx.x == 0) ++p.buffers.state->epoch;
+  if (unit < 0 && warp * 32 < p.tokens) list_tokens(p, warp);
+  if (unit >= 0 && unit / p.pieces < p.tokens) send_piece(p, unit / p.pieces, unit % p.pieces);
+}
+
+struct BarrierParams {
+  BufferLayout buffers;
+  u64 timeout_ns;
+  volatile i64* missing_on_host;
+  volatile i64* report;  // on the host
+  int* reply_rows;
+  int phase, signals, waits, flags, tokens, most_tokens, most_rows;
+};
+
+DEVICE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+  return now;
+}
+
+DEVICE void signal(const BarrierParams& p, int to, u32 epoch) {
+  State& state = *p.buffers.state;
+  Headers& all = *p.buffers.in<Headers>(to, 0);
+  all.headers[p.phase][p.buffers.rank] = p.phase ? Header{0, 0, state.rows, p.flags | (state.flags & (kOverCapacity | kClash))}
+                                                 : Header{p.tokens, state.sent_tokens[to], state.sent_rows[to], p.flags};
+  state.sent_tokens[to] = state.sent_rows[to] = 0;
+  // The kernel before has ended, so its stores are ordered before this one for the whole system too.
+  asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&all.epochs[p.phase][p.buffers.rank]), "r"(epoch) : "memory");
+}
+
+DEVICE bool await(const u32* word, u32 epoch, u64 timeout_ns) {
+  for (const u64 start = nanoseconds();;) {
+    const bool late = nanoseconds() - start > timeout_ns;  // first: the process may be suspended between the two
+    u32 seen;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+    if (seen == epoch || late) return seen == epoch;
+  }
+}
+
+// Tells the host of the first rank whose header has one of these flags.
+DEVICE bool report(const BarrierParams& p, const Header& header, int flags) {
+  const u32 ranks = __ballot_sync(kAllLanes, header.flags & flags);
+  if (lane_index() == __ffs(ranks) - 1) *p.report = i64(header.flags & flags) << 40 | i64(lane_index()) << 32 | u32(header.rows);
+  return ranks;
+}
+
+DEVICE void count_arrivals(const BarrierParams& p, const Header& header, bool broken) {
+  State& state = *p.buffers.state;
+  const int rank = lane_index(), end = scan_lanes(header.tokens), tokens = __shfl_sync(kAllLanes, end, 31);
+  const int rows = __reduce_add_sync(kAllLanes, header.rows), refusing = __ballot_sync(kAllLanes, header.flags & kRefused);
+  int flags = __reduce_or_sync(kAllLanes, header.flags);
+  if (flags & kFixed && flags & (kMore | kOversize)) flags |= kClash;
+  if (tokens > p.most_tokens || rows > p.most_rows) flags |= kOverCapacity;
+  const bool takes = !broken && !(flags & (kClash | kOverCapacity));
+  state.starts[rank] = end - header.tokens, state.brought[rank] = takes ? header.brought : 0;
+  if (rank == 0) state.tokens = takes ? tokens : 0, state.rows = rows, state.flags = flags, state.refusing = refusing;
+  if (p.flags & kFixed && !(p.flags & kRefused)) report(p, header, kRefused);
+}
+
+// A sum that lacks a reply must not pass for a result: every token gets the last row, which is made NaN.
+DEVICE void poison_replies(const BarrierParams& p) {
+  const int each = p.buffers.replies_a_token(), last = p.buffers.capacity * each;
+  for (int column = lane_index(); column < p.buffers.columns; column += 32)
+    reinterpret_cast<u16*>(p.buffers.reply(p.buffers.rank, last))[column] = 0x7fff;
+  for (int token = lane_index(); token < p.tokens; token += 32) p.reply_rows[token * each] = last;
+}
+
+// Lane r signals to rank r that this rank's stores are done, and waits for the same from it.
+extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_constant__ BarrierParams p) {
+  // Later kernels must not start early: they would hold the SMs that a collective on another stream may need first.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  const BufferLayout& buffers = p.buffers;
+  const int rank = lane_index();
+  const u32 epoch = buffers.state->epoch, missing_before = *buffers.missing;
+  const bool takes_part = rank < buffers.ranks && !missing_before;
+  if (p.signals && takes_part) signal(p, rank, epoch);
+  if (!p.waits) return;
+  __syncwarp();
+  const Headers& all = *buffers.in<Headers>(buffers.rank, 0);
+  const u32 missing = __ballot_sync(kAllLanes, takes_part && !await(&all.epochs[p.phase][rank], epoch, p.timeout_ns));
+  asm volatile("griddepcontrol.launch_dependents;");
+  if (missing && rank == 0) *buffers.missing = missing, *p.missing_on_host = missing;
+  const bool broken = missing | missing_before;
+  const Header header = takes_part && !broken ? all.headers[p.phase][rank] : Header{};
+  if (p.phase == 0) count_arrivals(p, header, broken);
+  else if (!(p.flags & kAbandoned) && (report(p, header, kOverCapacity | kClash | kAbandoned) || broken)) poison_replies(p);
+}
+
+struct ListParams {
+  BufferLayout buffers;
+  int* places;
+  int* ids;
+  float* weights;
+  int most_tokens, ctas_a_rank;
+};
+
+// Numbers the tokens that have arrived by rank and token. A CTA takes 256 of one rank's.
+extern "C" __global__ void __launch_bounds__(kThreads) list_arrivals(const __grid_constant__ ListParams p) {
+  __shared__ int earlier[kWarps], places[kThreads];
+  const BufferLayout& buffers = p.buffers;
+  const int from = blockIdx.x / p.ctas_a_rank, first_word = blockIdx.x % p.ctas_a_rank * kWarps;
+  const int warp = uniform(threadIdx.x / 32), lane = lane_index();
+  pdl_wait();
+  const int words = ceil_div(buffers.state->brought[from], 32), start = buffers.state->starts[from];
+  for (int index = buffers.state->tokens * buffers.slots + blockIdx.x * kThreads + threadIdx.x;
+       index < p.most_tokens * buffers.slots; index += gridDim.x * kThreads) {
+    p.ids[index] = -1;
+    if (index % buffers.slots == 0) p.places[index / buffers.slots] = -1;
+  }
+  if (first_word >= words) return;
+
+  const u32* masks = buffers.in<u32>(buffers.rank, buffers.masks) + from * buffers.mask_words();
+  const u32 mask = lane < kWarps && first_word + lane < words ? masks[first_word + lane] : 0;
+  int before = 0;
+  for (int word = threadIdx.x; word < first_word; word += kThreads) before += __popc(masks[word]);
+  before = __reduce_add_sync(kAllLanes, before);
+  if (lane == 0) earlier[warp] = before;
+  const u32 own = __shfl_sync(kAllLanes, mask, warp);
+  const int count = __reduce_add_sync(kAllLanes, __popc(mask));
+  const int order = __reduce_add_sync(kAllLanes, lane < warp ? __popc(mask) : 0) + __popc(own & ((1u << lane) - 1));
+  if (own >> lane & 1) places[order] = from * buffers.capacity + first_word * 32 + threadIdx.x;
+  __syncthreads();
+  const int first = start + __reduce_add_sync(kAllLanes, lane < kWarps ? earlier[lane] : 0);
+  if (threadIdx.x < count) p.places[first + threadIdx.x] = places[threadIdx.x];
+#pragma unroll 4
+  for (int index = threadIdx.x; index < count * buffers.slots; index += kThreads) {
+    const i64 at = i64(places[index / buffers.slots]) * buffers.slots + index % buffers.slots;
+    p.ids[first * buffers.slots + index] = buffers.in<short>(buffers.rank, buffers.indices)[at];
+    p.weights[first * buffers.slots + index] = buffers.in<float>(buffers.rank, buffers.weights)[at];
+  }
+}
+
+struct ReplyParams {
+  BufferLayout buffers;
+  View<const u8> y;  // strides in bytes
+  const int* places;
+  const int* slot_to_row;
+  const float* slot_values;  // optional
+  int most_tokens, pieces;
+};
+
+// Stores each token's sum, or each of its rows, on the rank that it came from. The arrivals end at the first place
+// of -1, so the time does not follow `most_tokens`.
+extern "C" __global__ void __launch_bounds__(kThreads, 4) reply_rows(const __grid_constant__ ReplyParams p) {
+  const BufferLayout& buffers = p.buffers;
+  int unit = blockIdx.x * kWarps + uniform(threadIdx.x / 32), next_place, next_own;
+  auto look_ahead = [&] {
+    const int token = unit / p.pieces;
+    next_place = token < p.most_tokens ? p.places[token] : -1;
+    next_own = token < p.most_tokens && lane_index() < buffers.slots ? p.slot_to_row[token * buffers.slots + lane_index()] : -1;
+  };
+  pdl_wait();
+  for (look_ahead(); next_place >= 0;) {
+    const int first = unit / p.pieces * buffers.slots, piece = unit % p.pieces, own = next_own;
+    const int from = next_place / buffers.capacity, token = next_place % buffers.capacity;
+    unit += gridDim.x * kWarps;
+    look_ahead();
+    PieceSum sum(piece, buffers.columns);
+    for_each_row(p.slot_to_row + first, buffers.slots, own, [&](int slot, int row) {
+      sum.add(p.y.at(0, row));
+      if (buffers.by_slot) sum.move_to(buffers.reply(from, token * buffers.slots + slot));
+      if (p.slot_values && piece == 0 && lane_index() == 0)
+        buffers.in<float>(from, buffers.slot_values)[token * buffers.slots + slot] = p.slot_values[first + slot];
+    });
+    if (!buffers.by_slot) sum.move_to(buffers.reply(from, token * buffers.ranks + buffers.rank));
+  }
+}

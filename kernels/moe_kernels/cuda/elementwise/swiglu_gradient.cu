@@ -1,0 +1,151 @@
+// The activation's backward pass, with every cast and transposition that the three GEMMs after it need.
+// A CTA takes a K block of rows and a block of columns: first along the rows, then through shared memory along the
+// columns.
+#include "common/activations.cuh"
+#include "common/saved.cuh"
+#include "elementwise/wgrad_operand.cuh"
+
+// Rows hold whole blocks, and those of `saved` and `rows` gate's and then up's.
+struct SwigluGradientParams {
+  View<const u16> gradient;  // BF16: of silu(gate) * up * weight
+  View<const u8> saved;
+  View<const float> saved_scales;
+  View<float> grad_row_weights;  // [blocks, rows]
+  View<u8> rows;  // null: not wanted
+  View<float> row_scales;
+  WgradOperand columns, activations;
+  const float* row_weights;
+  const KBlock* table;
+  int intermediate;
+};
+
+// A block of BF16, swizzled so that neither way through it has a conflict between banks.
+struct alignas(16) Square {
+  uint4 eights[kKBlockRows][2][8];
+
+  DEVICE void put(int row, int run, const float (&v)[16]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto word = [&](int i) { return pack_bf16(v[8 * half + i], v[8 * half + i + 1]); };
+      eights[row][half][run ^ row / 16] = {word(0), word(2), word(4), word(6)};
+    }
+  }
+
+  DEVICE void take_share(float (&v)[4][16]) const {
+    const int column = first_own_column();
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const uint4* eight = &eights[row_group() * 16 + i][column / 8 % 2][column / 16 ^ row_group()];
+      const uint2 bits = reinterpret_cast<const uint2*>(eight)[column / 4 % 2];
+      v[0][i] = __uint_as_float(bits.x << 16), v[1][i] = __uint_as_float(bits.x & 0xffff0000u);
+      v[2][i] = __uint_as_float(bits.y << 16), v[3][i] = __uint_as_float(bits.y & 0xffff0000u);
+    }
+  }
+};
+
+extern __shared__ Square squares[];  // gate's gradient, up's, and the weighted activation
+
+// A run of 16 columns of one row. Zeros past the K block's end.
+struct Inputs {
+  uint4 gradient[2] = {};
+  u32 saved[2][4] = {};
+  float scales[2] = {}, weight = 0.f;
+
+  DEVICE void load(const SwigluGradientParams& p, int row, int block, int blocks, int run) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      gradient[half] = reinterpret_cast<const uint4*>(p.gradient.at(0, row) + block * kScaleGroup)[2 * run + half];
+      const u8* from = p.saved.at(0, row) + (half * blocks + block) * kScaleGroup + saved_place(16 * run);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) saved[half][pair] = *reinterpret_cast<const u32*>(from + saved_place(2 * pair));
+      scales[half] = *p.saved_scales.at(0, row, half * blocks + block);
+    }
+    weight = p.row_weights[row];
+  }
+
+  // Returns this run's share of the weight's gradient.
+  DEVICE float differentiate(float (&out)[3][16]) const {
+    float grad_output[16], sum = 0.f;
+    widen_bf16(gradient[0], grad_output), widen_bf16(gradient[1], grad_output + 8);
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      float gates[4], ups[4];
+      widen_fp8(saved[0][pair], gates), widen_fp8(saved[1][pair], ups);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = j / 2 * 8 + 2 * pair + j % 2;
+        const float half_gate = gates[j] * (0.5f * scales[0]), up = ups[j] * scales[1], tanh = quick_tanh(half_gate);
+        const float sigmoid = fmaf(0.5f, tanh, 0.5f), silu = fmaf(half_gate, tanh, half_gate), activation = silu * up;
+        const float weighted = grad_output[i] * weight;
+        out[0][i] = weighted * up * fmaf(silu, 1.f - sigmoid, sigmoid);
+        out[1][i] = weighted * silu;
+        out[2][i] = activation * weight;
+        sum = fmaf(grad_output[i], activation, sum);
+      }
+    }
+    return sum;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const __grid_constant__ SwigluGradientParams p) {
+  const int blocks = ceil_div(p.intermediate, kScaleGroup), block = blockIdx.x % blocks, index = blockIdx.x / blocks;
+  const int run = threadIdx.x % 8;
+  pdl_wait();
+  const KBlock k_block = p.table[index];
+  if (!k_block.rows) return;
+
+  Inputs inputs[4];
+  auto load = [&](int i) {
+    const int row = threadIdx.x / 8 + 32 * i;
+    if (row < k_block.rows) inputs[i].load(p, k_block.first_row + row, block, blocks, run);
+  };
+  load(0), load(1), load(2);  // the registers hold no more
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int own = threadIdx.x / 8 + 32 * i, row = k_block.first_row + own;
+    const bool live = own < k_block.rows;
+    float v[3][16], sum = inputs[i].differentiate(v);
+#pragma unroll
+    for (int part = 0; part < 3; ++part) squares[part].put(own, run, v[part]);
+#pragma unroll
+    for (int bit = 1; bit < 8; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+    if (live && run == 0) *p.grad_row_weights.at(0, block, row) = sum;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const BlockScale scale(max_across_lanes<1, 8>(amax_of(v[half])));
+      const uint4 bits = encode_run(scale, v[half]);
+      if (!live || !p.rows.data) continue;
+      reinterpret_cast<uint4*>(p.rows.at(0, row) + (half * blocks + block) * kScaleGroup)[run] = bits;
+      if (run == 0) *p.row_scales.at(0, row, half * blocks + block) = scale.scale;
+    }
+    if (i == 0) load(3);
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int part = 0; part < 3; ++part) {
+    const WgradOperand& to = part < 2 ? p.columns : p.activations;
+    if (!to.values) continue;
+    float v[4][16];
+    squares[part].take_share(v);
+    to.store(k_block, index, (part == 1) * p.intermediate + block * kScaleGroup, p.intermediate - block * kScaleGroup, v);
+  }
+}
+
+struct SumSlotsParams {
+  const float* parts;  // the `grad_row_weights` above
+  const int* slot_to_row;
+  float* out;
+  int slots, blocks, rows;
+};
+
+// The gradient of each slot's router weight, added in a fixed order.
+extern "C" __global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ SumSlotsParams p) {
+  const u32 slot = blockIdx.x * kThreads + threadIdx.x;
+  pdl_wait();
+  if (slot >= p.slots) return;
+  float sum = 0.f;
+  if (const int row = p.slot_to_row[slot]; row >= 0)
+    for (int block = 0; block < p.blocks; ++block) sum += p.parts[i64(block) * p.rows + row];
+  p.out[slot] = sum;
+}

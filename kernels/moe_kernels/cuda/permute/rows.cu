@@ -1,0 +1,106 @@
+// Kernels that stream rows: quantisation, permutation and combine.
+#include "common/weight_blocks.cuh"
+#include "permute/scatter.cuh"
+
+constexpr int kThreads = 256;
+constexpr int kBatch = 8;  // slots whose loads are in flight together
+
+// Splits the flat thread index into a row and one of its `runs` runs; in 32 bits where that will do.
+struct Place {
+  int row, run;
+  DEVICE explicit Place(u32 runs) {
+    const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
+    row = index >> 32 ? index / runs : u32(index) / runs;
+    run = index - u64(row) * runs;
+  }
+};
+
+struct QuantizeScatterParams {
+  Scatter scatter;
+  const int* slot_to_row;  // [rows, slots]; null: each row stays where it is
+  const int* counts;     // optional: of each `capacity` rows, only so many are live
+  int capacity;
+};
+
+// Reads each row once, and writes it to the row of each of its slots.
+extern "C" __global__ void __launch_bounds__(kThreads) quantize_scatter(const __grid_constant__ QuantizeScatterParams p) {
+  const Scatter& s = p.scatter;
+  const int runs = ceil_div(s.columns, kScaleGroup) * 8;
+  const Place at(runs);
+  pdl_wait();
+  const bool live = at.row < s.rows && (!p.counts || at.row % p.capacity < p.counts[at.row / p.capacity]);
+  const int count = live ? s.columns - at.run * 16 : 0;
+  const int* slot_to_row = p.slot_to_row + i64(at.row) * s.slots;
+  const bool stays = !p.slot_to_row || s.row_to_token;
+  const int copies = stays ? min(s.slots, 1) : s.slots;
+  int to[kBatch];
+  auto load_rows = [&](int first) {
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) to[j] = !live || first + j >= copies ? -1 : stays ? at.row : slot_to_row[first + j];
+  };
+  load_rows(0);
+  const Run run = s.read(at.row, at.run, count);
+  for (int first = 0; first < copies && count > 0; load_rows(first += kBatch)) {
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) if (to[j] >= 0) s.write(to[j], at.run, run);
+  }
+  if (!live || !s.row_weights) return;
+  for (int slot = at.run; slot < s.slots; slot += runs) {
+    const float weight = s.weight(at.row, slot);
+    if (slot_to_row[slot] >= 0) s.record(slot_to_row[slot], at.row, weight);
+  }
+}
+
+struct QuantizeBlocksParams {
+  View<const u8> x;  // strides in bytes
+  View<u8> out;
+  View<float> out_scales;
+  int rows, columns;
+  Type x_type;
+};
+
+// One CTA quantises one 128x128 block.
+extern "C" __global__ void __launch_bounds__(kThreads) quantize_blocks(const __grid_constant__ QuantizeBlocksParams p) {
+  const BlockPlace at(p.rows, p.columns);
+  pdl_wait();
+  uint4 bits[4];
+  const float scale = quantize_block(p.x, p.x_type, p.rows, p.columns, at, bits);
+  if (threadIdx.x == 0) *p.out_scales.at(at.group, at.block_row, at.block_column) = scale;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (at.row(i) < p.rows && at.column < p.columns) *reinterpret_cast<uint4*>(p.out.at(at.group, at.row(i)) + at.column) = bits[i];
+}
+
+struct CombineParams {
+  View<const u8> y;  // BF16 rows that start on 16 bytes and are padded to 16 bytes; strides in bytes
+  View<u8> out;      // strides in bytes
+  const int* slot_to_row;
+  int rows, columns, slots;
+  Type out_type;
+};
+
+// Sums each token's rows in FP32, in the order of its slots. The bounds leave registers for a whole batch.
+// Rows are marked to leave L2 first, so that they do not push out those that the GEMM has left there.
+extern "C" __global__ void __launch_bounds__(kThreads, 4) combine_rows(const __grid_constant__ CombineParams p) {
+  const Place at(ceil_div(p.columns, 8));
+  pdl_wait();
+  if (at.row >= p.rows) return;
+  const int* slot_to_row = p.slot_to_row + i64(at.row) * p.slots;
+  float sum[8] = {};
+  for (int first = 0; first < p.slots; first += kBatch) {
+    int from[kBatch];
+    uint4 bits[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) from[j] = first + j < p.slots ? slot_to_row[first + j] : -1;
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) bits[j] = from[j] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(p.y.at(0, from[j])) + at.run);
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      float v[8];
+      widen_bf16(bits[j], v);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum[i] += v[i];
+    }
+  }
+  store_run(p.out.at(0, at.row, at.run * 8), p.out.column_stride, p.columns - at.run * 8, p.out_type, sum);
+}

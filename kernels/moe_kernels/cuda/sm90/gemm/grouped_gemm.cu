@@ -1,0 +1,56 @@
+// The m-grouped FP8 GEMM with block scales, for the contiguous and the masked layout, and the dense one for many rows.
+//
+// A persistent kernel whose warps each have one job: one schedules tiles, one copies operands, one copies scales,
+// eight multiply and one stores. Every size is a run-time value, and each tile picks its accumulator from its own
+// rows and width, so one binary serves all shapes and batches.
+//
+// Defined by the host: OPERAND, a trait in operands.cuh; EPILOGUE, a type in epilogues.cuh; and UP_STRADDLES, true
+// where the up rows of a fused gate_up do not start on a block of scales. Only Swapped can scale such rows. With
+// GATHERS_ROWS the rows are found among the tokens, by `GemmParams::x`.
+#include "sm90/gemm/loads.cuh"
+#include "sm90/gemm/mainloop.cuh"
+#include "sm90/gemm/schedule.cuh"
+#include "sm90/gemm/stores.cuh"
+
+using Epilogue = EPILOGUE;
+constexpr bool kStraddles = UP_STRADDLES, kGathers = GATHERS_ROWS;
+using Units = ExpertUnits<kStraddles ? kShortRows : kTileRows, Epilogue>;
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ GemmParams p) {
+  constexpr int kTmaWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kScaleWarp = kMathWarps + 2, kStoreWarp = kMathWarps + 3;
+  const u32 warp = uniform(threadIdx.x / 32);
+  if (warp == kScheduleWarp && p.counts && lane_index() * 8 < p.runs) prefetch(p.counts + lane_index() * 8);
+  if (warp < kMathWarps) {
+    if (warp == 6 && elect_one()) {
+#pragma unroll
+      for (int i = 0; i < (Epilogue::kGateAndUp ? 2 : kWidths); ++i) prefetch(p.w_map[i]);
+    }
+    if (warp == 7 && elect_one()) prefetch(p.x_slab_map), prefetch(p.x_map);
+    shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers), 2 * kMathWarps);  // TMA, and lanes that copy
+    shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3);
+    shared().strip_barriers.init(warp, 4, kMathWarps, 1);
+  }
+  __syncwarp();
+  cluster_arrive();  // each warp waits as late as it can: just before its first barrier
+  if (warp == 7 && elect_one()) prefetch_operands<Epilogue>(p);  // L2 stays coherent, so this need not wait
+  __syncwarp();
+  pdl_wait();
+
+  // Weights push this code out of L2 between launches, and only straight-line code is fetched ahead. So what leads to
+  // the first copy follows here, before the math warps' long branch: that starts a cold launch 3 us sooner. Each
+  // `uniform` keeps the compiler from merging the branches, and so from reordering them.
+  if (warp >= kMathWarps) dealloc_registers<56>();
+  if (warp == kScheduleWarp) schedule_tiles<Units>(p);
+  else cluster_wait();
+  if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);
+  if (uniform(warp) == kTmaWarp) load_operands<Epilogue, kGathers>(p);
+  if (uniform(warp) < kMathWarps) {
+    alloc_registers<224>();
+    MathWarp<Epilogue, kStraddles>{warp}.run(p);
+  } else if (warp == kStoreWarp) {
+    store_results<Epilogue>(p);
+  }
+  __syncwarp();
+  cluster_arrive();  // the other CTA may still signal this one's barriers
+  cluster_wait();
+}

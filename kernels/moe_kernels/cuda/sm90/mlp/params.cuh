@@ -1,0 +1,61 @@
+// The arguments of fused_mlp.cu, its unit of work and its shared memory.
+#pragma once
+#include "common/progress.cuh"
+#include "sm90/gather.cuh"
+#include "sm90/swapped.cuh"
+
+// In the contiguous layout the row tensors have one group.
+struct MlpGemm {
+  static constexpr int up_offset = 0;
+  TensorMap w_map[2];  // in boxes of 128 weight rows, for each half of a tile
+  Rows x;
+  i64 x_group_stride;
+  View<const float> x_scales, w_scales[2];
+  View<u8> out;  // as bytes
+  View<float> out_scales;         // the first GEMM's only
+  View<const float> row_weights;  // likewise; may be null
+  int columns, k_blocks, column_tiles;
+};
+
+struct MlpParams {
+  MlpGemm gemms[2];
+  const int* counts;
+  Progress* progress;
+  int experts, masked;
+  int capacity;  // rows in a group of the row tensors
+  u32 first_tiles;  // the first GEMM probably has no more
+};
+
+// Some rows of one expert times two halves of weight rows: gate and up, or 256 of down.
+struct alignas(16) Tile {
+  static constexpr int width = 2 * kHalfWidth;
+  int gemm;  // -1: no more work
+  int expert, group, row, rows;
+  int column;     // the first of the output
+  int row_tiles;  // of the expert
+};
+
+// An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
+constexpr int kStages = 4, kQueuedTiles = 4;
+
+struct Shared {
+  u8 operands[kStages][Tile::width + kShortRows][Operand::kRowBytes];  // a block of K: the weight rows, then the tile's rows
+  struct { float x[kShortRows], w[4]; } scales[kStages];
+  Amaxes amaxes;
+  uint4 turns[kMathWarps][32];
+  Tile tiles[kQueuedTiles];
+  RingBarriers<kStages> stage_barriers;
+  RingBarriers<kQueuedTiles> tile_barriers;
+};
+static_assert(sizeof(Shared) <= 168 * 1024, "native.mlp._SHARED_BYTES");
+DEVICE Shared& shared() { return shared_as<Shared>(); }
+using TileQueue = Queue<Shared>;
+
+struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
+  DEVICE u32 w(int row) const { return address_in(shared().operands, index) + row * Operand::kRowBytes; }
+  DEVICE u32 x(int row) const { return w(Tile::width + row); }
+  DEVICE MatrixDescriptor w_matrix(int row) const { return {shared().operands, index * (Tile::width + kShortRows) + row}; }
+  DEVICE MatrixDescriptor x_matrix(int row) const { return w_matrix(Tile::width + row); }
+  DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
+  DEVICE u32 w_scale(int index) const { return x_scale(kShortRows + index); }
+};

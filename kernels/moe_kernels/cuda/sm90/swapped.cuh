@@ -1,0 +1,133 @@
+// A tile of few rows, with the operands swapped: the rows are the instruction's N side, so they cost only their own work.
+// Eight warps hold it, each 16 weight rows of both halves. `Gemm`, `Tile` and `Stage` are a kernel's own types.
+#pragma once
+#include "sm90/slabs.cuh"
+
+constexpr int kMathWarps = 8;
+constexpr int kShortRows = 64;  // the most in such a tile
+constexpr int kHalfWidth = 128;  // weight rows in each half of a full tile
+static_assert(kHalfWidth == Operand::kScaleGroupN, "a half has one weight scale for each K block");
+
+// With STRADDLES the up half crosses a block of scales.
+template <int ROWS, bool STRADDLES> struct Swapped {
+  static constexpr int kValues = ROWS / 2;
+  static constexpr bool kTall = false;
+  float sum[2][kValues] = {};
+  u32 lane = fresh_lane_index();
+
+  DEVICE int row_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  DEVICE int column_of(int i, u32 warp) const { return warp * 16 + lane / 4 + i / 2 % 2 * 8; }
+
+  template <class Tile> DEVICE void start(const Tile&) {}
+  template <class Stage> DEVICE void load_scales(const Stage&, u32) {}  // add_block does
+
+  // One block of K on its way through the tensor cores.
+  struct Block {
+    float partial[2][kValues], w[2][2];
+    float2 x[ROWS / 8];
+
+    template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, const Stage& stage, u32 warp) {
+#pragma unroll
+      for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(acc.row_of(4 * j)));
+      const float2 both = load_float2(stage.w_scale(0));
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        w[0][r] = both.x;
+        w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + acc.column_of(2 * r, warp)) / Operand::kScaleGroupN)) : both.y;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        wgmma_start(partial[half], stage.w_matrix(half * kHalfWidth + warp / 4 * 64), stage.x_matrix(0));
+    }
+    DEVICE void finish() { wgmma_wait(partial[0]), wgmma_wait(partial[1]); }
+  };
+
+  DEVICE void add(const Block& block) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const float scale = __fmul_rn(i % 2 ? block.x[i / 4].y : block.x[i / 4].x, block.w[half][i / 2 % 2]);
+        sum[half][i] = __fmaf_rn(scale, block.partial[half][i], sum[half][i]);
+      }
+    }
+  }
+
+  template <class Gemm, class Stage, class Work> DEVICE void add_block(const Gemm& p, const Stage& stage, u32 warp, Work meanwhile) {
+    Block block;
+    block.start(*this, p, stage, warp);
+    meanwhile();
+    block.finish();
+    stage.release();
+    add(block);
+  }
+};
+
+template <class Gemm, class Tile, int ROWS, bool S>
+DEVICE void store_bf16(const Gemm& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc) {
+  const int first = tile.column + acc.column_of(0, warp);
+  const int end = min(p.columns, tile.column + tile.width);
+  u8* corner = p.out.at(tile.group, tile.row) + 2 * first;
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) {
+    u16* to = reinterpret_cast<u16*>(corner + acc.row_of(i) * p.out.row_stride);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int column = half * kHalfWidth + i / 2 % 2 * 8;
+      if (acc.row_of(i) < tile.rows && first + column < end) to[column] = pack_bf16(acc.sum[half][i], 0.f);
+    }
+  }
+}
+
+template <class Gemm, class Tile> DEVICE float weight_of(const Gemm& p, const Tile& tile, int row) {
+  return p.row_weights.data && row < tile.rows ? *p.row_weights.at(tile.group, tile.row + row) : 1.f;
+}
+
+template <class Gemm, class Tile> DEVICE void store_scale(const Gemm& p, const Tile& tile, int row, float scale, float weight) {
+  if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column / kScaleGroup) = __fmul_rn(scale, weight);
+}
+
+// A row's block is shared among all math warps, which pool their amaxes here.
+struct Amaxes { float of[kShortRows][kMathWarps], inverses[kShortRows]; };
+
+// Finds each row's scale for values in the order of `acc`, and leaves its inverse in `amaxes`. The thread whose number
+// is the row's passes the scale to `take`.
+template <int ROWS, bool S, class Take>
+DEVICE void find_scales(const Swapped<ROWS, S>& acc, u32 warp, const float (&v)[ROWS / 2], Amaxes& amaxes, Take take) {
+  const int own_row = threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) {
+    if (i & 2) continue;
+    const float amax = max_across_lanes<4, 32>(fmaxf(fabsf(v[i]), fabsf(v[i + 2])));
+    if (lane_index() < 4) amaxes.of[acc.row_of(i)][warp] = amax;
+  }
+  named_barrier_sync<kMathWarps * 32>();
+  if (own_row < ROWS) {
+    float amax = 0.f;
+#pragma unroll
+    for (int w = 0; w < kMathWarps; ++w) amax = fmaxf(amax, amaxes.of[own_row][w]);
+    const BlockScale block(amax);
+    amaxes.inverses[own_row] = block.inverse;
+    take(own_row, block.scale);
+  }
+  named_barrier_sync<kMathWarps * 32>();
+}
+
+// `weight` is that of the row whose number is the thread's.
+template <class Activation, class Gemm, class Tile, int ROWS, bool S>
+DEVICE void store_activated(const Gemm& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc, float weight, Amaxes& amaxes) {
+  static_assert(Activation::kHalves == 2, "a tile's halves are gate and up");
+  static_assert(kHalfWidth == kScaleGroup, "a tile yields one scale group of each row");
+  float h[ROWS / 2];
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) h[i] = Activation{}(acc.sum[0][i], acc.sum[1][i]);
+  find_scales(acc, warp, h, amaxes, [&](int row, float scale) { store_scale(p, tile, row, scale, weight); });
+  const int first = tile.column + acc.column_of(0, warp);
+  u8* corner = p.out.at(tile.group, tile.row) + first;
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; ++i) {
+    const int row = acc.row_of(i), column = i / 2 % 2 * 8;
+    const u8 value = pack_fp8(__fmul_rn(h[i], amaxes.inverses[row]), 0.f);
+    if (row < tile.rows && first + column < p.columns) corner[row * p.out.row_stride + column] = value;
+  }
+}

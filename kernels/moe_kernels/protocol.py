@@ -1,0 +1,220 @@
+"""The functions that every backend has. Those of the same names in `reference` say what each does."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from moe_kernels.activations import Activation
+from moe_kernels.formats import GateUp, Quantized
+from moe_kernels.peer_layout import BufferLayout, PhaseEnd
+from moe_kernels.records import KBlocks, PermutedRows, Ranges, Routing, Runs, SwigluGradients
+from moe_kernels.reference.router import Rule
+
+
+class Kernels(Protocol):
+    """The module `native`, or `reference`."""
+
+    # Routing and permutation
+
+    def select_experts(self, logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor) -> None: ...
+
+    def look_up(self, ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None: ...
+
+    def sort_by_expert(
+        self,
+        ids: Tensor,
+        slot_to_row: Tensor,
+        counts: Tensor,
+        capacity: int = 0,
+        fault: Tensor | None = None,
+        load: Tensor | None = None,
+        progress: Tensor | None = None,
+    ) -> None: ...
+
+    def sort_many_by_expert(
+        self,
+        allocate: Callable[[tuple[int, ...]], Tensor],
+        ids: Tensor,
+        slot_to_row: Tensor,
+        counts: Tensor,
+        capacity: int = 0,
+        fault: Tensor | None = None,
+        load: Tensor | None = None,
+        progress: Tensor | None = None,
+    ) -> None: ...
+
+    def quantize_scatter(
+        self,
+        x: Tensor | Quantized,
+        out: Quantized,
+        slot_to_row: Tensor | None = None,
+        weights: tuple[Tensor, Tensor] | None = None,
+        counts: Tensor | None = None,
+    ) -> None: ...
+
+    def quantize_blocks(self, x: Tensor, out: Quantized) -> None: ...
+
+    def permute(
+        self,
+        x: Tensor | Quantized,
+        slots: Routing,
+        out: PermutedRows,
+        slot_to_row: Tensor,
+        fault: Tensor | None,
+        load: Tensor | None,
+    ) -> None: ...
+
+    def combine_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...
+
+    def find_runs(
+        self,
+        layout: Tensor,
+        by_ends: bool,
+        step: int,
+        experts: int,
+        runs: Runs,
+        out: Tensor,
+        clear_padding: bool,
+        max_sms: int | None = None,
+    ) -> None: ...
+
+    def tick(self, count: Tensor, host_copy: Tensor) -> None: ...
+
+    # GEMMs and activations
+
+    def gathers(self, rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool: ...
+
+    def swiglu_mlp(
+        self,
+        permuted: PermutedRows,
+        weights: tuple[GateUp, Quantized],
+        activations: Quantized,
+        out: Tensor,
+        batch_invariant: bool = False,
+    ) -> None: ...
+
+    def grouped_swiglu(
+        self,
+        x: Quantized,
+        weights: GateUp,
+        counts: Tensor,
+        row_weights: Tensor | None,
+        out: Quantized,
+        batch_invariant: bool = False,
+        row_to_token: Tensor | None = None,
+        saved: Quantized | None = None,
+    ) -> None: ...
+
+    def grouped_gemm(
+        self,
+        x: Quantized,
+        weights: Quantized,
+        counts: Tensor | Runs,
+        out: Tensor,
+        batch_invariant: bool = False,
+        max_sms: int | None = None,
+    ) -> None: ...
+
+    def dense_gemm(self, x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None: ...
+
+    def activate_rows(
+        self,
+        gate_up: Tensor,
+        counts: Tensor,
+        bias: Tensor | None,
+        row_weights: Tensor | None,
+        activation: Activation,
+        out: Quantized,
+    ) -> None: ...
+
+    def add_bias(self, rows: Tensor, counts: Tensor, bias: Tensor, row_weights: Tensor | None) -> None: ...
+
+    def mqa_logits(
+        self,
+        q: Tensor,
+        keys: Quantized,
+        weights: Tensor,
+        ranges: Ranges,
+        block_table: Tensor | None,
+        out: Tensor,
+        fill: bool,
+        max_sms: int | None = None,
+    ) -> None: ...
+
+    # The backward pass
+
+    def find_k_blocks(self, counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> None: ...
+
+    def transpose_rows(
+        self, x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
+    ) -> None: ...
+
+    def transpose_blocks(self, x: Tensor | Quantized, out: Quantized) -> None: ...
+
+    def swiglu_gradient(
+        self,
+        gradient: Tensor,
+        saved: Quantized,
+        row_weights: Tensor,
+        k_blocks: KBlocks,
+        intermediate: int,
+        out: SwigluGradients,
+    ) -> None: ...
+
+    def sum_slots(self, parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...
+
+    def weight_gradient(
+        self,
+        a: Quantized,
+        b: Quantized,
+        sizes: Tensor | None,
+        out: Tensor,
+        accumulate: bool,
+        max_sms: int | None = None,
+    ) -> None: ...
+
+    # Either side of any transport
+
+    def address_slots(
+        self, slots: Routing, table: Tensor, first_copy: int, out: tuple[Tensor, Tensor], fault: Tensor | None
+    ) -> None: ...
+
+    def pack_messages(
+        self,
+        x: Tensor,
+        routing: tuple[Tensor, Tensor],
+        slot_to_row: Tensor,
+        out: Quantized,
+        out_routing: tuple[Tensor, Tensor],
+    ) -> None: ...
+
+    def place_rows(
+        self,
+        x: Quantized,
+        places: Tensor | None,
+        out: Quantized,
+        routing: tuple[Tensor, Tensor, PermutedRows] | None = None,
+    ) -> None: ...
+
+    def sum_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...
+
+    # The peer transport
+
+    def send_rows(
+        self,
+        buffers: BufferLayout,
+        x: Tensor,
+        addresses: Tensor,
+        weights: Tensor,
+        experts_per_rank: int,
+        reply_rows: Tensor,
+    ) -> None: ...
+
+    def barrier(self, buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None: ...
+
+    def list_arrivals(self, buffers: BufferLayout, places: Tensor, ids: Tensor, weights: Tensor) -> None: ...
+
+    def reply_rows(
+        self, buffers: BufferLayout, y: Tensor, places: Tensor, slot_to_row: Tensor, slot_values: Tensor | None
+    ) -> None: ...
