@@ -1,0 +1,1 @@
+"""The conformance suite of a transport, and what it is built from."""
