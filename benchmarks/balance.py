@@ -36,15 +36,14 @@ def routed_imbalance(placement: Lists, ids: torch.Tensor) -> float:
     plan, rows = Placement(placement), torch.zeros(len(placement), dtype=torch.int64)
     for window, chosen in enumerate(ids):
         rank, out = window % len(placement), (torch.empty(chosen.shape, dtype=torch.int32), torch.empty(chosen.shape))
-        address_slots(
-            Routing(chosen, torch.ones(chosen.shape)), torch.tensor(plan.address_table(rank, 0)), rank, out, None
-        )
+        table = torch.tensor(plan.address_table(rank, 0))
+        address_slots(Routing(chosen, torch.ones(chosen.shape)), table, rank, out, None)
         rows += (out[0].flatten() // plan.experts_per_rank(0)).bincount(minlength=len(placement))
     return float(rows.max() / rows.float().mean())
 
 
 def copies(old: Lists, new: Lists, ranks_a_node: int = 1) -> int:
-    """How many slots of `new` need weights that their node does not have in `old`."""
+    """How many expert copies of `new` need weights that their node does not have in `old`."""
     nodes = [set().union(*old[first : first + ranks_a_node]) for first in range(0, len(old), ranks_a_node)]
     return sum(len(set(experts) - nodes[rank // ranks_a_node]) for rank, experts in enumerate(new))
 
@@ -74,7 +73,7 @@ def on_granite(files: list[str]) -> None:
     even = even_placement(len(loads[0]), RANKS).experts_by_rank
     plans = {"even shares": [even] * len(loads)}
     for spare in (0, 4):
-        plans[f"{spare} spare slots"] = [plan_placement(load, RANKS, spare).experts_by_rank for load in loads]
+        plans[f"spare_slots={spare}"] = [plan_placement(load, RANKS, spare).experts_by_rank for load in loads]
     print(f"Granite on {RANKS} ranks: the busiest rank over the mean, in the median and the worst layer")
     for label, layers in plans.items():
         ratios = [[routed_imbalance(*pair) for pair in zip(layers, ids, strict=True)] for ids in traffic]
@@ -96,7 +95,7 @@ def on_generated_load(ranks: int, spare: int) -> None:
         moves = copies(even, plan), *remote, copies(plan, drifted)
         rows.append((milliseconds, imbalance(even, load), imbalance(plan, load), *moves))
     line = "{:.1f} ms, {:.3f} to {:.3f}, {:g} copies, {:g} between nodes ({:g} with nodes=1), {:g} after a drift"
-    print(f"{ranks} ranks, {spare} spare slots:", line.format(*np.median(rows, 0)), f"(slowest: {max(rows)[0]:.1f} ms)")
+    print(f"{ranks} ranks, spare_slots={spare}:", line.format(*np.median(rows, 0)), f"(slowest: {max(rows)[0]:.1f} ms)")
 
 
 def main(*files: str) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from moe_dispatch.collective.message import message_bytes
 from moe_kernels.backend import unsupported_reason
-from moe_kernels.peer_layout import BACK, OUT, BufferSizes
+from moe_kernels.peer_layout import COMBINE, DISPATCH, BufferSizes
 from moe_runtime import Workspace, expert_mlp, select_experts
 from moe_runtime.bench.timing import microseconds
 from moe_runtime.bench.trial import random_fp8
@@ -26,10 +26,8 @@ DEVICE = torch.device("cuda", 0)
 
 def routing(tokens: int) -> torch.Tensor:
     """The model's rule on even scores: a token's experts lie in four of eight groups."""
-    logits, bias = (
-        torch.randn(tokens, CONFIG.num_experts, device=DEVICE),
-        torch.zeros(CONFIG.num_experts, device=DEVICE),
-    )
+    logits = torch.randn(tokens, CONFIG.num_experts, device=DEVICE)
+    bias = torch.zeros(CONFIG.num_experts, device=DEVICE)
     return select_experts(logits, CONFIG.top_k, scoring="sigmoid", bias=bias, groups=8, top_groups=4)[0]
 
 
@@ -54,15 +52,15 @@ def transports(ranks: int, tokens: int) -> list[str]:
 
 
 def messages(ranks: int, transport: str) -> tuple[float, float, float]:
-    """A token's mean: those that arrive, those over NVLink, and those over the network."""
+    """The mean number of messages for one token: in all, over NVLink, and over the network."""
 
-    def places(count: int) -> float:
+    def destinations(count: int) -> float:
         owners = routing(65536).long() // (CONFIG.num_experts // count)
         return float(torch.zeros(len(owners), count, device=DEVICE).scatter_(1, owners, 1).sum(1).mean())
 
-    arriving = CONFIG.top_k if transport == "deepep-low-latency" else places(ranks)
+    arriving = CONFIG.top_k if transport == "deepep-low-latency" else destinations(ranks)
     if transport == "deepep":  # crosses the network once for each node, and spreads out there
-        return arriving, arriving * (NODE - 1) / NODE, places(ranks // NODE) * (ranks - NODE) / ranks
+        return arriving, arriving * (NODE - 1) / NODE, destinations(ranks // NODE) * (ranks - NODE) / ranks
     return arriving, arriving * (NODE - 1) / ranks, arriving * (ranks - NODE) / ranks
 
 
@@ -70,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--nvlink", type=float, default=360, help="GB/s out of a GPU, within a node")
     parser.add_argument("--network", type=float, default=45, help="GB/s out of a GPU, between nodes")
-    parser.add_argument("--latency", type=float, nargs=2, default=(10, 20), help="us a leg, within and between nodes")
+    parser.add_argument("--latency", type=float, nargs=2, default=(10, 20), help="us one way, within and between nodes")
     parser.add_argument("--packing", type=float, default=2700, help="GB/s, as `bench packing` measures")
     rates = parser.parse_args()
     if reason := unsupported_reason(DEVICE) if torch.cuda.is_available() else "there is no GPU":
@@ -85,20 +83,16 @@ def main() -> None:
                 arriving, near, far = messages(ranks, transport)
                 links = both * max(near / rates.nvlink, far / rates.network) + 2 * rates.latency[ranks > NODE]
                 packing = (2 * tokens * REPLY / 1e3 + both * (2 * arriving + CONFIG.top_k)) / rates.packing
-                cells = [f"{both * count / 1e3:.1f}" for count in (near, far)] + [
-                    f"{t:.0f}" for t in (gemms, packing, links)
-                ]
+                cells = [f"{both * count / 1e3:.1f}" for count in (near, far)]
+                cells += [f"{t:.0f}" for t in (gemms, packing, links)]
                 total = LAYERS * (gemms + packing + links) / 1e3
                 print(f"| {ranks} | `{transport}` | {' | '.join(cells)} | {total:.0f} |", flush=True)
     print("\n| GPUs | Weights, GiB | Workspace, GiB | Shared memory, GiB |")
     for ranks in SIZES:
-        mail = BufferSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
+        buffer = BufferSizes(ranks, CONFIG.max_tokens, CONFIG.hidden, CONFIG.top_k, by_slot=False)
         workspace = GroupPipeline.workspace_bytes(CONFIG, ranks, has_own_memory=ranks == NODE)
-        sizes = (
-            LAYERS * EXPERT * CONFIG.num_experts // ranks,
-            workspace,
-            (mail.nbytes(OUT) + mail.nbytes(BACK)) * (ranks == NODE),
-        )
+        symmetric = (buffer.nbytes(DISPATCH) + buffer.nbytes(COMBINE)) * (ranks == NODE)
+        sizes = LAYERS * EXPERT * CONFIG.num_experts // ranks, workspace, symmetric
         print(f"| {ranks} | {' | '.join(f'{size / GIB:.1f}' for size in sizes)} |")
 
 

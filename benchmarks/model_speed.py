@@ -38,7 +38,7 @@ SIZES = {  # the model's, and those of --tiny
 }
 ROUNDS = 5
 FP8_ERROR = 0.075  # of one layer's experts; leaving them out gives about 0.5
-SAME_CHOICES = 0.8  # the least share of slots on which the routers agree; FP8 error tips their near ties
+SAME_CHOICES = 0.8  # the least share of slots on which the routers agree; FP8 error flips their near ties
 DEFAULT = "grouped_mm"
 
 Step = Callable[[], Tensor]
@@ -97,15 +97,15 @@ def hooked(step: Step, modules: list[Any], hook: Callable[..., Any]) -> Tensor:
         return step()
 
 
-def distinct_experts(peer: Any, step: Step) -> float:
+def distinct_experts(baseline: Any, step: Step) -> float:
     """How many experts a layer uses in the step, on average."""
     counts: list[int] = []
-    hooked(step, experts_modules(peer), lambda x, ids, weights: counts.append(len(ids.unique())))
+    hooked(step, experts_modules(baseline), lambda x, ids, weights: counts.append(len(ids.unique())))
     return statistics.mean(counts)
 
 
-def logit_error(peer: Any, step: Step, logits: Tensor, routing: list[tuple[Tensor, Tensor]]) -> float:
-    """How far our logits are from the peer's. It takes our routing, since one tipped tie outweighs all rounding."""
+def logit_error(baseline: Any, step: Step, logits: Tensor, routing: list[tuple[Tensor, Tensor]]) -> float:
+    """Our logits' distance from the baseline's. That gets our routing: one flipped tie outweighs all rounding."""
     same: list[float] = []
 
     def reroute(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
@@ -113,10 +113,10 @@ def logit_error(peer: Any, step: Step, logits: Tensor, routing: list[tuple[Tenso
         same.append(float((ids[:, :, None] == our_ids[:, None]).any(2).float().mean()))
         return x, our_ids.to(ids.dtype), our_weights.to(weights.dtype)
 
-    want = hooked(step, experts_modules(peer), reroute).float()
+    want = hooked(step, experts_modules(baseline), reroute).float()
     error, share = float((logits - want).norm() / want.norm()), statistics.mean(same)
     if not (error < FP8_ERROR and share >= SAME_CHOICES):
-        name = peer.config._experts_implementation
+        name = baseline.config._experts_implementation
         sys.exit(f"beside {name} the logits differ by {error:.3f}, and {share:.0%} of the chosen experts are the same")
     return error
 
@@ -128,8 +128,8 @@ def decode_step(model: Any, prompts: list[list[int]], steps: int, tokens: Tensor
     return batch.step
 
 
-def row(label: str, ours: Any, peer: Any, start: Callable[[Any], Step], tokens: int, steps: int) -> tuple[str, str]:
-    """A line of the table, and a note on every peer."""
+def row(label: str, ours: Any, baseline: Any, start: Callable[[Any], Step], tokens: int, steps: int) -> tuple[str, str]:
+    """A line of the table, and a note on each of transformers' implementations."""
     step, routing = start(ours), []
     logits = hooked(step, layers_of(ours), lambda x, ids, weights: routing.append((ids, weights)))
     speed = tokens / seconds_a_step(step, steps, ours.device)
@@ -138,18 +138,18 @@ def row(label: str, ours: Any, peer: Any, start: Callable[[Any], Step], tokens: 
         if name == "moe_runtime":
             continue
         try:
-            step = start(peer)  # the context's prefill, which not every implementation has the memory for
-            peer.config._experts_implementation = name
-            errors[name] = logit_error(peer, step, logits, routing)
-            speeds[name] = tokens / seconds_a_step(step, steps, peer.device)
+            step = start(baseline)  # the context's prefill, which not every implementation has the memory for
+            baseline.config._experts_implementation = name
+            errors[name] = logit_error(baseline, step, logits, routing)
+            speeds[name] = tokens / seconds_a_step(step, steps, baseline.device)
             notes.append(f"{name} {speeds[name]:,.0f} tokens/s")
-            experts = experts or distinct_experts(peer, step)  # last, when a collapse would have shown
+            experts = experts or distinct_experts(baseline, step)  # last, when a collapse of the routing would show
         except Exception as failure:
             notes.append(f"{name} skipped ({type(failure).__name__}: {str(failure).strip().partition('.')[0][:80]})")
-        peer.config._experts_implementation = DEFAULT
+        baseline.config._experts_implementation = DEFAULT
     note = f"- {label}: {'; '.join(notes)}"
     if not speeds:
-        raise RuntimeError(f"no peer ran\n{note}")
+        raise RuntimeError(f"no baseline ran\n{note}")
     best = max(speeds, key=speeds.__getitem__)
     cells = f"{speed:,.0f}", f"{speeds[best]:,.0f} ({best})", f"{speed / speeds[best]:.2f}x", f"{experts:.0f}"
     return f"| {label} | {' | '.join(cells)} | {errors[best]:.3f} |", note
@@ -167,9 +167,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     AttentionInterface.register("sdpa_without_mask", AttentionInterface()["sdpa"])
-    peer = random_model(options.tiny, options.layers, device)
-    ours = parallelize(copy.deepcopy(peer, {id(weight): weight for weight in peer.parameters()}))
-    draw = functools.partial(torch.randint, peer.config.vocab_size)
+    baseline = random_model(options.tiny, options.layers, device)
+    ours = parallelize(copy.deepcopy(baseline, {id(weight): weight for weight in baseline.parameters()}))
+    draw = functools.partial(torch.randint, baseline.config.vocab_size)
     cases = [(f"Prefill, 1 x {prefill}", functools.partial(prefill_step, prompts=draw((1, prefill)).tolist()), prefill)]
     for size in batches:
         inputs = {"prompts": draw((size, context)).tolist(), "tokens": draw((size, 1)), "steps": steps}
@@ -182,7 +182,7 @@ def main() -> None:
     notes = []
     for label, start, tokens in cases:
         with torch.inference_mode():
-            line, note = row(label, ours, peer, start, tokens, steps)
+            line, note = row(label, ours, baseline, start, tokens, steps)
         print(line, flush=True)
         notes.append(note)
     print("", *notes, sep="\n")

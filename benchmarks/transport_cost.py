@@ -1,4 +1,4 @@
-"""What each transport adds to a layer without any link, in a group of one rank: python benchmarks/transport_cost.py."""
+"""What each transport adds to a layer in a group of only one rank: python benchmarks/transport_cost.py."""
 
 import sys
 import tempfile

@@ -28,23 +28,23 @@ def name_of(wanted: Wanted) -> str:
     return wanted if isinstance(wanted, str) else wanted.__name__
 
 
-def _peer_unsupported_reason(setup: Setup, has_to_pay: bool) -> str | None:
+def _peer_unsupported_reason(setup: Setup, needs_nvlink: bool) -> str | None:
     if setup.experts_per_rank >= MOST_EXPERTS:
         return f"a rank has {MOST_EXPERTS} experts or more"
     topology = EPGroup.of(setup.group, setup.timeout).topology(setup.device)
-    return topology.unlinked if has_to_pay else topology.unshared
+    return topology.no_nvlink_reason if needs_nvlink else topology.no_sharing_reason
 
 
 def _choose(setup: Setup) -> tuple[str, Dispatcher]:
-    """Never DeepEP: within a node `peer` does its job, and between nodes our adapter has not run."""
+    """What "auto" picks. Never DeepEP: within a node `peer` does its job, and between nodes our adapter has not run."""
 
     def chosen(dispatcher: Dispatcher, name: str, why: str, level: int = logging.INFO) -> tuple[str, Dispatcher]:
         once = EPGroup.of(setup.group, setup.timeout).shared
         once((_choose, name), lambda: _log.log(level, "dispatcher='auto' picks %r: %s", name, why))
         return name, dispatcher
 
-    if unsupported_reason := _peer_unsupported_reason(setup, has_to_pay=True):
-        return chosen(CollectiveDispatcher(setup), "collective", unsupported_reason)
+    if reason := _peer_unsupported_reason(setup, needs_nvlink=True):
+        return chosen(CollectiveDispatcher(setup), "collective", reason)
     try:
         return chosen(PeerDispatcher(setup), "peer", "all ranks are on one node, and their GPUs are linked")
     except NoSharedMemoryError as error:
@@ -55,7 +55,7 @@ def make_dispatcher(wanted: Wanted, setup: Setup) -> tuple[str, Dispatcher]:
     """Also returns its name. All ranks call it together, and decide from the same facts."""
     if wanted == "auto":
         return _choose(setup)
-    if wanted == "peer" and (unsupported_reason := _peer_unsupported_reason(setup, has_to_pay=False)):
-        raise ValueError(f"dispatcher is 'peer' but {unsupported_reason}; it must be 'auto' or another")
+    if wanted == "peer" and (reason := _peer_unsupported_reason(setup, needs_nvlink=False)):
+        raise ValueError(f"dispatcher is 'peer' but {reason}; it must be 'auto' or another")
     kinds: dict[Any, Any] = {"collective": CollectiveDispatcher, "peer": PeerDispatcher, **DEEPEP}
     return name_of(wanted), kinds.get(wanted, wanted)(setup)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moe_dispatch.watchdog import Watchdog
 
-_SETTINGS_BYTES = 1024
+_GATHER_BYTES = 1024
 
 
 class PeerError(RuntimeError):
@@ -26,7 +26,7 @@ def refusal(rank: int) -> PeerError:
 
 
 def brief(error: object) -> str:
-    """Its text, such that `Communicator.gather` has room for it."""
+    """The error's text, short enough for `Communicator.gather`."""
     return re.sub(r"[^ -~]+", " ", str(error))[:400]
 
 
@@ -109,15 +109,15 @@ class Communicator:
 
     def gather(self, value: Any, device: torch.device) -> list[Any]:
         """Every rank's value, which has to be short as JSON."""
-        device = self._device_for_words(device)
-        text = list(json.dumps(value).encode().ljust(_SETTINGS_BYTES))
+        device = self._device_for_metadata(device)
+        text = list(json.dumps(value).encode().ljust(_GATHER_BYTES))
         _, texts = self.exchange_lists(torch.tensor([text] * self.size, dtype=torch.uint8, device=device))
         return [json.loads(bytes(text)) for text in texts]
 
     def gather_long(self, value: Any, device: torch.device) -> list[Any]:
         """As `gather`, for any length."""
         text = bytearray(json.dumps(value).encode())
-        lengths, device = self.gather(len(text), device), self._device_for_words(device)
+        lengths, device = self.gather(len(text), device), self._device_for_metadata(device)
         outbox = torch.frombuffer(text, dtype=torch.uint8).to(device).repeat(self.size)
         self.all_to_all(inbox := outbox.new_empty(sum(lengths)), outbox, lengths, [len(text)] * self.size)
         texts = inbox.cpu().split(lengths)
@@ -125,7 +125,7 @@ class Communicator:
             raise self.failure
         return [json.loads(text.numpy().tobytes()) for text in texts]
 
-    def _device_for_words(self, device: torch.device) -> torch.device:
+    def _device_for_metadata(self, device: torch.device) -> torch.device:
         if "cpu" in self._backends:
             device = torch.device("cpu")
         elif device.type not in self._backends:
@@ -136,9 +136,8 @@ class Communicator:
     def device_for_bulk(self) -> torch.device:
         """Where to put large messages: on the current GPU for NCCL, and otherwise on the host."""
         is_nccl = self._backends.get("cuda") == "nccl"
-        self.check_device(
-            device := torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
-        )
+        device = torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+        self.check_device(device)
         return device
 
     def agree(self, settings: dict[str, Any], device: torch.device) -> None:
@@ -155,7 +154,7 @@ class Communicator:
 
 @contextmanager
 def together(communicator: Communicator | None, device: torch.device, doing: str) -> Iterator[None]:
-    """What fails inside on one rank raises on all."""
+    """If the block raises on any rank, it raises on all. `doing` ends the sentence "rank 1 could not ..."."""
     failure = None
     try:
         yield

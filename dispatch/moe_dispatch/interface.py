@@ -20,7 +20,7 @@ class Setup:
     group: ProcessGroup
     device: torch.device
     hidden: int
-    slots: int  # S
+    slots: int  # S: a token's top-k choices, and then a shared expert's pieces
     experts_per_rank: int  # the most that a rank has
     max_tokens: int
     max_decode_tokens: int
@@ -40,8 +40,8 @@ class Outgoing:
     more: bool = False  # this rank has further chunks
     refused: bool = False  # this rank's input was bad, and it brings no tokens
     overlapped: bool = False  # the caller has other work between a start and its finish
-    keeps: bool = False  # part of a backward pass, or followed by one. Where the host may wait, T has no limit.
-    memo: Sequence[int] | None = None  # if x is a gradient: the forward exchange's, with zeros after it
+    keeps: bool = False  # in a backward pass, or saving for one. If the host may wait, T then has no limit.
+    memo: Sequence[int] | None = None  # if x is a gradient: the forward pass's `Arrived.memo`, zero-padded
     _arena: Arena = field(repr=False)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -56,15 +56,15 @@ class Arrived:
     tokens: Quantized  # E4M3 values [N, H], and FP32 scales [N, ceil(H / 128)]
     ids: Tensor  # int32 or int64 [N, S]: the index of a slot's expert, or -1 if it is not on this rank
     weights: Tensor  # FP32 [N, S]
-    rows: int  # no fewer than the ids that are not -1
+    rows: int  # the rows to allocate: at least the number of ids that are not -1
     more: bool = False  # some rank has further chunks
-    places: Tensor | None = None  # int32 [N]: each token's row of `tokens`, or -1, if these are not N in order
-    memo: Sequence[int] = ()  # for the backward pass; at most 2 * ranks + 2 numbers
+    places: Tensor | None = None  # int32 [N]: each token's row in `tokens`, or -1. None: token n is in row n.
+    memo: Sequence[int] = ()  # handed back in the backward pass; at most 2 * ranks + 2 numbers
 
 
 @dataclass(kw_only=True)
 class ExpertRows:
-    """Arrivals that are sorted by expert already, which the GEMMs read where they lie. Not for `Outgoing.keeps`."""
+    """Arrivals that are sorted by expert already, which the GEMMs read in place. Not for `Outgoing.keeps`."""
 
     rows: Quantized  # contiguous [R, H], or masked [experts_per_rank, capacity, H]
     counts: Tensor  # int32 [experts_per_rank]
@@ -108,13 +108,13 @@ class Dispatcher(ABC):
         """Takes the place of both combine methods if no outputs follow."""
 
     def waits(self, masked: bool) -> bool:
-        """Whether the host waits in such a dispatch. Only then can it run in chunks; only otherwise can it capture."""
+        """Whether the host waits for the device in such a dispatch. If so, a call can run in chunks but not capture."""
         return not masked
 
     def take_error(self) -> Exception | None:
-        """What the device has recorded so far, without waiting for it."""
+        """An error that the device has recorded so far, or None. It does not wait for the device."""
         return None
 
     def _replay_key(self, masked: bool) -> Hashable:
-        """Not None if the next exchange is only launches of our kernels, which the layer may then repeat itself."""
+        """Not None if the next exchange is only launches of our kernels, which the launch cache may then replay."""
         return None

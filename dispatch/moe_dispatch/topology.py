@@ -1,4 +1,4 @@
-"""Where a group's ranks are, as all of them agree."""
+"""Which nodes a group's ranks are on, and how their GPUs are connected. Every rank finds the same answer."""
 
 import contextlib
 import ctypes
@@ -20,14 +20,14 @@ _NVLINK = 2  # NVML's index of that capability
 
 
 class Topology(NamedTuple):
-    nodes: list[int]  # each rank's
-    unshared: str | None  # why the ranks cannot write each other's memory
-    unlinked: str | None  # why that would not pay
+    nodes: list[int]  # each rank's node
+    no_sharing_reason: str | None  # why the ranks cannot write each other's memory
+    no_nvlink_reason: str | None  # why they cannot do so over NVLink
     shares_a_gpu: bool = False
 
     @property
     def even_nodes(self) -> int:
-        """How many there are, if each has as many consecutive ranks as the others; else 1."""
+        """The number of nodes, if each has as many consecutive ranks as the others; else 1."""
         sizes = [len(list(ranks)) for _, ranks in itertools.groupby(self.nodes)]
         return len(sizes) if len(set(sizes)) == 1 and len(sizes) == len(set(self.nodes)) else 1
 
@@ -43,7 +43,7 @@ def _machine() -> str:
 
 
 def _container() -> str:
-    """torch passes memory over sockets in the temporary folder, which it names by process ids."""
+    """Identifies the temporary folder and PID namespace: torch shares memory over sockets there, named by PID."""
     paths = [path for path in (tempfile.gettempdir(), "/proc/self/ns/pid") if os.path.exists(path)]
     return _digest(*[(found.st_dev, found.st_ino) for found in map(os.stat, paths)])
 
@@ -53,7 +53,7 @@ def _uuid(device: torch.device) -> str | None:
 
 
 def nvlink_status(gpu: str, other: str) -> int | None:
-    """NVML's answer for two GPUs' UUIDs, if it has one; 0 is a link. It also knows GPUs that Ray hides from CUDA."""
+    """NVML's NVLink status between two GPUs' UUIDs, or None. 0 is linked. NVML also sees GPUs that Ray hides."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -85,10 +85,10 @@ def discover_topology(communicator: Communicator, device: torch.device) -> Topol
         (communicator.size > MOST_RANKS, f"the group has more than {MOST_RANKS} ranks"),
         (any(gpus) and not all(gpus), "only some ranks are on a GPU"),
     ]
-    unshared = next((why for fails, why in checks if fails), _first(reasons))
+    no_sharing_reason = next((why for fails, why in checks if fails), _first(reasons))
     shares = gpu is not None and len(set(gpus)) < len(gpus)
-    if unshared or gpu is None:
-        return Topology(nodes, unshared, unshared or "the ranks are on the CPU", shares)
+    if no_sharing_reason or gpu is None:
+        return Topology(nodes, no_sharing_reason, no_sharing_reason or "the ranks are on the CPU", shares)
     far = [rank for rank, other in enumerate(gpus) if other != gpu and nvlink_status(gpu, other) != 0]
-    unlinked = _first(communicator.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
-    return Topology(nodes, None, unlinked, shares)
+    no_nvlink_reason = _first(communicator.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
+    return Topology(nodes, None, no_nvlink_reason, shares)

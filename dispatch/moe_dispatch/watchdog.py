@@ -18,7 +18,7 @@ from moe_kernels.backend import kernels_for
 class Watchdog:
     """Calls `on_stuck` once, if an exchange lasts over `timeout` seconds or `has_failed()` says that it will.
 
-    The thread ends with the owner of `on_stuck`.
+    The thread ends when the object that `on_stuck` is bound to is collected.
     """
 
     def __init__(

@@ -1,7 +1,6 @@
 """How quantised tensors lie in memory."""
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ SORTED_CHUNK = 2048  # ids for which `sort_many_by_expert` takes a counter for e
 
 Quantized = tuple[Tensor, Tensor]  # E4M3 values, and FP32 scales that multiply them
 Operand = Tensor | Quantized
-AllocateWeight = Callable[[tuple[int, ...]], Quantized]  # gives FP8 weights of this shape to write
 
 
 class GateUp(NamedTuple):
@@ -41,7 +39,11 @@ class Fp8Weight(NamedTuple):
     values: Tensor
     scales: Tensor
 
-    def as_fp8(self, kernels: "Kernels", allocate: AllocateWeight | None = None) -> "Fp8Weight":
+    @property
+    def copy_shape(self) -> None:
+        return None
+
+    def as_fp8(self, kernels: "Kernels", out: Quantized | None = None) -> "Fp8Weight":
         return self
 
     @property
@@ -54,10 +56,12 @@ class FloatWeight(NamedTuple):
 
     values: Tensor
 
-    def as_fp8(self, kernels: "Kernels", allocate: AllocateWeight | None = None) -> Fp8Weight:
-        """A copy in memory from `allocate`, or else from torch's allocator."""
-        shape, device = self.values.shape, self.values.device
-        out = allocate(shape) if allocate else empty_quantized(shape, device, BLOCK)
+    @property
+    def copy_shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def as_fp8(self, kernels: "Kernels", out: Quantized | None = None) -> Fp8Weight:
+        out = out or empty_quantized(self.values.shape, self.values.device, BLOCK)
         kernels.quantize_blocks(self.values.detach(), out)
         return Fp8Weight(*out)
 
@@ -66,8 +70,8 @@ class FloatWeight(NamedTuple):
         return self.values
 
 
-# A weight's format is its type. Each is a tuple of its tensors, `as_fp8` gives what the GEMMs read, and `operand` is
-# the form in which a caller passes it.
+# A weight's format is its type. Each is a tuple of its tensors, and `operand` is the form in which a caller passes it.
+# `as_fp8` gives what the GEMMs read. If that is a copy, it goes to `out` of `copy_shape`, or else to torch's memory.
 Weight = Fp8Weight | FloatWeight
 
 

@@ -1,4 +1,4 @@
-"""Rows times weights: dense, or grouped, where each expert's rows meet that expert's weights.
+"""Rows times weights: dense, or grouped, where each expert's rows are multiplied by that expert's weights.
 
 Grouped rows' shape gives the layout. [R, K] is contiguous: sorted by expert, with no gaps. [E, capacity, K] is
 masked: expert e has the first counts[e] rows of its slice. Other rows may hold anything, and the output's are

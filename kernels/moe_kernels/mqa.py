@@ -41,13 +41,13 @@ def _split_pages(cache: Tensor) -> Quantized:
 
 
 def _check_pages(block_table: Tensor, lengths: Tensor, pages: int) -> None:
-    """Only on the CPU, where looking costs no wait."""
+    """Only on the CPU: on a GPU the host would have to wait for the values."""
     if block_table.device.type != "cpu" or not lengths.numel():
         return
-    longest, room = lengths.amax(1), block_table.shape[1] * PAGE_KEYS
-    if longest.max() > room:
-        raise ValueError(f"context_lens holds {int(longest.max())}; block_table has room for {room} keys")
-    used = block_table[torch.arange(0, room, PAGE_KEYS) < longest[:, None]]
+    longest, capacity = lengths.amax(1), block_table.shape[1] * PAGE_KEYS
+    if longest.max() > capacity:
+        raise ValueError(f"context_lens holds {int(longest.max())}; block_table has room for {capacity} keys")
+    used = block_table[torch.arange(0, capacity, PAGE_KEYS) < longest[:, None]]
     if len(wrong := used[(used < 0) | (used >= pages)]):
         raise ValueError(f"block_table holds {int(wrong[0])} inside a context; pages must be in [0, {pages})")
 

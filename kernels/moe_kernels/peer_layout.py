@@ -1,12 +1,13 @@
-"""The memory through which the ranks of one node exchange rows. Mirrors cuda/mailbox.cuh.
+"""The memory through which the ranks of one node exchange rows. Mirrors cuda/comm/buffer_layout.cuh.
 
-Each rank has one block, which all the others write. An exchange has two legs: tokens go out, and replies come back.
-Token t of rank r has the place `r * capacity + t` on every rank, so a sender needs no count from anyone; a mask says
-which places are filled. After its stores a rank leaves each a note, and then the exchange's number: its epoch.
+Each rank has one block of a symmetric buffer, which all the others write. An exchange has two phases: dispatch sends
+the tokens, and combine brings the replies. Token t of rank r has the place `r * capacity + t` on every rank, so a
+sender needs no count from anyone; a mask says which places are filled. Each phase ends in a barrier: after its stores
+a rank writes a header to every rank, and then the exchange's number, its epoch.
 
-One block is enough for any sequence of exchanges, if each runs both legs. A rank sends its next tokens only after
-all have replied, so after all have read its last. It gets its next replies only after it has sent those tokens, so
-after it has read its last.
+One block is enough for any sequence of exchanges, if each runs both phases. A rank sends its next tokens only after
+all have replied, so after all have read its previous tokens. It gets its next replies only after it has sent those
+tokens, so after it has read its previous replies.
 """
 
 import math
@@ -23,20 +24,20 @@ MOST_EXPERTS = 1 << 15  # on a rank: their indices travel in 16 bits
 HEADER_BYTES = 2048
 TOTALS = 5  # the state's first words: the epoch; the tokens, rows and flags that arrived; a mask of refusing ranks
 STATE_WORDS = TOTALS + 4 * MOST_RANKS
-DISPATCH, COMBINE = 0, 1  # the legs
+DISPATCH, COMBINE = 0, 1  # the phases
 
 Field = tuple[tuple[int, ...], torch.dtype]
 
 
 class Flag(IntFlag):
-    """What a rank's note says."""
+    """What a rank's header says."""
 
     MORE = 1  # it has further chunks
-    REFUSED = 2
+    REFUSED = 2  # its input was bad
     OVERSIZE = 4  # its tokens do not fit, and it has sent none
-    FIXED = 8  # its host does not read the notes
-    NO_ROOM = 16  # more arrived there than it can take
-    CLASH = 32  # one rank is FIXED, and another needs its help
+    FIXED = 8  # its capacity is fixed beforehand, as its host does not read the headers
+    OVER_CAPACITY = 16  # more arrived there than it can take
+    CLASH = 32  # one rank is FIXED, so it cannot follow another's MORE or OVERSIZE
     ABANDONED = 64  # it sends no replies
 
 
@@ -76,23 +77,23 @@ class BufferSizes(NamedTuple):
 
 
 class PhaseEnd(NamedTuple):
-    """One rank's part in the end of a leg."""
+    """One rank's arguments to the barrier that ends a phase."""
 
     phase: int
     flags: Flag
-    tokens: int  # its own
+    tokens: int  # that this rank sends
     reply_rows: Tensor  # from `send_rows`
-    most_tokens: int  # that it has room for
+    most_tokens: int  # its capacity for arrivals
     most_rows: int
     timeout: float
-    missing: Tensor  # these two are int64 words on the host. Gets a mask of the ranks that did not come.
-    report: Tensor  # gets `flag << 40 | rank << 32 | rows` for a rank's note that spoils or outlives the call
+    missing: Tensor  # an int64 on the host: gets a mask of the ranks that missed the barrier
+    report: Tensor  # likewise: gets `flag << 40 | rank << 32 | rows` from a header that reports an error
 
 
 class BufferLayout:
     """All ranks' blocks, as `rank` sees them. Their headers, `state` and `missing` start as zeros.
 
-    Mailboxes of other sizes may take turns on the same memory, if the replies start at the same offset.
+    Buffer layouts of other sizes may take turns on the same memory, if the replies start at the same offset.
     """
 
     def __init__(
@@ -113,6 +114,9 @@ class BufferLayout:
         return self.memory[rank][start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     def headers_of(self, rank: int) -> tuple[Tensor, Tensor]:
-        """The notes [leg, writer, 4], each its tokens, those sent here, their rows and flags; and the epochs."""
+        """The headers [phase, writer, 4] and the epochs [phase, writer] in a rank's block.
+
+        A header holds the writer's number of tokens, how many it has sent here, their rows, and its flags.
+        """
         headers, epochs = self.memory[rank][: 40 * MOST_RANKS].view(torch.int32).split([8 * MOST_RANKS, 2 * MOST_RANKS])
         return headers.view(2, MOST_RANKS, 4), epochs.view(2, MOST_RANKS)

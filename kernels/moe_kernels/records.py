@@ -19,18 +19,18 @@ class Routing(NamedTuple):
 class PermutedRows(NamedTuple):
     """Rows by expert: contiguous [R, H], or masked [E, capacity, H]. Those past the counts are garbage."""
 
-    rows: Quantized  # with `row_to_token`, the tokens that they stand for
+    rows: Quantized  # with `row_to_token`, the tokens from which the first GEMM gathers them
     counts: Tensor  # int32 [E]
     row_weights: Tensor | None  # FP32, one for each row
     progress: Tensor  # int32 [PROGRESS_WORDS]: scratch memory
-    expected_rows: int | None = None  # an expert's mean, where the tensors' sizes overstate it
+    expected_rows: int | None = None  # the mean rows of an expert, if the tensors' sizes overstate it
     cleared: bool = False  # `progress` holds zeros, as after `permute`
     in_place: bool = False  # the output may overwrite the rows or their weights
     row_to_token: Tensor | None = None  # int32 [R]: each row's token
 
 
 class KBlocks(NamedTuple):
-    """Permuted rows in blocks of up to 128, each of one expert. Each is a block of a weight gradient's K."""
+    """Permuted rows in blocks of up to 128, each of one expert. A weight gradient sums over rows, so they are its K."""
 
     table: Tensor  # int32 [K blocks, 4]: first row and rows, then the expert's first K block and their number; or zeros
     sizes: Tensor  # int32 [E]: 128 times each expert's K blocks

@@ -33,7 +33,7 @@ def _check_operands(a: Any, b: Any, may_be_flat: bool) -> tuple[Quantized, Quant
 
 
 def _check_sizes(sizes: Any, a: Quantized) -> Tensor:
-    """Values are checked only on the CPU, where looking costs no wait."""
+    """Values are checked only on the CPU: on a GPU the host would have to wait for them."""
     values, scales = a
     sizes = checks.check_tensor("sizes", sizes, INTEGERS, ("G",), device=values.device)
     if sizes.device.type == "cpu" and len(scales):

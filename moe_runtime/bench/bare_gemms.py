@@ -89,7 +89,7 @@ def _k_grouped(library: Any, counts: Tensor, m: int, n: int) -> Trial:
 
 
 def six_gemms(library: Any, counts: Tensor, hidden: int, intermediate: int) -> dict[str, Callable[[], Trial]]:
-    """What builds each GEMM's trial, in a step's order, for random operands with `counts` rows an expert."""
+    """Builders of each GEMM's trial, in a step's order. Operands are random, and expert e has counts[e] rows."""
     by_rows, by_depth = partial(_m_grouped, library, counts), partial(_k_grouped, library, counts)
     return {
         "gate_up forward": partial(by_rows, 2 * intermediate, hidden),

@@ -16,7 +16,7 @@ from moe_runtime.bench.trial import Trial
 class Case:
     suite: str
     name: str
-    build: Callable[[torch.device, ModuleType | None], Trial | TrainingTrial]  # takes `deep_gemm_peer`, if installed
+    build: Callable[[torch.device, ModuleType | None], Trial | TrainingTrial]  # given `deep_gemm_baseline` or None
     draws: int = 1  # seeds to average over
     sustained: bool = False  # timed over seconds without a pause
     tenth: str | None = None  # the name of the suite's case with a tenth of the tokens
@@ -146,7 +146,7 @@ def all_cases(hopper: bool) -> list[Case]:
     cases = []
     for suite, name, trial, shapes, small in _KERNELS:
         for shape in shapes if hopper else [small]:
-            # With few groups, where the counts happen to fall between tile edges decides everyone's time.
+            # With few groups, where the counts happen to fall between tile edges decides every kernel's time.
             draws = 8 if suite == "masked" and shape[0] <= 4 else 1
             cases.append(Case(suite, name.format(*shape), partial(trial, *shape), draws))
     if not hopper:

@@ -49,7 +49,7 @@ def shapes(on_gpu: bool, only: str) -> list[Shape]:
 
 
 def _weighted_rows(exchange: Exchange) -> Tensor:
-    """The outputs of experts that change nothing."""
+    """The outputs of identity experts: each row that has arrived, times its router weight."""
     (values, scales), permuted = exchange.rows.rows, exchange.rows
     shape = values.shape if permuted.row_to_token is None else (len(permuted.row_to_token), values.shape[-1])
     y = values.new_zeros(shape, dtype=torch.bfloat16)
@@ -83,7 +83,8 @@ class _Case:
             pipeline.finish_dispatch(exchange)
             if self._y is None:
                 self._y = _weighted_rows(exchange)
-                if exchange.out_rows is not None:  # the transport says where they go
+                # After `ExpertRows` the combine reads `out_rows`. Only this first exchange's result is checked.
+                if exchange.out_rows is not None:
                     exchange.out_rows.copy_(self._y)
             if combines:
                 pipeline.start_combine(exchange, self._y)
@@ -120,9 +121,7 @@ class _Case:
         if not all(error < 0.04 for error in errors):
             raise RuntimeError(f"over {self._pipeline.name!r}, tokens come back off by {errors} (relative L2)")
         owners = torch.tensor([copies[0][0] for copies in self._sharding.placement.copies()], device=self._device)
-        others = torch.tensor(
-            [rank for rank in range(communicator.size) if rank != communicator.rank], device=self._device
-        )
+        others = owners.new_tensor([rank for rank in range(communicator.size) if rank != communicator.rank])
         own = int((owners[self._batch.ids][:, :, None] == others).any(1).sum())
         messages = sum(communicator.gather(own, self._device)) / communicator.size
         replayed = self._device.type == "cuda" and self._batch.masked and not self._pipeline.waits(True)

@@ -26,10 +26,8 @@ def _under_torchrun(transports: list[str], only: str, gpus: int) -> dict[str, An
 
 def run(transports: list[str], ranks: int | None, only: str, report: Report) -> dict[str, Any] | None:
     """The results; under torchrun, only on rank 0."""
-    gpus, transports = (
-        torch.cuda.device_count() if torch.cuda.is_available() else 0,
-        transports or [*DEFAULT_TRANSPORTS],
-    )
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    transports = transports or [*DEFAULT_TRANSPORTS]
     for transport in transports:
         check_choice("--dispatcher", transport, [name for name in NAMES if name != "local"])
     shapes(gpus > 0, only)

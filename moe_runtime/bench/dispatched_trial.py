@@ -1,4 +1,4 @@
-"""The FP8 rows that DeepEP hands to one rank of eight, and each rival's call on them."""
+"""The FP8 rows that DeepEP hands to one rank of eight, and the calls to time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,9 +53,9 @@ def dispatched(
     inputs = rows, gate_up, down, counts
     out = torch.full(rows[0].shape, torch.nan, dtype=torch.bfloat16, device=device)
     ours = partial(expert_mlp, *inputs, out=out, workspace=Workspace(), expected_rows=total // experts)
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: ours}
+    calls: dict[str, Callable[[], Tensor]] = {OURS: ours}
     if deep_gemm:
-        rivals |= (deep_gemm.masked_mlp if masked else deep_gemm.contiguous_mlp)(*inputs)
+        calls |= (deep_gemm.masked_mlp if masked else deep_gemm.contiguous_mlp)(*inputs)
     want, weights = _in_bf16(rows, counts, *bf16), 3 * hidden * intermediate
     work = 2 * total * weights, int(counts.count_nonzero()) * weights + 3 * total * hidden
-    return Trial(rivals, lambda got: relative_error(torch.cat(_live(got, counts)), want), _TOLERANCE, *work)
+    return Trial(calls, lambda got: relative_error(torch.cat(_live(got, counts)), want), _TOLERANCE, *work)

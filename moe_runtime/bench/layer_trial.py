@@ -1,4 +1,4 @@
-"""The whole layer's seeded inputs, and each rival's call."""
+"""The whole layer's seeded inputs, and the calls to time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_runtime.bench import torch_peer
+from moe_runtime.bench import torch_baseline
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights, zipf_routing
 from moe_runtime.bench.trial import OURS, Trial, relative_error
 from moe_runtime.layer.experts import Experts
@@ -24,30 +24,30 @@ def layer(
     device: torch.device,
     deep_gemm: ModuleType | None,
     routing: Callable[[int, int, torch.device], tuple[Tensor, Tensor]] = mild_routing,
-    peers: bool = True,
+    with_baselines: bool = True,
 ) -> Trial:
     """From BF16 tokens and routing to BF16 output, with every expert on this rank.
 
-    Without `peers`, the BF16 layer runs only on the sample of tokens that is checked.
+    Without `with_baselines`, the BF16 layer runs only on the sample of tokens that is checked.
     """
     x = torch.randn(tokens, hidden, device=device, dtype=torch.bfloat16)
     ids, router_weights = routing(tokens, experts, device)
     inputs = x, ids, router_weights
     gate_up, down, bf16 = model_weights(experts, hidden, intermediate, device)
     ours = Experts.from_local(gate_up, down, top_k=TOP_K, max_tokens=tokens)
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: partial(ours, *inputs)}
-    if peers:
-        rivals["torch BF16"] = torch_peer.layer(*inputs, *bf16)
-        rivals |= deep_gemm.layer(*inputs, gate_up, down) if deep_gemm else {}
-    step = 1 if peers else -(-tokens // _SAMPLE)
+    calls: dict[str, Callable[[], Tensor]] = {OURS: partial(ours, *inputs)}
+    if with_baselines:
+        calls["torch BF16"] = torch_baseline.layer(*inputs, *bf16)
+        calls |= deep_gemm.layer(*inputs, gate_up, down) if deep_gemm else {}
+    step = 1 if with_baselines else -(-tokens // _SAMPLE)
     checked = slice((tokens - 1) % step, None, step)  # ends on the last token
-    want = torch_peer.layer(x[checked], ids[checked], router_weights[checked], *bf16)().float()
+    want = torch_baseline.layer(x[checked], ids[checked], router_weights[checked], *bf16)().float()
     weights = 3 * hidden * intermediate
     work = 2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * x.numel()
     return Trial(
-        rivals, lambda got: relative_error(got[checked], want), _TOLERANCE, *work, workspace_bytes=ours.workspace_bytes
+        calls, lambda got: relative_error(got[checked], want), _TOLERANCE, *work, workspace_bytes=ours.workspace_bytes
     )
 
 
 skewed = partial(layer, routing=zipf_routing)
-alone = partial(layer, peers=False)
+alone = partial(layer, with_baselines=False)

@@ -1,4 +1,4 @@
-"""The indexer's seeded inputs, in DeepSeek-V3.2's shape, and each rival's call. Nobody fills with -inf."""
+"""The indexer's seeded inputs, in DeepSeek-V3.2's shape, and the calls to time. None of them fills with -inf."""
 
 from functools import partial
 from types import ModuleType
@@ -33,7 +33,7 @@ def contiguous(queries: int, length: int, device: torch.device, deep_gemm: Modul
     inputs = q, keys, weights, torch.zeros_like(ends), ends
     want = {i: _row(q[i], weights[i], *keys)[: length - queries + 1 + i] for i in range(queries - 1, 0, -31)}
     trial = _trial(partial(mqa_logits, *inputs, fill=False), want, int(ends.sum()), q.numel() + length * (_DEPTH + 4))
-    trial.rivals |= deep_gemm.logits(*inputs) if deep_gemm else {}
+    trial.calls |= deep_gemm.logits(*inputs) if deep_gemm else {}
     return trial
 
 
@@ -55,5 +55,5 @@ def paged(batch: int, mean: int, next_n: int, device: torch.device, deep_gemm: M
         want[row] = _row(q.flatten(0, 1)[row], weights[row], *own)[:length]
     inputs = q, cache, weights, lengths.to(device), table
     trial = _trial(partial(paged_mqa_logits, *inputs, fill=False), want, int(lengths.sum()), q.numel() + cache.numel())
-    trial.rivals |= deep_gemm.paged_logits(*inputs) if deep_gemm else {}
+    trial.calls |= deep_gemm.paged_logits(*inputs) if deep_gemm else {}
     return trial

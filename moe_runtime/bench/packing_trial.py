@@ -38,7 +38,10 @@ class Step(NamedTuple):
 
 
 class Rehearsal:
-    """One exchange among ranks whose experts multiply each row by its weight. `steps` repeats rank 0's parts of it."""
+    """One exchange among ranks that one device simulates. Their experts multiply each row by its weight.
+
+    `steps` holds rank 0's kernels, which can be run again, and `outs` each rank's result.
+    """
 
     def __init__(self, sizes: BufferSizes, experts_per_rank: int, batches: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         """A batch is x, int32 addresses and FP32 weights."""
@@ -53,12 +56,13 @@ class Rehearsal:
         ]
         self.steps: dict[str, Step] = {}
         ranks = list(zip(self.all_buffers, batches, strict=True))[::-1]  # rank 0 comes last, so its steps remain
-        meetings = [self._send(buffers, *batch) for buffers, batch in ranks]
-        for (buffers, _), phase_end in zip(ranks, meetings, strict=True):
+        phase_ends = [self._send(buffers, *batch) for buffers, batch in ranks]
+        for (buffers, _), phase_end in zip(ranks, phase_ends, strict=True):
             self._kernels.barrier(buffers, phase_end, signals=False)
             self._reply(buffers)
             self._kernels.barrier(buffers, phase_end._replace(phase=COMBINE), waits=False)
-        self.outs = [self._sum(buffers, batch[0], m) for (buffers, batch), m in zip(ranks, meetings, strict=True)][::-1]
+        outs = [self._sum(buffers, batch[0], end) for (buffers, batch), end in zip(ranks, phase_ends, strict=True)]
+        self.outs = outs[::-1]
 
     def _step(self, name: str, run: Callable[[], object], out: Tensor, nbytes: int) -> None:
         run()
@@ -68,11 +72,11 @@ class Rehearsal:
         kernels, arena, sizes = self._kernels, self._arena, buffers.sizes
         reply_rows, ranks = arena.dense((len(x), sizes.replies_a_token)), torch.arange(sizes.ranks, device=x.device)
         goes = (addresses.div(self._experts, rounding_mode="floor")[:, :, None] == ranks).any(1)
-        slot_to_row, form = arena.dense(goes.shape), (sizes.hidden, sizes.slots, torch.int16)
-        kernels.sort_by_expert(ranks.where(goes, -1), slot_to_row, arena.dense(ranks.shape))
+        message_rows, form = arena.dense(goes.shape), (sizes.hidden, sizes.slots, torch.int16)
+        kernels.sort_by_expert(ranks.where(goes, -1), message_rows, arena.dense(ranks.shape))
         outbox = Messages(arena.rows((int(goes.sum()), message_bytes(*form)), torch.uint8), *form)
         routing, nbytes = (outbox.addresses, outbox.weights), x.nbytes + outbox.buffer.nbytes
-        pack = functools.partial(kernels.pack_messages, x, (addresses, weights), slot_to_row, outbox.rows, routing)
+        pack = functools.partial(kernels.pack_messages, x, (addresses, weights), message_rows, outbox.rows, routing)
         self._step("pack", pack, outbox.rows[0], nbytes)
         send = functools.partial(kernels.send_rows, buffers, x, addresses, weights, self._experts, reply_rows)
         self._step("send", send, buffers.tokens[0][: len(x)], nbytes)
@@ -86,9 +90,9 @@ class Rehearsal:
         places, shape = arena.dense((tokens,)), (tokens, buffers.sizes.slots)
         ids, slot_to_row, weights = arena.dense(shape), arena.dense(shape), arena.dense(shape, torch.float32)
         counts, row_weights = arena.dense((self._experts,)), arena.dense((rows,), torch.float32)
-        layout = PermutedRows(arena.quantized((rows, hidden)), counts, row_weights, arena.dense((PROGRESS_WORDS,)))
+        permuted = PermutedRows(arena.quantized((rows, hidden)), counts, row_weights, arena.dense((PROGRESS_WORDS,)))
         unpack = functools.partial(
-            kernels.place_rows, buffers.tokens, places, layout.rows, (slot_to_row, weights, layout)
+            kernels.place_rows, buffers.tokens, places, permuted.rows, (slot_to_row, weights, permuted)
         )
 
         def sort_and_unpack() -> None:
@@ -97,9 +101,9 @@ class Rehearsal:
             unpack()
 
         for name, run in (("sort and unpack", sort_and_unpack), ("unpack", unpack)):
-            self._step(name, run, layout.rows[0], (tokens + rows) * (hidden + buffers.tokens[1][0].nbytes))
+            self._step(name, run, permuted.rows[0], (tokens + rows) * (hidden + buffers.tokens[1][0].nbytes))
         y, sums = (arena.rows((count, hidden), torch.bfloat16) for count in (rows, tokens))
-        y.copy_(dequantize(layout.rows) * row_weights[:, None])
+        y.copy_(dequantize(permuted.rows) * row_weights[:, None])
         self._step("pack replies", lambda: kernels.sum_rows(y, slot_to_row, sums), sums, y.nbytes + sums.nbytes)
         own = buffers.replies[:-1][:: buffers.sizes.replies_a_token]
         self._step(
@@ -144,5 +148,5 @@ def packing(name: str, experts: int, hidden: int, tokens: int, device: torch.dev
             step.out.zero_()
         checks.append(name)
 
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: ours, "copy": lambda: torch.neg(source, out=target)}
-    return Trial(rivals, error, 1e-9, 0, step.nbytes, reset)
+    calls: dict[str, Callable[[], Tensor]] = {OURS: ours, "copy": lambda: torch.neg(source, out=target)}
+    return Trial(calls, error, 1e-9, 0, step.nbytes, reset)

@@ -4,26 +4,26 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from moe_runtime.bench.report import Results, by_suite, peers_in
+from moe_runtime.bench.report import Results, baselines_in, by_suite
 from moe_runtime.bench.trial import OURS
 
-_COLOURS = "#0b63ce", "#e69f00", "#7fb8a4", "#b8b8b8"  # ours, then the peers
+_COLOURS = "#0b63ce", "#e69f00", "#7fb8a4", "#b8b8b8"  # ours, then the baselines
 
 
 def _panel_per_suite(results: Results) -> Figure:
-    """Every rival's time as a multiple of the floor."""
-    suites, names = by_suite(results), [OURS, *peers_in(results["cases"])]
-    heights = [1 + len(cases) * (1 + len(peers_in(cases))) / 4 for cases in suites.values()]
+    """Our time and each baseline's, as a multiple of the floor."""
+    suites, all_names = by_suite(results), [OURS, *baselines_in(results["cases"])]
+    heights = [1 + len(cases) * (1 + len(baselines_in(cases))) / 4 for cases in suites.values()]
     figure = Figure(figsize=(9, 0.6 * sum(heights) + 1), layout="constrained")
     panels = figure.subplots(len(suites), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (suite, cases) in zip(panels, suites.items(), strict=True):
-        rivals = [OURS, *peers_in(cases)]
-        step = 0.8 / len(rivals)
-        for i, rival in enumerate(rivals):
-            times = [case["ours_us"] if rival == OURS else case["peers_us"].get(rival, 0) for case in cases]
+        names = [OURS, *baselines_in(cases)]
+        step = 0.8 / len(names)
+        for i, name in enumerate(names):
+            times = [case["ours_us"] if name == OURS else case["peers_us"].get(name, 0) for case in cases]
             ratios = [time / case["floor_us"] for time, case in zip(times, cases, strict=True)]
             places = [row - 0.4 + (i + 0.5) * step for row in range(len(cases))]
-            axes.barh(places, ratios, step, label=rival, color=f"C{names.index(rival)}")
+            axes.barh(places, ratios, step, label=name, color=f"C{all_names.index(name)}")
         axes.axvline(1, color="black", linewidth=1, linestyle="--", label="floor")
         axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
         axes.invert_yaxis()
@@ -38,16 +38,16 @@ def _panel_per_model(results: Results) -> Figure:
     models: dict[str, list[Results]] = {}
     for case in results["cases"]:
         models.setdefault(case["name"].partition(", ")[0], []).append(case)
-    rivals, suite = [OURS, *peers_in(results["cases"])], results["cases"][0]["suite"]
-    figure, step = Figure(figsize=(9, 3.8), layout="constrained"), 0.8 / len(rivals)
+    names, suite = [OURS, *baselines_in(results["cases"])], results["cases"][0]["suite"]
+    figure, step = Figure(figsize=(9, 3.8), layout="constrained"), 0.8 / len(names)
     panels = figure.subplots(1, len(models), squeeze=False, sharey=True)[0]
     for axes, (model, cases) in zip(panels, models.items(), strict=True):
-        for i, (rival, colour) in enumerate(zip(rivals, _COLOURS, strict=False)):
-            times = [case["ours_us"] if rival == OURS else case["peers_us"].get(rival) for case in cases]
+        for i, (name, colour) in enumerate(zip(names, _COLOURS, strict=False)):
+            times = [case["ours_us"] if name == OURS else case["peers_us"].get(name) for case in cases]
             shares = [100 * case["floor_us"] / time if time else 0 for time, case in zip(times, cases, strict=True)]
             places = [column - 0.4 + (i + 0.5) * step for column in range(len(cases))]
-            bars = axes.bar(places, shares, step, label=rival, color=colour)
-            if rival == OURS:
+            bars = axes.bar(places, shares, step, label=name, color=colour)
+            if name == OURS:
                 speedups = [f"{case['speedup']:.2f}x" if case["speedup"] else "" for case in cases]
                 axes.bar_label(bars, speedups, padding=2, color=colour, fontweight="bold")
         ticks = [case["name"].partition(", ")[2].removesuffix(" tokens").replace(", ", "\n") for case in cases]
@@ -57,9 +57,9 @@ def _panel_per_model(results: Results) -> Figure:
         axes.grid(axis="y", color="0.9")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Speed, % of the hardware limit")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(rivals), frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
     mean = results["mean_speedups"].get(suite)
-    headline = f": {mean:.2f}x the fastest peer (geometric mean)" if mean else ""
+    headline = f": {mean:.2f}x the fastest baseline (geometric mean)" if mean else ""
     figure.suptitle(f"{suite} on {results['device']}{headline}")
     return figure
 

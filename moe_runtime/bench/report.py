@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_runtime.bench.training_trial import BARE, GRADIENTS, PEER
+from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS
 from moe_runtime.bench.trial import OURS
 
 Results = dict[str, Any]
@@ -19,8 +19,8 @@ def by_suite(results: Results) -> dict[str, list[Results]]:
     return suites
 
 
-def peers_in(cases: list[Results]) -> list[str]:
-    return sorted({peer for case in cases for peer in case["peers_us"]})
+def baselines_in(cases: list[Results]) -> list[str]:
+    return sorted({baseline for case in cases for baseline in case["peers_us"]})
 
 
 def _spell(time: float | None) -> str:
@@ -32,20 +32,20 @@ def _mebibytes(size: int | None) -> str:
 
 
 def _print_training(console: Console, case: Results) -> None:
-    """One row for each rival, with multiples of the peer's figures."""
+    """One row for each implementation, with multiples of the baseline's figures."""
     details, times = case["training"], case["settings_us"]
-    memory = "Saved MiB", "Of peer's", "Allocator MiB"
+    memory = "Saved MiB", "Of baseline's", "Allocator MiB"
     table = Table(case["name"], "Time", "Speed-up", *memory, "Errors", box=box.MARKDOWN)
     for name, time in times.items():
         cells = ["-"] * len(memory)
         if saved := details["saved_bytes"].get(name):
-            share = saved["activations"] / details["saved_bytes"][PEER]["activations"]
+            share = saved["activations"] / details["saved_bytes"][BASELINE]["activations"]
             cells = [_mebibytes(saved["activations"]), f"{share:.3f}", _mebibytes(saved["allocator"])]
         errors = " ".join(f"{error:.3f}" for error in details["gradient_errors"].get(name, {}).values())
-        table.add_row(name, _spell(time), f"{times[PEER] / time:.2f}x", *cells, errors or "-")
+        table.add_row(name, _spell(time), f"{times[BASELINE] / time:.2f}x", *cells, errors or "-")
     console.print(table)
     console.print(
-        f"Forward and backward; floor {_spell(case['floor_us'])}, host {_spell(case['host_us'])}. {PEER} is "
+        f"Forward and backward; floor {_spell(case['floor_us'])}, host {_spell(case['host_us'])}. {BASELINE} is "
         f"{'compiled' if details['peer_is_compiled'] else 'eager'}. "
         f"Errors against its gradients of {', '.join(GRADIENTS)}."
     )
@@ -65,19 +65,19 @@ def print_tables(results: Results) -> None:
             for case in cases:
                 _print_training(console, case)
             continue
-        peers = peers_in(cases)
-        table = Table(suite, "Floor", OURS, *peers, "Speed-up", "Host", box=box.MARKDOWN)
+        baselines = baselines_in(cases)
+        table = Table(suite, "Floor", OURS, *baselines, "Speed-up", "Host", box=box.MARKDOWN)
         has_workspace = any(case["workspace_bytes"] for case in cases)
         if has_workspace:
             table.add_column("Workspace MiB")
         for case in cases:
-            times = case["floor_us"], case["ours_us"], *map(case["peers_us"].get, peers)
-            speedup = f"{case['speedup']:.2f}x" if case["speedup"] else "no peer"
+            times = case["floor_us"], case["ours_us"], *map(case["peers_us"].get, baselines)
+            speedup = f"{case['speedup']:.2f}x" if case["speedup"] else "no baseline"
             workspace = [f"{case['workspace_bytes'] / 2**20:.4g}"] if has_workspace else []
             table.add_row(case["name"], *map(_spell, times), speedup, _spell(case["host_us"]), *workspace)
         console.print(table)
         if mean := results["mean_speedups"].get(suite):
-            console.print(f"Geometric mean over the fastest of {', '.join(peers)}: {mean:.2f}x")
+            console.print(f"Geometric mean over the fastest of {', '.join(baselines)}: {mean:.2f}x")
         if growths := [case["growth"] for case in cases if case["growth"]]:
             time, space = (max(growth[key] for growth in growths) for key in ("ours_us", "workspace_bytes"))
             console.print(f"Ten times the tokens takes at most {time:.2f}x the time and {space:.2f}x the workspace")
@@ -91,7 +91,7 @@ def print_dispatch(results: Results) -> None:
     console.print(f"{results['ranks']} ranks on {nodes} node{'s' * (nodes > 1)}, {results['device']}")
     table = Table("dispatch", "Transport", "Dispatch us", "GB/s", "With combine us", "GB/s", "Run", box=box.MARKDOWN)
     for case in results["cases"]:
-        pairs = [(case[f"{phase}_us"], case[f"{phase}_bytes"]) for phase in ("dispatch", "round_trip")]
+        pairs = [(case[f"{part}_us"], case[f"{part}_bytes"]) for part in ("dispatch", "round_trip")]
         cells = [cell for time, size in pairs for cell in (_spell(time), f"{size / time / 1e3:.3g}")]
         table.add_row(case["name"], case["transport"], *cells, "replayed" if case["replayed"] else "eager")
     console.print(table)

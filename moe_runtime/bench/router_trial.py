@@ -31,9 +31,9 @@ def _grouped(logits: Tensor, bias: Tensor) -> Tensor:
 def router(experts: int, grouped: bool, tokens: int, device: torch.device, deep_gemm: ModuleType | None) -> Trial:
     """From FP32 logits to ids and weights. The weights, best first, are what is compared."""
     logits, bias = torch.randn(tokens, experts, device=device), torch.randn(experts, device=device) / 8
-    ours, peer = partial(select_experts, logits, TOP_K), partial(_softmax, logits)
+    ours, baseline = partial(select_experts, logits, TOP_K), partial(_softmax, logits)
     if grouped:
         ours = partial(ours, scoring="sigmoid", bias=bias, groups=_GROUPS, top_groups=_TOP_GROUPS, scale=_SCALE)
-        peer = partial(_grouped, logits, bias)
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: lambda: ours()[1], "torch eager": peer}
-    return Trial(rivals, partial(relative_error, want=peer()), 0.01, 0, logits.nbytes + 8 * TOP_K * tokens)
+        baseline = partial(_grouped, logits, bias)
+    calls: dict[str, Callable[[], Tensor]] = {OURS: lambda: ours()[1], "torch eager": baseline}
+    return Trial(calls, partial(relative_error, want=baseline()), 0.01, 0, logits.nbytes + 8 * TOP_K * tokens)

@@ -1,4 +1,4 @@
-"""Runs the cases: every rival is checked before any is timed."""
+"""Runs the cases: every call is checked before any is timed."""
 
 import importlib
 import platform
@@ -15,7 +15,7 @@ from moe_kernels.checks import check_choice
 from moe_runtime.bench.cases import Case, all_cases
 from moe_runtime.bench.timing import ceilings, host_microseconds, microseconds, sustained_microseconds
 from moe_runtime.bench.training_trial import TrainingTrial
-from moe_runtime.bench.trial import OURS, Trial, check_rivals, peer_of
+from moe_runtime.bench.trial import OURS, Trial, baseline_of, check_rivals
 from moe_runtime.version import __version__
 
 
@@ -41,11 +41,11 @@ def _measure(
     trial: Trial, device: torch.device, hopper: bool, peak: dict[str, float], sustained: bool
 ) -> dict[str, Any]:
     errors, failures = check_rivals(trial)
-    right = {name: trial.rivals[name] for name in errors}
+    right = {name: trial.calls[name] for name in errors}
     times = sustained_microseconds(right) if sustained else microseconds(right, device, graphs=hopper)
     return {
         "floor_us": max(trial.flops / peak["flops"], trial.bytes / peak["bytes"]) * 1e6,
-        "host_us": host_microseconds(trial.rivals[OURS]) if hopper else None,
+        "host_us": host_microseconds(trial.calls[OURS]) if hopper else None,
         "workspace_bytes": trial.workspace_bytes,
         "settings_us": times,
         "errors": errors,
@@ -54,23 +54,23 @@ def _measure(
 
 
 def _summarise(draws: list[dict[str, Any]]) -> dict[str, Any]:
-    """Mean times over the draws of one case, with each peer in its fastest setting."""
+    """Mean times over the draws of one case, with each baseline in its fastest setting."""
     failures = {name: failure for draw in draws for name, failure in draw["failures"].items()}
     right = [name for name in draws[0]["errors"] if name not in failures]
     timed = [name for name in right if name in draws[0]["settings_us"]]
     times = {name: statistics.mean(draw["settings_us"][name] for draw in draws) for name in timed}
-    peers: dict[str, float] = {}
+    baselines: dict[str, float] = {}
     for name, time in times.items():
         if name != OURS:
-            peer = peer_of(name)
-            peers[peer] = min(time, peers.get(peer, time))
+            baseline = baseline_of(name)
+            baselines[baseline] = min(time, baselines.get(baseline, time))
     return {
         "floor_us": statistics.mean(draw["floor_us"] for draw in draws),
         "ours_us": times[OURS],
         "host_us": draws[0]["host_us"],
         "workspace_bytes": draws[0]["workspace_bytes"],
-        "peers_us": peers,
-        "speedup": min(peers.values()) / times[OURS] if peers else None,
+        "peers_us": baselines,
+        "speedup": min(baselines.values()) / times[OURS] if baselines else None,
         "settings_us": times,
         "errors": {name: max(draw["errors"][name] for draw in draws) for name in right},
         "failures": failures,
@@ -100,9 +100,9 @@ def _growth(case: Case, result: dict[str, Any], earlier: list[dict[str, Any]]) -
 def run(cases: list[Case], report: Callable[[str, int, int], None]) -> dict[str, Any]:
     device = _device()
     hopper = unsupported_reason(device) is None
-    peer = util.find_spec("deep_gemm")
-    has_peer = hopper and peer is not None and peer.name == "deep_gemm"  # not our own stand-in
-    deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_peer") if has_peer else None
+    spec = util.find_spec("deep_gemm")
+    has_deep_gemm = hopper and spec is not None and spec.name == "deep_gemm"  # not our own stand-in
+    deep_gemm = importlib.import_module("moe_runtime.bench.deep_gemm_baseline") if has_deep_gemm else None
     peak = ceilings(device, hopper)
     results: list[dict[str, Any]] = []
     for done, case in enumerate(cases):

@@ -1,4 +1,4 @@
-"""The memory that a layer keeps between its forward and its backward pass."""
+"""The memory that a layer saves between its forward and its backward pass."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ def _allocated(device: torch.device) -> int:
 
 
 def saved_bytes(layer: Callable[..., Tensor], inputs: Sequence[Tensor], experts: int) -> dict[str, int | None]:
-    """Of a warm layer's call on copies of `inputs`, so that an input counts if the layer keeps it alive.
+    """Measures one call of a warm layer. It gets copies of `inputs`, so that an input counts if it is saved.
 
     Returns:
         activations: The distinct storages that autograd saves, without the weights: [experts, ., .], in any format.

@@ -10,11 +10,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moe_kernels.formats import FP8
-from moe_runtime.bench.trial import peer_of
+from moe_runtime.bench.trial import baseline_of
 
-Rivals = dict[str, Callable[[], Any]]
+Calls = dict[str, Callable[[], Any]]
 _ROUNDS = 11
-_SUSTAINED_SECONDS, _AUDITION_SECONDS = 3.0, 0.05
+_SUSTAINED_SECONDS, _SETTING_SECONDS = 3.0, 0.05
 
 
 def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
@@ -25,14 +25,14 @@ def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _graph_times(rivals: Rivals) -> list[float]:
+def _graph_times(calls: Calls) -> list[float]:
     """From the first kernel's start to the last one's end, for each replay.
 
     Before each, a 256 MB read evicts L2 without leaving dirty lines, and a pause lets the card recover from its
     power cap. The pauses also mark the replays in the trace. An untimed replay comes first of all, since the SMs keep
-    code across launches: without it, a peer's second setting would find its code there and no other rival would.
+    code across launches: without it, only a baseline's second setting would find its code there.
     """
-    graphs = [_capture(run) for run in rivals.values()]
+    graphs = [_capture(run) for run in calls.values()]
     evict = torch.ones(64 << 20, device="cuda")
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
@@ -51,9 +51,9 @@ def _graph_times(rivals: Rivals) -> list[float]:
     return [max(event.time_range.end for event in replay) - replay[0].time_range.start for replay in replays]
 
 
-def _host_times(rivals: Rivals, device: torch.device, rounds: int = _ROUNDS) -> list[float]:
+def _host_times(calls: Calls, device: torch.device, rounds: int = _ROUNDS) -> list[float]:
     times = []
-    for run in list(rivals.values()) * rounds:
+    for run in list(calls.values()) * rounds:
         start = time.perf_counter()
         run()
         if device.type == "cuda":
@@ -62,10 +62,10 @@ def _host_times(rivals: Rivals, device: torch.device, rounds: int = _ROUNDS) -> 
     return times
 
 
-def microseconds(rivals: Rivals, device: torch.device, graphs: bool) -> dict[str, float]:
-    """Each rival's median time. They take turns, so that clock drift hits all alike."""
-    times = _graph_times(rivals) if graphs else _host_times(rivals, device)
-    return {name: statistics.median(times[i :: len(rivals)]) for i, name in enumerate(rivals)}
+def microseconds(calls: Calls, device: torch.device, graphs: bool) -> dict[str, float]:
+    """Each call's median time. They take turns, so that clock drift hits all alike."""
+    times = _graph_times(calls) if graphs else _host_times(calls, device)
+    return {name: statistics.median(times[i :: len(calls)]) for i, name in enumerate(calls)}
 
 
 def _back_to_back(graph: torch.cuda.CUDAGraph, seconds: float) -> float:
@@ -84,17 +84,17 @@ def _back_to_back(graph: torch.cuda.CUDAGraph, seconds: float) -> float:
     return mean(math.ceil(seconds * 1e6 / mean(2)))
 
 
-def sustained_microseconds(rivals: Rivals) -> dict[str, float]:
-    """The mean time over seconds without a pause, of each peer's fastest setting only.
+def sustained_microseconds(calls: Calls) -> dict[str, float]:
+    """The mean time over seconds without a pause, of each baseline's fastest setting only.
 
-    Settings are compared there and back, so that falling clocks hit all alike. The first rival, which is ours, is
-    timed last, on the warmest card.
+    Settings are compared in order and then in reverse, so that falling clocks hit all alike. Our call comes
+    first in `calls` and is timed last, on the warmest card.
     """
-    graphs, times = {name: _capture(run) for name, run in rivals.items()}, {}
-    for peer in reversed(dict.fromkeys(map(peer_of, rivals))):
-        short = {name: 0.0 for name in rivals if peer_of(name) == peer}
+    graphs, times = {name: _capture(run) for name, run in calls.items()}, {}
+    for baseline in reversed(dict.fromkeys(map(baseline_of, calls))):
+        short = {name: 0.0 for name in calls if baseline_of(name) == baseline}
         for name in [*short, *reversed(short)] if len(short) > 1 else []:
-            short[name] += _back_to_back(graphs[name], _AUDITION_SECONDS)
+            short[name] += _back_to_back(graphs[name], _SETTING_SECONDS)
         fastest = min(short, key=short.__getitem__)
         times[fastest] = _back_to_back(graphs[fastest], _SUSTAINED_SECONDS)
     return times
@@ -127,13 +127,13 @@ def ceilings(device: torch.device, hopper: bool) -> dict[str, float]:
     a, b = torch.randn(m, k, device=device), torch.randn(n, k, device=device)
     source = torch.randn((1 << 29) if hopper else (1 << 25), device=device)
     target = torch.zeros_like(source)
-    rivals: Rivals = {"copy": lambda: torch.neg(source, out=target), "read": source.sum}  # a graph's memcpy is slower
+    calls: Calls = {"copy": lambda: torch.neg(source, out=target), "read": source.sum}  # a graph's memcpy is slower
     if hopper:
         a, b, one = a.to(FP8), b.to(FP8), torch.ones((), device=device)
-        rivals["fp8"] = lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        calls["fp8"] = lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
     else:
         half = a.bfloat16(), b.bfloat16()
-        rivals.update(fp32=lambda: a @ b.T, bf16=lambda: half[0] @ half[1].T)
-    times = microseconds(rivals, device, hopper)
+        calls.update(fp32=lambda: a @ b.T, bf16=lambda: half[0] @ half[1].T)
+    times = microseconds(calls, device, hopper)
     one_pass = min(times.pop("copy") / 2, times.pop("read"))
     return {"bytes": source.nbytes / one_pass * 1e6, "flops": 2 * m * n * k / min(times.values()) * 1e6}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backend import unsupported_reason
-from moe_runtime.bench import torch_peer
+from moe_runtime.bench import torch_baseline
 from moe_runtime.bench.bare_gemms import six_gemms
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights
 from moe_runtime.bench.saved_bytes import saved_bytes
@@ -18,17 +18,17 @@ from moe_runtime.bench.timing import eager_microseconds, host_microseconds
 from moe_runtime.bench.trial import OURS, check_rivals, relative_error
 from moe_runtime.layer.experts import Experts
 
-PEER, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
+BASELINE, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
 GRADIENTS = "x", "router weights", "gate_up", "down"
 _TOLERANCE = 0.10
-_ROUND_MS, _AUDITION_MS = 400, 20
-# Each rival follows each other one once, since a card that has been at its power cap stays slow for a while.
+_ROUND_MS, _SETTING_MS = 400, 20
+# Each call follows each of the others once, since a card that has been at its power cap stays slow for a while.
 _ORDERS = (0, 1, 3, 2), (1, 2, 0, 3), (2, 3, 1, 0), (3, 0, 2, 1)
 
 
 @dataclass
 class Step:
-    """One rival's forward and backward pass."""
+    """One implementation's forward and backward pass."""
 
     layer: Callable[[Tensor, Tensor, Tensor], Tensor]
     weights: list[Tensor]
@@ -46,7 +46,7 @@ class TrainingTrial:
     intermediate: int
     tokens: int
     device: torch.device
-    deep_gemm: Any  # `deep_gemm_peer` where that is installed
+    deep_gemm: Any  # `deep_gemm_baseline`, or None without DeepGEMM
 
     def __post_init__(self) -> None:
         x = torch.randn(self.tokens, self.hidden, device=self.device, dtype=torch.bfloat16)
@@ -58,9 +58,9 @@ class TrainingTrial:
     def _weights(self) -> list[Tensor]:
         return [w.detach() for w in model_weights(self.experts, self.hidden, self.intermediate, self.device).bf16]
 
-    def peer(self) -> Step:
+    def baseline(self) -> Step:
         gate_up, down = (weight.requires_grad_() for weight in self._weights())
-        forward = torch.compile(torch_peer.forward, dynamic=False) if self.is_compiled else torch_peer.forward
+        forward = torch.compile(torch_baseline.forward, dynamic=False) if self.is_compiled else torch_baseline.forward
         return Step(lambda x, ids, weights: forward(x, ids, weights, gate_up, down), [gate_up, down], self.inputs)
 
     def ours(self, cache_weights: bool) -> Step:
@@ -70,47 +70,45 @@ class TrainingTrial:
         return Step(layer, [layer.gate_up, layer.down], self.inputs)
 
     def _bare_gemms(self) -> tuple[list[Callable[[], Any]], dict[str, Any], str | None]:
-        """Each GEMM's call in its fastest right setting, what each setting took alone, and why there are none."""
+        """Each GEMM's call in its fastest correct setting, each setting's time, and why they were skipped, if so."""
         if self.deep_gemm is None:
             return [], {}, unsupported_reason(self.device) or "DeepGEMM is not installed"
         calls: list[Callable[[], Any]] = []
-        auditions: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         for name, build in six_gemms(self.deep_gemm.deep_gemm, self.counts, self.hidden, self.intermediate).items():
             trial = build()
             errors, failures = check_rivals(trial)
             if not errors:
-                return [], auditions, f"the {name} failed: {next(iter(failures.values()))}"
-            times = {
-                setting: eager_microseconds(trial.rivals[setting], self.device, _AUDITION_MS) for setting in errors
-            }
-            calls.append(trial.rivals[min(times, key=times.__getitem__)])
-            auditions[name] = {"settings_us": times, "failures": failures}
-        return calls, auditions, None
+                return [], settings, f"the {name} failed: {next(iter(failures.values()))}"
+            times = {setting: eager_microseconds(trial.calls[setting], self.device, _SETTING_MS) for setting in errors}
+            calls.append(trial.calls[min(times, key=times.__getitem__)])
+            settings[name] = {"settings_us": times, "failures": failures}
+        return calls, settings, None
 
     def measure(self, peak: dict[str, float]) -> dict[str, Any]:
-        steps = {OURS: self.ours(True), UNCACHED: self.ours(False), PEER: self.peer()}
-        want = steps[PEER]()
+        steps = {OURS: self.ours(True), UNCACHED: self.ours(False), BASELINE: self.baseline()}
+        want = steps[BASELINE]()
         errors = {name: _check(name, steps[name](), want) for name in (OURS, UNCACHED)}
         del want
         saved = {name: saved_bytes(step.layer, self.inputs, self.experts) for name, step in steps.items()}
-        gemms, auditions, skipped = self._bare_gemms()
-        rivals: dict[str, Callable[[], Any]] = {**steps, **({BARE: partial(_in_turn, gemms)} if gemms else {})}
+        gemms, settings, skipped = self._bare_gemms()
+        calls: dict[str, Callable[[], Any]] = {**steps, **({BARE: partial(_in_turn, gemms)} if gemms else {})}
 
-        names = list(rivals)
+        names = list(calls)
         rounds: dict[str, list[float]] = {name: [] for name in names}
         for order in _ORDERS:
             for name in (names[index] for index in order if index < len(names)):
-                rounds[name].append(eager_microseconds(rivals[name], self.device, _ROUND_MS))
+                rounds[name].append(eager_microseconds(calls[name], self.device, _ROUND_MS))
         times = {name: statistics.median(each) for name, each in rounds.items()}
-        weights, pairs = 3 * self.hidden * self.intermediate, self.tokens * TOP_K
+        weights, slots = 3 * self.hidden * self.intermediate, self.tokens * TOP_K
         moved = 4 * self.experts * weights + 8 * self.tokens * self.hidden  # FP8 weights twice, and their gradient
         return {
-            "floor_us": max(6 * pairs * weights / peak["flops"], moved / peak["bytes"]) * 1e6,
+            "floor_us": max(6 * slots * weights / peak["flops"], moved / peak["bytes"]) * 1e6,
             "ours_us": times[OURS],
             "host_us": host_microseconds(steps[OURS]) if self.device.type == "cuda" else None,
             "workspace_bytes": None,
-            "peers_us": {PEER: times[PEER]},
-            "speedup": times[PEER] / times[OURS],
+            "peers_us": {BASELINE: times[BASELINE]},
+            "speedup": times[BASELINE] / times[OURS],
             "settings_us": times,
             "errors": {name: max(each.values()) for name, each in errors.items()},
             "failures": {},
@@ -119,7 +117,7 @@ class TrainingTrial:
                 "rounds_us": rounds,
                 "gradient_errors": errors,
                 "saved_bytes": saved,
-                "bare_gemms": auditions,
+                "bare_gemms": settings,
                 "bare_gemms_skipped": skipped,
             },
         }
@@ -130,11 +128,11 @@ def _in_turn(calls: list[Callable[[], Any]]) -> None:
         call()
 
 
-def _check(rival: str, got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> dict[str, float]:
+def _check(label: str, got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> dict[str, float]:
     errors = {name: relative_error(a, b.float()) for name, a, b in zip(GRADIENTS, got, want, strict=True)}
     for name, error in errors.items():
         if not error < _TOLERANCE:
             raise RuntimeError(
-                f"{rival}'s gradient of {name} is off by {error:.3g} (relative L2); it may be by {_TOLERANCE}"
+                f"{label}'s gradient of {name} is off by {error:.3g} (relative L2); it may be by {_TOLERANCE}"
             )
     return errors

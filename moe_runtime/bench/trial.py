@@ -1,4 +1,4 @@
-"""One measurement's rivals and its check, and the pieces that all inputs are made of."""
+"""One measurement: our call, the baselines' calls and their check. Also the random FP8 inputs that suites share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,23 +14,24 @@ OURS = "moe-runtime"
 
 @dataclass
 class Trial:
-    rivals: dict[str, Callable[[], Tensor]]  # a peer's settings are named "peer/setting"
-    error: Callable[[Tensor], float]  # of a rival's result, as relative L2
+    calls: dict[str, Callable[[], Tensor]]  # ours, and each baseline's under "baseline" or "baseline/setting"
+    error: Callable[[Tensor], float]  # of a call's result, as relative L2
     tolerance: float
     flops: int
     bytes: int  # each input read once and each output written once
-    reset: Callable[[], Any] = lambda: None  # before each rival's check
+    reset: Callable[[], Any] = lambda: None  # before each call's check
     workspace_bytes: int | None = None  # ours
 
 
-def peer_of(rival: str) -> str:
-    return rival.partition("/")[0]
+def baseline_of(name: str) -> str:
+    """A call's name without its setting."""
+    return name.partition("/")[0]
 
 
 def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
-    """The error of each rival that is right, and what went wrong with the others. Ours has to be right."""
+    """The error of each call that is right, and what went wrong with the others. Ours has to be right."""
     errors, failures = {}, {}
-    for name, call in trial.rivals.items():
+    for name, call in trial.calls.items():
         try:
             trial.reset()
             error = trial.error(call())
@@ -52,7 +53,7 @@ def random_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def random_fp8(shape: tuple[int, ...], device: torch.device, weights: bool = False) -> Quantized:
-    """Normal values with uneven scales. Weights keep a row's variance; rows' scales are column-major, as peers need."""
+    """Normal values with uneven scales. Weights keep a row's variance. Rows get column-major scales for baselines."""
     *lead, rows, depth = shape
     values = random_values(shape, device)
     if weights:

@@ -8,9 +8,11 @@ import triton.language as tl
 
 
 @triton.jit
-def claim_slots(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, pairs: tl.tensor) -> None:
+def claim_offsets(ids: tl.tensor, counts: tl.tensor, offsets: tl.tensor, slots: tl.tensor) -> None:
+    """Counts each expert's slots, and gives each slot its offset among that expert's rows."""
     i = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(slots + i, tl.atomic_add(counts + tl.load(ids + i, i < pairs, 0), 1, i < pairs, sem="relaxed"), i < pairs)
+    live = i < slots
+    tl.store(offsets + i, tl.atomic_add(counts + tl.load(ids + i, live, 0), 1, live, sem="relaxed"), live)
 
 
 @triton.jit
@@ -39,8 +41,8 @@ def scatter(
     x: tl.tensor,
     ids: tl.tensor,
     counts: tl.tensor,
-    slots: tl.tensor,
-    dest: tl.tensor,
+    offsets: tl.tensor,
+    slot_to_row: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
@@ -57,17 +59,16 @@ def scatter(
     if token + tl.program_id(1) == 0:
         tl.store(ends + tl.arange(0, E), start + count)
     for k in tl.static_range(8):
-        row = tl.sum(tl.where(tl.arange(0, E) == tl.load(ids + token * 8 + k), start, 0)) + tl.load(
-            slots + token * 8 + k
-        )
-        tl.store(dest + token * 8 + k, row)
+        first = tl.sum(tl.where(tl.arange(0, E) == tl.load(ids + token * 8 + k), start, 0))
+        row = first + tl.load(offsets + token * 8 + k)
+        tl.store(slot_to_row + token * 8 + k, row)
         store_fp8(v, out, scales, row, block, rows, H, MASKED)
 
 
 @triton.jit
 def swiglu(
     h: tl.tensor,
-    dest: tl.tensor,
+    slot_to_row: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
@@ -75,7 +76,7 @@ def swiglu(
     BLOCKS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
-    row, block = tl.load(dest + tl.program_id(0)), tl.arange(0, BLOCKS)
+    row, block = tl.load(slot_to_row + tl.program_id(0)), tl.arange(0, BLOCKS)
     at, live = (
         h + row.to(tl.int64) * 2 * WIDTH + block[:, None] * 128 + tl.arange(0, 128),
         block[:, None] < WIDTH // 128,
@@ -94,12 +95,12 @@ def swiglu(
 
 
 @triton.jit
-def combine(y: tl.tensor, dest: tl.tensor, weights: tl.tensor, out: tl.tensor, H: tl.constexpr) -> None:
+def combine(y: tl.tensor, slot_to_row: tl.tensor, weights: tl.tensor, out: tl.tensor, H: tl.constexpr) -> None:
     token, col = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
     total = tl.zeros((1024,), tl.float32)
     for k in tl.static_range(8):
         total += tl.load(weights + token * 8 + k) * tl.load(
-            y + tl.load(dest + token * 8 + k).to(tl.int64) * H + col
+            y + tl.load(slot_to_row + token * 8 + k).to(tl.int64) * H + col
         ).to(tl.float32)
     tl.store(out + token * H + col, total.to(tl.bfloat16))
 

@@ -42,7 +42,7 @@ def bench(
     dispatcher: Annotated[list[str] | None, typer.Option(help=_DISPATCHERS)] = None,
     ranks: Annotated[int | None, typer.Option(help="For dispatch: the ranks to start; one for each GPU.")] = None,
 ) -> None:
-    """Check, then time, the kernels and the layer beside each installed peer and the hardware floor."""
+    """Check, then time, the kernels and the layer beside each installed baseline and the hardware floor."""
     if suites == ["dispatch"]:
         return _dispatch(dispatcher or [], ranks, only, output, as_json)
     if dispatcher or ranks is not None or "dispatch" in (suites or []):

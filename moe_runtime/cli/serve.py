@@ -11,7 +11,7 @@ from moe_runtime.cli.options import Address, MinRanks, Timeout, check_ranks
 from moe_runtime.cli.progress import stages
 from moe_runtime.serving.settings import ServerSettings as Settings
 
-_KEY = typer.Option(envvar="MOE_RUNTIME_API_KEY", help="That clients have to send. Needed beyond loopback.")
+_KEY = typer.Option(envvar="MOE_RUNTIME_API_KEY", help="The key that clients must send. Needed beyond loopback.")
 
 
 def serve(
@@ -27,7 +27,7 @@ def serve(
     max_batch: Annotated[int, typer.Option(min=1, help="Sequences that a rank decodes at once.")] = Settings.max_batch,
     max_queue: Annotated[int, typer.Option(min=1, help="Sequences that may wait.")] = Settings.max_queue,
     max_length: Annotated[int | None, typer.Option(min=2, help="Tokens in a prompt and its answer.")] = None,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = Settings.max_body_bytes,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request body.")] = Settings.max_body_bytes,
     rebalance_every: Annotated[float | None, typer.Option(help="Seconds between moves of experts.")] = None,
     spare_slots: Annotated[int, typer.Option(min=0, help="Replicas of hot experts in each layer.")] = 0,
 ) -> None:

@@ -21,7 +21,7 @@ def _interface_of(address: str) -> str | None:
 
 
 class RankActor:
-    """All of these run on one thread."""
+    """Ray runs all of these methods on one thread."""
 
     _store: dist.Store | None = None
 
@@ -53,9 +53,9 @@ class RankActor:
         if interface := _interface_of(ray.util.get_node_ip_address()):  # the host's name may resolve to another
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, interface)
-        phase_end = self._store or dist.TCPStore(*store, ranks, False, JOINING)
+        tcp_store = self._store or dist.TCPStore(*store, ranks, False, JOINING)
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo", store=phase_end, rank=rank, world_size=ranks, timeout=JOINING
+            "nccl" if on_gpu else "gloo", store=tcp_store, rank=rank, world_size=ranks, timeout=JOINING
         )
         self._group = dist.group.WORLD
 

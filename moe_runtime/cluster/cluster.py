@@ -1,4 +1,4 @@
-"""`Cluster`."""
+"""Starts the ranks as Ray actors, calls them together, and starts them anew after a failure."""
 
 import contextlib
 import socket
@@ -21,10 +21,10 @@ class Cluster:
 
     Args:
         worker: Builds that object from the group, which is None for one rank, and the rank's device.
-        ranks: How many. They are packed onto few nodes, and those of a node are consecutive.
-        address: Of a running Ray cluster. None is the one that this process is connected to.
+        ranks: The number of ranks. They are packed onto few nodes, and those of a node are consecutive.
+        address: The address of a running Ray cluster. None is the one that this process is connected to.
         gpu: Whether each rank has a GPU, or runs on the CPU. None is yes if the cluster has any.
-        cpus: That each rank reserves and uses.
+        cpus: The number of CPUs that each rank reserves, and of threads that it uses.
         wait: Seconds to wait for these resources.
         timeout: Seconds after which a rank whose process does not answer is lost.
     """
@@ -50,7 +50,7 @@ class Cluster:
         self._wait, self._timeout = check_seconds("wait", wait), check_seconds("timeout", timeout)
         self._worker, self._wanted, self._gpu, self._cpus = worker, ranks, gpu, cpus
         self._actors: list[Any] = []
-        self._places: list[tuple[str, str, int]] = []
+        self._locations: list[tuple[str, str, int]] = []
         self._reservation: Any = None
         self._failure: RankError | None = None
         self._owns_connection = self._connect(address)
@@ -73,7 +73,7 @@ class Cluster:
     @property
     def processes(self) -> list[tuple[str, int]]:
         """Each rank's node address and process id."""
-        return [place[1:] for place in self._places]
+        return [location[1:] for location in self._locations]
 
     def call(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
         """Each rank's result of a method with these arguments. Raises `RankError` as soon as one fails."""
@@ -125,7 +125,7 @@ class Cluster:
         return True
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
-        """After a failure the other ranks may be stuck in an exchange."""
+        """Refuses all work after a failure, since the other ranks may be stuck in an exchange."""
         if self._failure:
             raise self._failure
         if not self._actors:
@@ -155,10 +155,10 @@ class Cluster:
         ping = ray.method(concurrency_group="health")(lambda _: None)  # has a thread of its own
         kind: Any = ray.remote(concurrency_groups={"health": 1})(type("RankActor", (RankActor,), {"ping": ping}))
         self._actors = [kind.options(**options).remote() for options in self._reserve(least)]
-        places = self._results("Starting the ranks", [a.where.remote() for a in self._actors], _START_SECONDS, False)
-        nodes = [node for node, *_ in places]
+        locations = self._results("Starting the ranks", [a.where.remote() for a in self._actors], _START_SECONDS, False)
+        nodes = [node for node, *_ in locations]
         order = sorted(range(self.ranks), key=lambda index: nodes.index(nodes[index]))
-        self._actors, self._places = [self._actors[i] for i in order], [places[i] for i in order]
+        self._actors, self._locations = [self._actors[i] for i in order], [locations[i] for i in order]
         self._results("joining", self._join())
         self._results("Loading", [actor.build.remote(self._worker) for actor in self._actors])
         self._is_formed = True
@@ -172,7 +172,7 @@ class Cluster:
             self._gpu = ray.cluster_resources().get("GPU", 0) > 0
         bundle = {"CPU": float(self._cpus), **({"GPU": 1.0} if self._gpu else {})}
         for ranks in range(self._wanted, least - 1, -1):
-            if least < ranks < self._wanted and ranks > _room_for(bundle):
+            if least < ranks < self._wanted and ranks > _bundles_that_fit(bundle):
                 continue
             self._reservation = ray.util.placement_group([bundle] * ranks, strategy="PACK")
             if self._reservation.wait(self._wait if ranks == self._wanted else _RETRY_SECONDS):
@@ -186,7 +186,7 @@ class Cluster:
         raise RuntimeError(f"{least} ranks need {each} each; after {self._wait:g} s Ray has {has} free")
 
     def _join(self) -> list[Any]:
-        address, port = self._places[0][1], 0
+        address, port = self._locations[0][1], 0
         if self.ranks > 1:
             (port,) = self._results("joining", [self._actors[0].open_store.remote(address, self.ranks)])
         store = address, port
@@ -196,7 +196,7 @@ class Cluster:
         import ray
 
         actors, reservation = self._actors, self._reservation
-        self._actors, self._places, self._reservation, self._failure = [], [], None, None
+        self._actors, self._locations, self._reservation, self._failure = [], [], None, None
         self._is_formed = False
         with contextlib.suppress(ray.exceptions.RayError):
             for actor in actors if ray.is_initialized() else ():
@@ -205,7 +205,7 @@ class Cluster:
                 ray.util.remove_placement_group(reservation)
 
 
-def _room_for(bundle: dict[str, float]) -> int:
+def _bundles_that_fit(bundle: dict[str, float]) -> int:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -30,7 +30,7 @@ class CommandCluster(Cluster):
 
 
 class _Private(CommandCluster):
-    """Its ranks reserve nothing, take the GPUs in turn and meet in a file."""
+    """On this machine. Its ranks reserve nothing, take the GPUs in turn and rendezvous through a file."""
 
     def __init__(self, scratch: Path, *args: Any, **options: Any) -> None:
         self._scratch = scratch

@@ -18,7 +18,7 @@ def take_device(rank: int, ranks: int, gpus: int) -> torch.device:
 
 
 def join_local_group(rank: int, ranks: int, rendezvous: str, gpus: int) -> torch.device:
-    """Joins the default process group of ranks on this machine, which meet in a file. Returns this rank's device."""
+    """Joins this machine's ranks in the default process group, through a file. Returns this rank's device."""
     device = take_device(rank, ranks, gpus)
     if gpus:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")

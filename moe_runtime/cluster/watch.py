@@ -35,7 +35,7 @@ class Watch:
         progress: Callable[[int], object] | None = None,
         pings: bool = True,
     ) -> list[Any]:
-        """Of one call for each rank. A failure is raised at once, since the others may be waiting for that rank."""
+        """The results of one call on each rank. A failure is raised at once, as the others may wait for that rank."""
         import ray
 
         waiting, start, asked = calls, time.monotonic(), None

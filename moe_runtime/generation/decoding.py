@@ -54,7 +54,7 @@ class StaticBatch:
         return logits
 
     def reserve(self, steps: int) -> None:
-        """Makes room for this many steps since the prefill. A graph captured earlier is invalid afterwards."""
+        """Grows the cache to hold this many steps since the prefill. A graph captured earlier is invalid afterwards."""
         if (more := round_up(self._width + steps, _ALIGNMENT) - self._mask.shape[1]) > 0:
             self._mask = pad(self._mask, (0, more), value=True)
             for layer in self.cache.layers:
@@ -176,7 +176,7 @@ class Decoder:
         self._steps += 1
         return self._count_ranks(busy)
 
-    def _serve(self) -> None:
+    def _idle_step(self) -> None:
         idle_step(self._layers)
 
     def _run_eagerly(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
@@ -195,7 +195,7 @@ class Decoder:
             with self._model.register_forward_pre_hook(before_forward):
                 rows = self._model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
         while self._begin_step(busy=False):
-            self._serve()
+            self._idle_step()
         return rows
 
     def _run_replaying(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
@@ -204,19 +204,19 @@ class Decoder:
         The step before a capture runs eagerly. It is a real one, so there is no warm-up to undo.
         """
         rows: list[list[int]] = [[] for _ in prompts]
-        unfinished, batch, graph, phase = set(range(len(prompts))), None, None, None
+        unfinished, batch, graph, captured_for = set(range(len(prompts))), None, None, None
         try:
             while busy_ranks := self._begin_step(busy=bool(unfinished)):
-                room = min(round_up(max(self._steps - 1, 1), _SPAN), max_new_tokens - 1)
-                step = batch.step if batch and unfinished else self._serve
+                capacity = min(round_up(max(self._steps - 1, 1), _SPAN), max_new_tokens - 1)
+                step = batch.step if batch and unfinished else self._idle_step
                 if self._steps == 1 and prompts:
-                    batch = StaticBatch(self._model, prompts, room)
+                    batch = StaticBatch(self._model, prompts, capacity)
                 elif self._steps == 1:
                     step()
-                elif phase != (busy_ranks, room):
-                    phase, graph = (busy_ranks, room), None
+                elif captured_for != (busy_ranks, capacity):
+                    captured_for, graph = (busy_ranks, capacity), None
                     if batch and unfinished:
-                        batch.reserve(room)
+                        batch.reserve(capacity)
                     step()
                 else:
                     graph = graph or capture(step)

@@ -1,4 +1,4 @@
-"""One rank of `generate`: a whole model but for the other ranks' experts."""
+"""One rank of `generate`: it holds the whole model except the other ranks' experts."""
 
 import time
 from dataclasses import dataclass

@@ -209,7 +209,7 @@ class Masters:
             return next(places, None) or empty_quantized(shape, device, BLOCK)
 
         kernels, floats = training_kernels_for(device), [FloatWeight(master.detach()) for master in masters]
-        gate_up, down = (weight.as_fp8(kernels, allocate) for weight in floats)
+        gate_up, down = (weight.as_fp8(kernels, allocate(weight.copy_shape)) for weight in floats)
         # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
         source = MlpWeights((floats[0] if masters[1].shape[2] % BLOCK else gate_up,), down)
         transposed = transposed_gate_up(kernels, source, allocate), transposed_down(kernels, source, allocate)

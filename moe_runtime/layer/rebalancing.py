@@ -42,15 +42,14 @@ def _checked(runner: Runner, placement: Any) -> Placement:
     return new
 
 
-class _Shipment:
+class _Transfer:
     """One rank's part in the moves. Nothing is overwritten until all has arrived."""
 
     def __init__(self, moves: list[Move], communicator: Communicator, weights: Fp8Store) -> None:
         self._communicator, self._weights = communicator, weights
-        leaving = [move for move in sorted(moves, key=lambda move: move.to_rank) if move.from_rank == communicator.rank]
-        self._coming = [
-            move for move in sorted(moves, key=lambda move: move.from_rank) if move.to_rank == communicator.rank
-        ]
+        own = communicator.rank
+        leaving = [move for move in sorted(moves, key=lambda move: move.to_rank) if move.from_rank == own]
+        self._coming = [move for move in sorted(moves, key=lambda move: move.from_rank) if move.to_rank == own]
         self._sent = [sum(move.to_rank == rank for move in leaving) for rank in range(communicator.size)]
         self._received = [sum(move.from_rank == rank for move in self._coming) for rank in range(communicator.size)]
         width = packed_bytes(weights.bytes_of(0)) if weights.experts else 16
@@ -88,7 +87,7 @@ def rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
             placement = plan_placement(load, communicator.size, spare, topology.even_nodes, old)
         new = _checked(runner, placement)
         moves = moves_between(old, new, topology.nodes)
-        shipment = _Shipment(moves, communicator, weights)
+        transfer = _Transfer(moves, communicator, weights)
     except (TypeError, ValueError, torch.OutOfMemoryError) as error:
         failure = error
     failed = communicator.gather(failure is not None, device)
@@ -96,7 +95,7 @@ def rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
         raise failure or PeerError(f"rank {failed.index(True)} cannot rebalance; the error raised there says why")
     communicator.agree(digest_of(new), device)
     if moves:
-        shipment.deliver()
+        transfer.deliver()
     sharding.placement, weights.experts = new, [*new.experts_by_rank[communicator.rank], *weights.shared]
     cast(GroupPipeline, runner.pipeline()).place(new)
     sharding.load.zero_()

@@ -9,7 +9,7 @@ from transformers.utils import logging
 
 from moe_kernels.formats import FP8
 from moe_runtime.loading.checkpoint import meta_model
-from moe_runtime.loading.experts import is_of_experts
+from moe_runtime.loading.experts import is_expert_tensor
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import SCALE_SUFFIXES, read_matrix
 from moe_runtime.models.model_experts import form_of
@@ -19,11 +19,11 @@ _LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
 def _dense_tensors(shards: Shards, config: Any, block: tuple[int, int]) -> dict[str, Tensor]:
-    """Layers past the last are left out: some checkpoints keep a predictor of further tokens there."""
+    """Layers past the last are left out: some checkpoints keep a multi-token prediction head there."""
     tensors, layers = {}, config.get_text_config().num_hidden_layers
     for name in shards:
         is_scale = any(name.endswith(suffix) and name.removesuffix(suffix) in shards for suffix in SCALE_SUFFIXES)
-        if is_scale or name.endswith(".input_scale") or is_of_experts(name):
+        if is_scale or name.endswith(".input_scale") or is_expert_tensor(name):
             continue
         if (layer := _LAYER.search(name)) is None or int(layer[1]) < layers:
             tensors[name] = shards.read(name)
@@ -39,7 +39,7 @@ def load_dense(shards: Shards, config: Any, block: tuple[int, int]) -> Any:
     held: list[tuple[nn.Module, str, nn.Parameter]] = []
 
     def without_experts(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """transformers would give weights that the checkpoint lacks their memory, and a random start."""
+        """Hides the experts' weights. transformers would allocate them and fill them at random, as it gets none."""
         kind.__init__(model, *args, **kwargs)
         for module in experts_modules(model):
             held.extend((module, name, module._parameters.pop(name)) for name in form_of(module).parameters)

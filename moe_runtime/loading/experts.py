@@ -26,11 +26,11 @@ _SPELLINGS = (
     _Spelling(("input_linear.weight",), "output_linear.weight"),
 )
 _BLOCKS = "mlp", "block_sparse_moe", "feed_forward"  # transformers renames some as it loads
-_OF_EXPERTS = re.compile(rf"\.(experts\.|({'|'.join(_BLOCKS)})\.(input|output)_linear\.)")
+_EXPERT_TENSOR = re.compile(rf"\.(experts\.|({'|'.join(_BLOCKS)})\.(input|output)_linear\.)")
 
 
-def is_of_experts(name: str) -> bool:
-    return _OF_EXPERTS.search(name) is not None
+def is_expert_tensor(name: str) -> bool:
+    return _EXPERT_TENSOR.search(name) is not None
 
 
 class StoredExperts:

@@ -1,4 +1,4 @@
-"""`load_model`."""
+"""Loads a checkpoint straight into a parallelized model."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from moe_dispatch.communicator import Communicator, together
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.models.parallelize import experts_modules, parallelize
 
-_READING_SECONDS = 3600.0  # that one rank's download may take longer than another's
+_READING_SECONDS = 3600.0  # how much longer one rank's download may take than another's
 
 
 def _default_device(group: ProcessGroup | None) -> torch.device:

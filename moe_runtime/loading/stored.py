@@ -14,7 +14,7 @@ _METHODS = "fp8", "fbgemm_fp8", "compressed-tensors"
 
 
 def block_size_of(quantization: dict[str, Any] | None) -> tuple[int, int]:
-    """Of the scales that a `quantization_config` describes. Raises for a format that is not E4M3 with scales."""
+    """The block that one scale covers, by a `quantization_config`. Raises unless the format is E4M3 with scales."""
     quantization = quantization or {"quant_method": "fp8"}
     method, form = quantization.get("quant_method"), quantization.get("format", "float-quantized")
     if method not in _METHODS or (method == "compressed-tensors" and form != "float-quantized"):

@@ -1,5 +1,6 @@
 """The experts' backward pass over permuted rows. On a GPU the host reads no count."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,6 @@ from moe_kernels.backend import Kernels
 from moe_kernels.formats import (
     BLOCK,
     FP8,
-    AllocateWeight,
     FloatWeight,
     Fp8Weight,
     Quantized,
@@ -23,6 +23,8 @@ from moe_kernels.records import KBlocks, SwigluGradients
 from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
+
+AllocateWeight = Callable[[tuple[int, ...]], Quantized]  # gives FP8 weights of this shape to write
 
 
 class GradientTarget(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.backend import Kernels
-from moe_kernels.formats import AllocateWeight, Fp8Weight, GateUp, Quantized, Weight, split_gate_up
+from moe_kernels.formats import Fp8Weight, GateUp, Quantized, Weight, split_gate_up
 from moe_kernels.records import PermutedRows
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
@@ -36,8 +36,12 @@ class MlpWeights(NamedTuple):
         return self._replace(gate_up=tuple(w.as_fp8(kernels) for w in self.gate_up), down=self.down.as_fp8(kernels))
 
 
-def _halves(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> GateUp:
-    first, *second = (part.as_fp8(kernels, allocate) for part in weights.gate_up)
+def _for_gemm(kernels: Kernels, weight: Weight, arena: Arena) -> Fp8Weight:
+    return weight.as_fp8(kernels, None if weight.copy_shape is None else arena.weight(weight.copy_shape))
+
+
+def _halves(kernels: Kernels, weights: MlpWeights, arena: Arena) -> GateUp:
+    first, *second = (_for_gemm(kernels, part, arena) for part in weights.gate_up)
     return GateUp(first, second[0]) if second else split_gate_up(first)
 
 
@@ -67,7 +71,7 @@ def first_gemm(
     if not weights.is_fused:
         sums = arena.rows((*shape, weights.activation.halves * intermediate), torch.bfloat16)
         for part, columns in zip(weights.gate_up, sums.chunk(len(weights.gate_up), -1), strict=True):
-            kernels.grouped_gemm(x, part.as_fp8(kernels, arena.weight), rows.counts, columns, batch_invariant)
+            kernels.grouped_gemm(x, _for_gemm(kernels, part, arena), rows.counts, columns, batch_invariant)
         bias = weights.biases[0] if weights.biases else None
         kernels.activate_rows(sums, rows.counts, bias, rows.row_weights, weights.activation, activations)
         return activations
@@ -77,7 +81,7 @@ def first_gemm(
             x, row_to_token = rows_of_tokens(kernels, x, saved, arena), None
         kernels.grouped_swiglu(
             x,
-            _halves(kernels, weights, arena.weight),
+            _halves(kernels, weights, arena),
             rows.counts,
             rows.row_weights,
             activations,
@@ -101,12 +105,12 @@ def run_experts(
     shape, (_, hidden, intermediate) = _shape_of(rows), weights.down.values.shape
     if weights.is_fused and saved is None:  # for few rows, one launch runs both GEMMs
         out = arena.rows((*shape, hidden), torch.bfloat16) if out is None else out
-        both = _halves(kernels, weights, arena.weight), weights.down.as_fp8(kernels, arena.weight)
+        both = _halves(kernels, weights, arena), _for_gemm(kernels, weights.down, arena)
         kernels.swiglu_mlp(rows, both, arena.quantized((*shape, intermediate)), out, batch_invariant)
         return out
     activations = first_gemm(kernels, rows, weights, arena, batch_invariant, saved)
     out = arena.rows((*shape, hidden), torch.bfloat16) if out is None else out
-    kernels.grouped_gemm(activations, weights.down.as_fp8(kernels, arena.weight), rows.counts, out, batch_invariant)
+    kernels.grouped_gemm(activations, _for_gemm(kernels, weights.down, arena), rows.counts, out, batch_invariant)
     if weights.biases:
         kernels.add_bias(out, rows.counts, weights.biases[1], rows.row_weights)
     return out

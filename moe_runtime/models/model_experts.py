@@ -16,12 +16,12 @@ _SWIGLU = Gate()
 
 
 class Form(NamedTuple):
-    """The defaults are the form that `Experts` trains."""
+    """A module's activation, and how it stores its weights. `Experts` trains only the defaults."""
 
     gate: Gate = _SWIGLU
     bias: bool = False
     transposed: bool = False
-    interleaved: bool = False  # gate and up take turns
+    interleaved: bool = False  # gate and up rows alternate
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -32,12 +32,10 @@ class Form(NamedTuple):
         return weights.mT if self.transposed else weights
 
     def gate_first(self, gate_up: Tensor, axis: int) -> Tensor:
-        """`axis` counts from the end."""
-        return (
-            gate_up.unflatten(axis, (-1, 2)).transpose(axis - 1, axis).flatten(axis - 1, axis)
-            if self.interleaved
-            else gate_up
-        )
+        """Puts all gate rows before the up rows, along `axis`, which counts from the end."""
+        if not self.interleaved:
+            return gate_up
+        return gate_up.unflatten(axis, (-1, 2)).transpose(axis - 1, axis).flatten(axis - 1, axis)
 
     def arguments(self, module: Any) -> dict[str, Any]:
         """For `Experts.from_weights`."""
@@ -62,7 +60,7 @@ def _has_default_gate(module: Any) -> bool:
 
 @torch.no_grad()
 def _gate_of(module: Any) -> Gate | None:
-    """The one that the module's settings name, if its own function agrees with that from -4096 to 4096."""
+    """The `Gate` that the module's settings describe, if the module's own function matches it from -4096 to 4096."""
     if _has_default_gate(module):
         return _SWIGLU
     sizes = torch.logspace(-4, 12, 33, 2, dtype=torch.float32, device="cpu")
@@ -97,7 +95,7 @@ def unsupported(module: Any) -> str | None:
 
 
 def form_of(module: Any) -> Form:
-    """Of a module in which nothing is `unsupported`."""
+    """The form of a module in which nothing is `unsupported`."""
     return Form(
         _gate_of(module) or _SWIGLU, bool(module.has_bias), bool(module.is_transposed), not module.is_concatenated
     )

@@ -37,7 +37,7 @@ class _Averager:
         self._is_on = self._awaits_backward = False
         self._in_flight: list[dist.Work] = []
 
-    def note_forward(self, synchronises: bool) -> None:
+    def on_forward(self, synchronises: bool) -> None:
         """As in DDP, a forward pass outside `no_sync` decides for the next backward pass."""
         self._is_on = self._awaits_backward = synchronises or self._awaits_backward
 
@@ -74,17 +74,17 @@ class ExpertDataParallel(DistributedDataParallel):
 
         # A parameter's node lives only while something holds it, so the hooks go with this wrapper.
         self._averager, self._nodes = _Averager(), []
-        for layer, peers in replicas.items():
+        for layer, replica_group in replicas.items():
             if syncs_now:
-                _broadcast(chain(layer.parameters(), layer.buffers()), peers)
+                _broadcast(chain(layer.parameters(), layer.buffers()), replica_group)
                 layer.refresh_weights()
             for parameter in filter(lambda parameter: parameter.requires_grad, layer.parameters()):
                 self._nodes.append(get_gradient_edge(parameter).node)
-                self._nodes[-1].register_hook(partial(self._averager.start, parameter, layer, peers))
+                self._nodes[-1].register_hook(partial(self._averager.start, parameter, layer, replica_group))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            self._averager.note_forward(self.require_backward_grad_sync)
+            self._averager.on_forward(self.require_backward_grad_sync)
         return (super().forward if self._has_dense_gradients else self.module)(*args, **kwargs)
 
 

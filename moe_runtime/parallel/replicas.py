@@ -40,10 +40,10 @@ def _check(holdings: dict[int, _Holding]) -> None:
                 f"replicas is None, but group has {len(everyone)} ranks and a layer's group {len(ranks)}; "
                 f"it must be the group of the {copies} ranks that hold the same experts"
             )
-        known = [holdings[peer] for peer in replicas if peer in holdings]
-        one_from_each = len(known) == len(replicas) and sorted(r for peer in known for r in peer.ranks) == everyone
-        if not one_from_each or any(peer.experts != experts for peer in known):
-            same = [peer for peer, holding in holdings.items() if holding.experts == experts]
+        known = [holdings[other] for other in replicas if other in holdings]
+        one_from_each = len(known) == len(replicas) and sorted(r for held in known for r in held.ranks) == everyone
+        if not one_from_each or any(held.experts != experts for held in known):
+            same = [other for other, holding in holdings.items() if holding.experts == experts]
             raise ValueError(
                 f"replicas has the ranks {replicas} on rank {rank}; it must have one rank of each expert group, "
                 f"with the same experts, which the ranks {same} hold"
@@ -56,10 +56,10 @@ def replicas_of(layers: list[Experts], everyone: ProcessGroup, replicas: Any) ->
     for layer in layers:
         ranks = _ranks(layer.group)
         is_whole = len(ranks) >= everyone.size()
-        peers = None if is_whole else everyone if len(ranks) == 1 else replicas
-        if peers is not None:
-            groups[layer] = peers
-        mine.append(_Holding(layer.local_experts, ranks, _ranks(peers) if peers is not None or is_whole else None))
+        holders = None if is_whole else everyone if len(ranks) == 1 else replicas
+        if holders is not None:
+            groups[layer] = holders
+        mine.append(_Holding(layer.local_experts, ranks, _ranks(holders) if holders is not None or is_whole else None))
     gathered: list[Any] = [None] * everyone.size()
     dist.all_gather_object(gathered, (dist.get_rank(), mine), group=everyone)
     by_rank = dict(sorted(gathered))

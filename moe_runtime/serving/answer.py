@@ -83,7 +83,7 @@ class Answer:
         try:
             service.engine.submit(self._jobs)
         except QueueFullError:
-            raise ApiError(429, f"the queue has no room; it holds {service.settings.max_queue} sequences") from None
+            raise ApiError(429, f"the queue is full; it holds {service.settings.max_queue} sequences") from None
 
     def cancel(self) -> None:
         for job in self._jobs:

@@ -16,7 +16,7 @@ from moe_runtime.serving.settings import ServerSettings
 
 _log = logging.getLogger("moe_runtime")
 _IDLE_SECONDS, _TIDY_SECONDS, _RETRY_SECONDS = 0.25, 2.0, 2.0
-_STRIKES = 3  # failed steps with no token between them, after which a sequence is taken for their cause
+_STRIKES = 3  # a sequence that is in this many failed steps in a row is taken for their cause, and ends
 
 
 class QueueFullError(Exception):
@@ -42,7 +42,7 @@ class Engine:
         self._waiting: deque[Job] = deque()
         self._running: list[dict[int, Job]] = [{} for _ in range(cluster.ranks)]
         self._stepping: list[Job] = []
-        self._ended: set[int] = set()  # of which the ranks have yet to hear
+        self._ended: set[int] = set()  # sequences whose end the ranks have not been told yet
         self._tidied = self._rebalanced = time.monotonic()
         self._is_untidy = self._was_prefill = self._is_stopped = False
         self.problem: str | None = None  # during a recovery
@@ -86,7 +86,7 @@ class Engine:
                 self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS)
 
     def _take_newcomers(self) -> dict[int, Job]:
-        """One for each rank with room, the emptiest first. Steps take turns, so that prefills starve no decode."""
+        """A job for each rank whose batch is not full, the emptiest first. Prefill and decode steps alternate."""
         newcomers: dict[int, Job] = {}
         if self._was_prefill and any(self._running):
             return newcomers
@@ -94,7 +94,7 @@ class Engine:
             self._waiting = deque(job for job in self._waiting if not job.cancelled)
             for rank in sorted(range(len(self._running)), key=lambda rank: len(self._running[rank])):
                 if newcomers and any(job.strikes for job in (*newcomers.values(), *islice(self._waiting, 1))):
-                    break  # a suspect goes alone, so that it takes no other with it
+                    break  # a job that was in a failed step runs alone, so that no other is blamed with it
                 if self._waiting and len(self._running[rank]) < self._settings.max_batch:
                     job = newcomers[rank] = self._waiting.popleft()
                     self._running[rank][job.sequence.id] = job

@@ -49,8 +49,8 @@ def _max_length(checkpoint: Checkpoint, settings: ServerSettings) -> int:
         raise ValueError(f"{settings.model} has {min(others)} layers; serve batches only full and sliding attention")
     if positions and (settings.max_length or 0) > positions:
         raise ValueError(f"--max-length is {settings.max_length}; it must be at most the model's {positions} positions")
-    if settings.spare_slots > (room := checkpoint.experts * (settings.ranks - 1)):
-        raise ValueError(f"--spare-slots is {settings.spare_slots}; with --ranks {settings.ranks} it may be {room}")
+    if settings.spare_slots > (most := checkpoint.experts * (settings.ranks - 1)):
+        raise ValueError(f"--spare-slots is {settings.spare_slots}; with --ranks {settings.ranks} it may be {most}")
     return settings.max_length or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
 
 

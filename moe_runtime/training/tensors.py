@@ -21,7 +21,7 @@ from moe_runtime.models.parallelize import experts_modules
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
-        """Leaves out the folder's path, which is a passing one, and whose pickle ties a file to a Python release."""
+        """Leaves out the folder's path, which is temporary, and whose pickle ties a file to a Python release."""
         return StorageMeta(save_id=self.save_id)
 
 

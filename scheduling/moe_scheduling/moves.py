@@ -15,7 +15,7 @@ class Move(NamedTuple):
 
 
 def moves_between(old: Placement, new: Placement, nodes: Sequence[int]) -> list[Move]:
-    """One for each slot that changes. It reads the nearest copy, and of those the one whose rank has sent the least.
+    """A move for each position whose expert changes. Its source is the nearest copy, on the rank that has sent least.
 
     `nodes` has each rank's node.
     """

@@ -33,7 +33,9 @@ class _Range:
         if made[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             torch.cuda.empty_cache()
             if (made := cu.cuMemCreate(self.nbytes, self._kind, 0))[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                raise torch.OutOfMemoryError(f"{self._device} has no room for a workspace of {self.nbytes} bytes")
+                raise torch.OutOfMemoryError(
+                    f"{self._device} has too little memory for a workspace of {self.nbytes} bytes"
+                )
         memory = checked(made)
         try:
             checked(cu.cuMemMap(self.address, self.nbytes, 0, memory, 0))

@@ -12,7 +12,7 @@ def plan_placement(load: Any, ranks: int, spare_slots: int = 0, nodes: int = 1, 
     """A placement that takes load off the busiest rank, and copies few experts to get there.
 
     load: [E], each expert's tokens on all ranks together, as a list, an array or a tensor.
-    spare_slots: room for replicas, on all ranks together. An expert's copies share its load evenly.
+    spare_slots: the number of replicas, on all ranks together. An expert's copies share its load evenly.
     nodes: each has `ranks // nodes` consecutive ranks. Experts stay on their node where they can.
     current: the placement in use; None is even shares. An expert that stays on its rank keeps its index there.
     """
@@ -25,8 +25,8 @@ def plan_placement(load: Any, ranks: int, spare_slots: int = 0, nodes: int = 1, 
     experts = len(loads)
     if ranks % nodes:
         raise ValueError(f"nodes is {nodes}; it must divide the {ranks} ranks")
-    if spare_slots > (room := experts * (ranks - 1)):
-        raise ValueError(f"spare_slots is {spare_slots}; it must be at most {room}, as no rank holds an expert twice")
+    if spare_slots > (most := experts * (ranks - 1)):
+        raise ValueError(f"spare_slots is {spare_slots}; it must be at most {most}, as no rank holds an expert twice")
     start = resolve_placement(current, experts, ranks, name="current", replicas=True).experts_by_rank
     replicas = sum(map(len, start)) - experts
     if spare_slots < replicas:

@@ -1,4 +1,4 @@
-"""Orders deliveries between ranks so that each rank holds at most one parcel each way."""
+"""Orders deliveries between ranks so that each rank holds at most one outgoing and one incoming message at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence

@@ -10,7 +10,7 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 class StreamOrder:
-    """`block` is that memory, if it is from torch's allocator."""
+    """`block` is the memory that the users share, if it comes from torch's allocator."""
 
     def __init__(self, device: torch.device, block: Tensor | None = None) -> None:
         self._device, self.on_gpu, self._block = device, device.type == "cuda", block

@@ -34,7 +34,7 @@ class _Sizes(NamedTuple):
 class _Handle:
     outgoing: Outgoing
     messages: _Sizes
-    slots: _Sizes  # a gradient's exchange does not count them
+    slots: _Sizes  # in a backward pass these are not counted, and equal `messages`
     more: bool
     inbox: Messages
     reply_rows: Tensor  # [T, any]: the replies that make up each token
@@ -49,10 +49,9 @@ class CollectiveDispatcher(Dispatcher):
         self._communicator = communicator = self._ep_group.communicator
         communicator.check_device(setup.device)
         self._kernels, each = group_kernels_for(setup.device), setup.experts_per_rank
-        self._form = setup.hidden, setup.slots, address_type(communicator.size * each)
-        indices = (
-            torch.arange(communicator.size * each, dtype=torch.int32, device=setup.device) - communicator.rank * each
-        )
+        self._format = setup.hidden, setup.slots, address_type(communicator.size * each)
+        addresses = torch.arange(communicator.size * each, dtype=torch.int32, device=setup.device)
+        indices = addresses - communicator.rank * each
         self._local_indices = indices.where((indices >= 0) & (indices < each), -1)
         self._ranks = torch.arange(communicator.size, dtype=torch.int32, device=setup.device)
         self._refusing_peer = Fault(setup.device)  # a rank that refuses sends -2 - rank as an address
@@ -66,7 +65,7 @@ class CollectiveDispatcher(Dispatcher):
         capacity = setup.max_decode_tokens if outgoing.masked else 0
         owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
         destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, -1)
-        positions, counts = self._route_to_ranks(destinations, capacity, outgoing)
+        positions, counts = self._sort_by_rank(destinations, capacity, outgoing)
         reply_rows, more = positions, False
         if outgoing.memo is not None:
             messages = slots = _Sizes(list(outgoing.memo[:ranks]), list(outgoing.memo[ranks : 2 * ranks]))
@@ -74,20 +73,19 @@ class CollectiveDispatcher(Dispatcher):
             messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
             reply_rows = self._padded_slot_positions(owners, positions) if setup.batch_invariant else positions
         else:
-            slot_positions, slot_counts = self._route_to_ranks(owners, 0, outgoing)
+            slot_positions, slot_counts = self._sort_by_rank(owners, 0, outgoing)
             messages, slots, more = self._exchange_sizes(counts, slot_counts, outgoing)
             reply_rows = slot_positions if setup.batch_invariant else positions
 
         outbox, inbox = (
-            Messages(outgoing.empty((sum(sizes), message_bytes(*self._form)), torch.uint8), *self._form)
+            Messages(outgoing.empty((sum(sizes), message_bytes(*self._format)), torch.uint8), *self._format)
             for sizes in messages
         )
         if outgoing.masked:
             outbox.addresses.fill_(-1)
             if outgoing.refused:
-                outbox.addresses[::capacity, 0] = torch.where(
-                    self._ranks == self._communicator.rank, -1, -2 - self._communicator.rank
-                )
+                rank = self._communicator.rank
+                outbox.addresses[::capacity, 0] = torch.where(self._ranks == rank, -1, -2 - rank)
         routing = outgoing.addresses, outgoing.weights
         self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
         wait = self._communicator.start(
@@ -136,7 +134,7 @@ class CollectiveDispatcher(Dispatcher):
     def _slot_values_in(self, replies: Tensor) -> Tensor:
         return replies.narrow(1, self._row_width(), 2 * self.setup.slots).view(torch.float32)
 
-    def _route_to_ranks(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
+    def _sort_by_rank(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
         positions, counts = outgoing._arena.dense(ranks.shape), outgoing._arena.dense(self._ranks.shape)
         self._kernels.sort_many_by_expert(outgoing._arena.dense, ranks, positions, counts, capacity)
         return positions, counts

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_dispatch.deepep.normal import DeepEPBase, Flight, Limit, merge_repeats, not_empty
+from moe_dispatch.deepep.normal import DeepEPBase, DeepEPHandle, Limit, merge_repeats, not_empty
 from moe_dispatch.interface import ExpertRows, Outgoing
 from moe_scheduling.config import LayerConfig
 
@@ -18,10 +18,10 @@ class ElasticDispatcher(DeepEPBase):
         limits = super().limits(config, ranks, experts_per_rank, trainable)
         return [*limits, ("trainable", trainable, not trainable, "False")]
 
-    def start_dispatch(self, outgoing: Outgoing) -> Flight:
+    def start_dispatch(self, outgoing: Outgoing) -> DeepEPHandle:
         if outgoing.keeps:
             raise ValueError("dispatcher is 'deepep-elastic', which has no backward pass; it must be another")
-        more, outgoing, setup = self._announce(outgoing), not_empty(outgoing), self.setup
+        more, outgoing, setup = self._exchange_flags(outgoing), not_empty(outgoing), self.setup
         addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # DeepEP asserts on repeats
         rows, _, row_weights, handle, event = self._buffer.dispatch(
             self._quantized(outgoing),
@@ -36,9 +36,9 @@ class ElasticDispatcher(DeepEPBase):
         )
         counts = handle.num_unaligned_recv_tokens_per_expert
         arrived = ExpertRows(rows=rows, counts=counts, row_weights=row_weights, more=more)
-        return Flight(outgoing, arrived, handle, event if outgoing.overlapped else None)
+        return DeepEPHandle(outgoing, arrived, handle, event if outgoing.overlapped else None)
 
-    def start_combine(self, handle: Flight, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+    def start_combine(self, handle: DeepEPHandle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
         overlapped = handle.outgoing.overlapped
         handle.combined, _, event = self._buffer.combine(y, handle.handle, async_with_compute_stream=overlapped)
         handle.event = event if overlapped else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch.deepep.normal import DeepEPDispatcher, Flight, Limit, merge_repeats, not_empty
+from moe_dispatch.deepep.normal import DeepEPDispatcher, DeepEPHandle, Limit, merge_repeats, not_empty
 from moe_dispatch.interface import ExpertRows, Outgoing, Setup
 from moe_kernels.formats import round_up
 from moe_scheduling.config import LayerConfig
@@ -22,7 +22,7 @@ class LowLatencyDispatcher(DeepEPDispatcher):
     def __init__(self, setup: Setup) -> None:
         self._capacity = round_up(setup.max_decode_tokens, 4)  # DeepEP aligns its scales' columns
         super().__init__(setup)
-        # A step clears the buffer that the one before it has used, so that one has to have received first.
+        # A step clears the buffer that the one before it has used, so that step's receive hook has to run first.
         self._unreceived: list[Callable[[], None]] = self._ep_group.shared(id(self._buffer), list)
 
     @classmethod
@@ -36,23 +36,25 @@ class LowLatencyDispatcher(DeepEPDispatcher):
     def waits(self, masked: bool) -> bool:
         return not masked
 
-    def start_dispatch(self, outgoing: Outgoing) -> Flight:
+    def start_dispatch(self, outgoing: Outgoing) -> DeepEPHandle:
         self._receive()
         if not outgoing.masked:
-            flight = super().start_dispatch(replace(outgoing, overlapped=False))
+            handle = super().start_dispatch(replace(outgoing, overlapped=False))
             self._clean()
-            return flight
-        self._announce(outgoing := not_empty(outgoing))
-        addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # an expert has room for a token once
+            return handle
+        self._exchange_flags(outgoing := not_empty(outgoing))
+        addresses, weights = merge_repeats(outgoing.addresses, outgoing.weights)  # an expert takes each token only once
         outgoing = replace(outgoing, addresses=addresses.to(self._id_type), weights=weights)
         x = outgoing.x.to(torch.bfloat16).contiguous()  # DeepEP quantises it
         rows, counts, handle, _, receive = self._buffer.low_latency_dispatch(
             x, outgoing.addresses, self._capacity, self._experts, use_fp8=True, return_recv_hook=outgoing.overlapped
         )
         self._unreceived += [receive] * outgoing.overlapped
-        return Flight(replace(outgoing, x=x), ExpertRows(rows=rows, counts=counts, row_weights=None), handle, None)
+        return DeepEPHandle(
+            replace(outgoing, x=x), ExpertRows(rows=rows, counts=counts, row_weights=None), handle, None
+        )
 
-    def start_combine(self, handle: Flight, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+    def start_combine(self, handle: DeepEPHandle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
         self._receive()
         outgoing = handle.outgoing
         if not outgoing.masked:
@@ -63,7 +65,7 @@ class LowLatencyDispatcher(DeepEPDispatcher):
         )
         self._unreceived += [receive] * outgoing.overlapped
 
-    def _wait(self, handle: Flight) -> None:
+    def _wait(self, handle: DeepEPHandle) -> None:
         self._receive()
 
     def _receive(self) -> None:
@@ -71,7 +73,7 @@ class LowLatencyDispatcher(DeepEPDispatcher):
             self._unreceived.pop()()
 
     def _clean(self) -> None:
-        """After each normal step, not before the next masked one: a graph may replay that."""
+        """Runs after each normal-mode step. It cannot wait for the next masked step, which a graph may replay."""
         self._buffer.clean_low_latency_buffer(self._capacity, self.setup.hidden, self._experts)
 
     def _buffer_sizes(self) -> tuple[int, ...]:

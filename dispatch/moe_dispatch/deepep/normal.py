@@ -1,6 +1,7 @@
 """Dispatch and combine by DeepEP's `Buffer` in normal mode, and what its other modes share with that.
 
-To DeepEP an address is an expert's id. So the ranks need not divide the experts, and replicas need no more care.
+DeepEP gets our addresses as its expert ids. So the number of experts need not be a multiple of the number of ranks,
+and a replica is just one more expert.
 """
 
 import importlib
@@ -18,7 +19,7 @@ from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import Quantized
 from moe_scheduling.config import LayerConfig
 
-Limit = tuple[str, object, bool, str]  # what is limited, its value, whether that is allowed, and what is
+Limit = tuple[str, object, bool, str]  # a setting's name, its value, whether that is allowed, and the allowed values
 NODE_RANKS = 8
 _RANKS = (2, 4, 8, 16, 24, 32, 64, 128, 144, 160)  # that DeepEP has a configuration for
 
@@ -39,13 +40,13 @@ def require_gpu(device: torch.device) -> None:
 
 
 def merge_repeats(addresses: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """A token's first slot for an expert gets the weights of the others, which become unused."""
+    """Where a token names an expert twice, its first such slot gets the sum of the weights and the others get -1."""
     same = addresses[:, :, None] == addresses[:, None, :]
     return addresses.masked_fill(same.tril(-1).any(2), -1), weights[:, None, :].where(same, 0).sum(2)
 
 
 def not_empty(outgoing: Outgoing) -> Outgoing:
-    """DeepEP takes the null pointer of an empty tensor for a missing one. So an idle rank brings a token for nobody."""
+    """DeepEP takes the null pointer of an empty tensor for a missing one. So an idle rank sends one unrouted token."""
     if len(outgoing.x):
         return outgoing
     x, addresses, weights = (t.new_zeros(1, t.shape[1]) for t in (outgoing.x, outgoing.addresses, outgoing.weights))
@@ -53,7 +54,7 @@ def not_empty(outgoing: Outgoing) -> Outgoing:
 
 
 @dataclass
-class Flight:
+class DeepEPHandle:
     outgoing: Outgoing
     arrived: Any
     handle: Any  # DeepEP's
@@ -82,11 +83,11 @@ class DeepEPBase(Dispatcher):
             ("top_k, with a shared expert's pieces,", config.slots, config.slots <= 32, "at most 32"),
         ]
 
-    def finish_dispatch(self, handle: Flight) -> Arrived | ExpertRows:
+    def finish_dispatch(self, handle: DeepEPHandle) -> Arrived | ExpertRows:
         self._wait(handle)
         return handle.arrived
 
-    def finish_combine(self, handle: Flight, out: Tensor) -> Tensor | None:
+    def finish_combine(self, handle: DeepEPHandle, out: Tensor) -> Tensor | None:
         self._wait(handle)
         out.copy_(handle.combined[: len(out)])
         return None if handle.slot_values is None else handle.slot_values[: len(out)]
@@ -103,21 +104,23 @@ class DeepEPBase(Dispatcher):
             raise ValueError(f"the current GPU is {current}; DeepEP needs it to be the experts', {self.setup.device}")
         return self._new_buffer()
 
-    def _wait(self, handle: Flight) -> None:
+    def _wait(self, handle: DeepEPHandle) -> None:
         if handle.event is not None:
             handle.event.current_stream_wait()
 
-    def _announce(self, outgoing: Outgoing) -> bool:
-        """Whether any rank has more. DeepEP carries no flags, and its own waits end the process when they expire."""
+    def _exchange_flags(self, outgoing: Outgoing) -> bool:
+        """Exchanges `more` and `refused`, and returns whether any rank has further chunks.
+
+        DeepEP carries no such flags, and its own waits end the process when they expire.
+        """
         if torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory():
             raise RuntimeError(
                 "torch.utils.deterministic.fill_uninitialized_memory is True; with DeepEP it must be False"
             )
         if not self.waits(outgoing.masked):
             return False
-        flags = torch.tensor(
-            [[outgoing.more, outgoing.refused]] * self._communicator.size, device=self.setup.device
-        ).int()
+        own = [outgoing.more, outgoing.refused]
+        flags = torch.tensor([own] * self._communicator.size, device=self.setup.device).int()
         more, refused = zip(*self._communicator.exchange_lists(flags)[1], strict=True)
         if any(refused):
             raise refusal(refused.index(1))
@@ -144,8 +147,8 @@ class DeepEPDispatcher(DeepEPBase):
     def waits(self, masked: bool) -> bool:
         return True
 
-    def start_dispatch(self, outgoing: Outgoing) -> Flight:
-        more, outgoing = self._announce(outgoing), not_empty(outgoing)
+    def start_dispatch(self, outgoing: Outgoing) -> DeepEPHandle:
+        more, outgoing = self._exchange_flags(outgoing), not_empty(outgoing)
         ids = outgoing.addresses.to(self._id_type)
         per_rank, per_node, per_expert, goes, _ = self._buffer.get_dispatch_layout(ids, self._experts)
         tokens, local_ids, weights, counts, handle, event = self._buffer.dispatch(
@@ -159,9 +162,9 @@ class DeepEPDispatcher(DeepEPBase):
             async_finish=outgoing.overlapped,
         )
         arrived = Arrived(tokens=tokens, ids=local_ids, weights=weights, rows=sum(counts), more=more)
-        return Flight(outgoing, arrived, handle, event if outgoing.overlapped else None)
+        return DeepEPHandle(outgoing, arrived, handle, event if outgoing.overlapped else None)
 
-    def start_combine(self, handle: Flight, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
+    def start_combine(self, handle: DeepEPHandle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
         sums, overlapped = handle.outgoing.empty((len(positions), y.shape[1]), y.dtype), handle.outgoing.overlapped
         self._kernels.sum_rows(y, positions, sums)
         handle.combined, handle.slot_values, event = self._buffer.combine(
@@ -173,7 +176,7 @@ class DeepEPDispatcher(DeepEPBase):
         kind, ranks, row_bytes = self._deep_ep.Buffer, self._communicator.size, 2 * self.setup.hidden
         configs = kind.get_dispatch_config(ranks), kind.get_combine_config(ranks)
         nvlink = max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs)
-        if ranks <= NODE_RANKS:  # a build without NVSHMEM refuses the next question
+        if ranks <= NODE_RANKS:  # a build without NVSHMEM raises when asked for the RDMA size
             return nvlink, 0
         return nvlink, max(config.get_rdma_buffer_size_hint(row_bytes, ranks) for config in configs)
 

@@ -1,4 +1,4 @@
-"""A group's shared memory. Each exchange in flight takes a lane of it, and all of the group's layers take turns."""
+"""A group's symmetric buffers. Each exchange in flight holds one, and all of the group's layers share them."""
 
 import torch
 
@@ -12,13 +12,12 @@ MOST_IN_FLIGHT = 4
 
 
 class SymmetricBuffer:
+    """A block of memory on each rank, which all ranks can write. It carries one exchange at a time."""
+
     def __init__(self, communicator: Communicator, sizes: BufferSizes, missing: torch.Tensor) -> None:
         self.busy, self.order = False, StreamOrder(missing.device)
-        self._rank, self._missing, self._room = (
-            communicator.rank,
-            missing,
-            (sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)),
-        )
+        self._rank, self._missing = communicator.rank, missing
+        self._room = sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)  # the capacity in bytes, by phase
         self._state = torch.zeros(STATE_WORDS, dtype=torch.int32, device=missing.device)
         self._memory = share(communicator, missing.device, HEADER_BYTES + sum(self._room))
         self._layouts: dict[BufferSizes, BufferLayout] = {}
@@ -28,7 +27,7 @@ class SymmetricBuffer:
             sizes.nbytes(DISPATCH) <= self._room[DISPATCH] and sizes.nbytes(COMBINE) <= self._room[COMBINE]
         )
 
-    def laid_out_for(self, sizes: BufferSizes) -> BufferLayout:
+    def layout_for(self, sizes: BufferSizes) -> BufferLayout:
         if sizes not in self._layouts:
             start = HEADER_BYTES + self._room[DISPATCH]
             with torch.inference_mode(False):
@@ -37,30 +36,30 @@ class SymmetricBuffer:
 
 
 class BufferPool:
-    """They last as long as the group. So no graph outlives one, and every rank always picks the same."""
+    """Buffers last as long as the process group. So no graph outlives one, and all ranks always pick the same."""
 
     def __init__(self, device: torch.device) -> None:
         self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.missing_on_host = Fault(device)
         self._missing = torch.zeros(1, dtype=torch.int32, device=device)
-        self._pool: list[SymmetricBuffer] = []
+        self._buffers: list[SymmetricBuffer] = []
         self._failure: str | None = None
 
     def idle_buffer(self, communicator: Communicator, sizes: BufferSizes) -> SymmetricBuffer:
         """All ranks call it together, since it may have to allocate."""
-        for buffer in self._pool:
+        for buffer in self._buffers:
             if not buffer.busy and buffer.fits(sizes):
                 return buffer
-        if sum(buffer.busy for buffer in self._pool) >= MOST_IN_FLIGHT:
+        if sum(buffer.busy for buffer in self._buffers) >= MOST_IN_FLIGHT:
             raise RuntimeError(f"{MOST_IN_FLIGHT} calls are in flight, which is the most; finish one before the next")
         if is_capturing(self._missing.device):
             raise RuntimeError("a capture needs more shared memory; call warmup(), or make the same calls, before it")
         with torch.inference_mode(False):
-            self._pool.append(SymmetricBuffer(communicator, sizes, self._missing))
-        return self._pool[-1]
+            self._buffers.append(SymmetricBuffer(communicator, sizes, self._missing))
+        return self._buffers[-1]
 
     def failure(self, communicator: Communicator) -> PeerError | None:
-        """Once a wait has given up, it is the link's too."""
+        """The communicator's failure, if any. A barrier that has timed out fails the communicator too."""
         if mask := self.missing_on_host.take():
             *others, last = (str(rank) for rank in range(communicator.size) if mask >> rank & 1)
             self._failure = f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"

@@ -1,7 +1,7 @@
 """Dispatch and combine by stores into a node's other ranks. `moe_kernels.peer_layout` explains the protocol.
 
-The kernels take every count from the device. So that a contiguous call takes only the memory that it needs, and can
-run in chunks, its host reads the totals, unless it is being captured or the layer states `max_rows`.
+The kernels read every count on the device. In a contiguous call the host also reads the totals, so that the call takes
+only the memory that it needs and can run in chunks. It does not in a capture, or if the layer states `max_rows`.
 """
 
 import warnings
@@ -22,20 +22,20 @@ from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.peer_layout import COMBINE, DISPATCH, TOTALS, BufferSizes, Flag, PhaseEnd
 
-_ANY = 2**31 - 1
-_OWN = -1  # starts the memo of an exchange that did not take the detour
+_NO_LIMIT = 2**31 - 1
+_OWN = -1  # starts the memo of an exchange that did not fall back to `collective`
 
 
 @dataclass
 class _Handle:
     outgoing: Outgoing
-    buffer: Any = None
-    buffers: Any = None
+    buffer: Any = None  # the `SymmetricBuffer` that this exchange holds
+    buffer_layout: Any = None
     phase_end: Any = None
     places: Any = None
     sent: torch.cuda.Event | None = None  # on the side stream
     replies: tuple[Tensor | None, ...] = (None,)  # held until they are sent; the slot values come last
-    detour: Any = None  # the collective's handle, if it carries this exchange
+    fallback: Any = None  # the collective's handle, if it carries this exchange
 
 
 def _clash() -> PeerError:
@@ -61,15 +61,15 @@ class PeerDispatcher(Dispatcher):
 
     def take_error(self) -> Exception | None:
         report = self._report.take()
-        flags, rank, rows = report >> 40, report >> 32 & 255, report & _ANY
+        flags, rank, rows = report >> 40, report >> 32 & 255, report & 0x7FFFFFFF
         if (failure := self._pool.failure(self._communicator)) or not report:
             return failure
         if flags & Flag.CLASH:
             return _clash()
-        if flags & Flag.NO_ROOM:
+        if flags & Flag.OVER_CAPACITY:
             limit = self.setup.max_rows
-            room = f"max_rows allows {limit}" if limit and rows > limit else "its masked call has no room for them"
-            return ValueError(f"the experts of rank {rank} got {rows} rows; {room}. That call's results are NaN")
+            why = f"max_rows allows {limit}" if limit and rows > limit else "its masked call has no capacity for them"
+            return ValueError(f"the experts of rank {rank} got {rows} rows; {why}. That call's results are NaN")
         if flags & Flag.ABANDONED:
             return PeerError(f"rank {rank} failed before it replied; the error raised there says why")
         return refusal(rank)
@@ -78,7 +78,7 @@ class PeerDispatcher(Dispatcher):
         if failure := self._pool.failure(self._communicator):
             raise failure
         if outgoing.memo is not None and outgoing.memo[0] != _OWN:
-            return _Handle(outgoing, detour=self._collective.start_dispatch(outgoing))
+            return _Handle(outgoing, fallback=self._collective.start_dispatch(outgoing))
         buffer = self._pool.idle_buffer(self._communicator, self._largest)
         sizes = self._sizes if outgoing.memo is None else self._summing
         fixed, oversize = outgoing.memo is not None or not self.waits(outgoing.masked), len(outgoing.x) > sizes.capacity
@@ -86,37 +86,37 @@ class PeerDispatcher(Dispatcher):
         flags |= Flag.REFUSED * outgoing.refused
         x, addresses = (outgoing.x[:0], outgoing.addresses[:0]) if oversize else (outgoing.x, outgoing.addresses)
         reply_rows = outgoing._arena.dense((len(x), sizes.replies_a_token))
-        room = self._room(outgoing) if fixed else (_ANY, _ANY)
+        capacity = self._capacity(outgoing) if fixed else (_NO_LIMIT, _NO_LIMIT)
         words = self._pool.missing_on_host.word, self._report.word
-        phase_end = PhaseEnd(DISPATCH, Flag(flags), len(x), reply_rows, *room, self.setup.timeout, *words)
-        handle = _Handle(outgoing, buffer, buffer.laid_out_for(sizes), phase_end)
+        phase_end = PhaseEnd(DISPATCH, Flag(flags), len(x), reply_rows, *capacity, self.setup.timeout, *words)
+        handle = _Handle(outgoing, buffer, buffer.layout_for(sizes), phase_end)
         buffer.order.follow()
         buffer.busy = True
         with self._sending(handle):
             self._kernels.send_rows(
-                handle.buffers, x, addresses, outgoing.weights, self.setup.experts_per_rank, reply_rows
+                handle.buffer_layout, x, addresses, outgoing.weights, self.setup.experts_per_rank, reply_rows
             )
         return handle
 
     def finish_dispatch(self, handle: _Handle) -> Arrived:
-        if handle.detour:
-            return self._collective.finish_dispatch(handle.detour)
+        if handle.fallback:
+            return self._collective.finish_dispatch(handle.fallback)
         self._await(handle)
         phase_end, arena, flags = handle.phase_end, handle.outgoing._arena, 0
         tokens, rows = phase_end.most_tokens, phase_end.most_rows
         if Flag.FIXED not in phase_end.flags:
-            _, tokens, rows, flags, refusing = handle.buffers.state[:TOTALS].tolist()
+            _, tokens, rows, flags, refusing = handle.buffer_layout.state[:TOTALS].tolist()
             error = self._pool.failure(self._communicator) or (_clash() if flags & Flag.CLASH else None)
             if error or flags & (Flag.REFUSED | Flag.OVERSIZE):
                 self.release(handle)
                 if error or refusing:
                     raise error or refusal((refusing & -refusing).bit_length() - 1)
-                return self._take_detour(handle)
+                return self._fall_back(handle)
         shape = tokens, self.setup.slots
         handle.places, ids, weights = arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
-        self._kernels.list_arrivals(handle.buffers, handle.places, ids, weights)
+        self._kernels.list_arrivals(handle.buffer_layout, handle.places, ids, weights)
         return Arrived(
-            tokens=handle.buffers.tokens,
+            tokens=handle.buffer_layout.tokens,
             ids=ids,
             weights=weights,
             rows=rows,
@@ -126,30 +126,27 @@ class PeerDispatcher(Dispatcher):
         )
 
     def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
-        if handle.detour:
-            return self._collective.start_combine(handle.detour, y, positions, slot_values)
-        handle.phase_end, handle.replies = (
-            handle.phase_end._replace(phase=COMBINE, flags=Flag(0)),
-            (y, positions, slot_values),
-        )
+        if handle.fallback:
+            return self._collective.start_combine(handle.fallback, y, positions, slot_values)
+        handle.phase_end = handle.phase_end._replace(phase=COMBINE, flags=Flag(0))
+        handle.replies = y, positions, slot_values
         with self._sending(handle):
-            self._kernels.reply_rows(handle.buffers, y, handle.places, positions, slot_values)
+            self._kernels.reply_rows(handle.buffer_layout, y, handle.places, positions, slot_values)
 
     def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
-        if handle.detour:
-            return self._collective.finish_combine(handle.detour, out)
+        if handle.fallback:
+            return self._collective.finish_combine(handle.fallback, out)
         self._await(handle)
         handle.buffer.busy = False
-        self._kernels.combine_rows(handle.buffers.replies, handle.phase_end.reply_rows, out)
+        self._kernels.combine_rows(handle.buffer_layout.replies, handle.phase_end.reply_rows, out)
         if handle.replies[-1] is None:
             return None
-        return handle.buffers.field(self._communicator.rank, "slot_values")[: len(out)].where(
-            handle.outgoing.addresses >= 0, 0
-        )
+        slot_values = handle.buffer_layout.field(self._communicator.rank, "slot_values")[: len(out)]
+        return slot_values.where(handle.outgoing.addresses >= 0, 0)
 
     def release(self, handle: _Handle) -> None:
-        if not handle.detour:
-            self._kernels.barrier(handle.buffers, handle.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
+        if not handle.fallback:
+            self._kernels.barrier(handle.buffer_layout, handle.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
             handle.buffer.busy = False
 
     def _replay_key(self, masked: bool) -> Hashable:
@@ -161,36 +158,39 @@ class PeerDispatcher(Dispatcher):
         buffer.order.follow()
         return id(buffer)
 
-    def _room(self, outgoing: Outgoing) -> tuple[int, int]:
+    def _capacity(self, outgoing: Outgoing) -> tuple[int, int]:
         """The most tokens and rows that an exchange takes if its host does not read their numbers."""
         setup = self.setup
         if outgoing.memo is not None:
             return outgoing.memo[1], outgoing.memo[2]
         tokens = self._communicator.size * (setup.max_decode_tokens if outgoing.masked else self._sizes.capacity)
-        rows = min(tokens * setup.slots, _ANY if outgoing.masked else setup.max_rows or _ANY)
+        rows = min(tokens * setup.slots, _NO_LIMIT if outgoing.masked else setup.max_rows or _NO_LIMIT)
         return min(tokens, rows), rows
 
     @contextmanager
     def _sending(self, handle: _Handle) -> Iterator[None]:
-        """Without overlap, the kernel that waits also signals. With it, the stores and the signal go on aside."""
+        """Wraps a phase's stores. With overlap they and the barrier's signal run on a side stream, if there is one.
+
+        Without overlap nothing is added: the barrier kernel that waits also signals.
+        """
         side = self._pool.side_stream if handle.outgoing.overlapped else None
         if side is None:
             yield
             if handle.outgoing.overlapped:
-                self._kernels.barrier(handle.buffers, handle.phase_end, waits=False)
+                self._kernels.barrier(handle.buffer_layout, handle.phase_end, waits=False)
             return
         side.wait_stream(torch.cuda.current_stream(side.device))
         with torch.cuda.stream(side):
             yield
-            self._kernels.barrier(handle.buffers, handle.phase_end, waits=False)
+            self._kernels.barrier(handle.buffer_layout, handle.phase_end, waits=False)
             handle.sent = side.record_event()
 
     def _await(self, handle: _Handle) -> None:
         if handle.sent is not None:
             torch.cuda.current_stream(self.setup.device).wait_event(handle.sent)
-        self._kernels.barrier(handle.buffers, handle.phase_end, signals=not handle.outgoing.overlapped)
+        self._kernels.barrier(handle.buffer_layout, handle.phase_end, signals=not handle.outgoing.overlapped)
 
-    def _take_detour(self, handle: _Handle) -> Arrived:
+    def _fall_back(self, handle: _Handle) -> Arrived:
         warnings.warn("a call with gradients exceeds max_tokens, so it goes over 'collective'", stacklevel=1)
-        handle.detour = self._collective.start_dispatch(replace(handle.outgoing, overlapped=False))
-        return self._collective.finish_dispatch(handle.detour)
+        handle.fallback = self._collective.start_dispatch(replace(handle.outgoing, overlapped=False))
+        return self._collective.finish_dispatch(handle.fallback)

@@ -21,7 +21,7 @@ class NoSharedMemoryError(RuntimeError):
 
 
 def _on_every_rank(communicator: Communicator, device: torch.device, step: Callable[[], Any]) -> list[Any]:
-    """Each rank's result, unless the step has failed on one."""
+    """Runs `step` and returns every rank's result. If it fails on one rank, all raise."""
     try:
         outcome = {"result": step()}
     except (RuntimeError, OSError) as error:

@@ -1,4 +1,4 @@
-"""DeepGEMM's names, arguments and layouts over our kernels. Any other name comes from the real DeepGEMM."""
+"""DeepGEMM's names, arguments and memory layouts over our kernels. Any other name comes from the real DeepGEMM."""
 
 import sys
 from pathlib import Path

@@ -52,17 +52,17 @@ def fp8_fp4_mqa_logits(
     return mqa_logits(*inputs, out, fill=bool(clean_logits), relative=bool(max_seqlen_k), max_sms=current.max_sms)
 
 
-def _forward_with_schedule(name: str, lacking: str, *args: Any, **options: Any) -> Tensor:
+def _forward_with_schedule(name: str, unsupported: str, *args: Any, **options: Any) -> Tensor:
     """Our metadata holds no schedule, so the real one makes its own."""
     call = inspect.signature(globals()[name]).bind(*args, **options)
     given = call.arguments
     if given["schedule_meta"] is not None:
         sizes = given["kv_cache"].shape[1], len(given["schedule_meta"]) - 1
         schedule = real.forward(
-            "get_paged_mqa_logits_metadata", lacking, given["context_lens"], *sizes, given.get("indices")
+            "get_paged_mqa_logits_metadata", unsupported, given["context_lens"], *sizes, given.get("indices")
         )
         given["schedule_meta"] = schedule
-    return real.forward(name, lacking, *call.args, **call.kwargs)
+    return real.forward(name, unsupported, *call.args, **call.kwargs)
 
 
 _forwarding_paged = partial(real.forwarding, otherwise=_forward_with_schedule)
@@ -82,7 +82,7 @@ def fp8_fp4_paged_mqa_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     """`schedule_meta` is not read: the kernel balances its own work."""
-    if isinstance(clean_logits, torch.dtype):  # as above
+    if isinstance(clean_logits, torch.dtype):  # DeepGEMM 2.8 has no `clean_logits`
         logits_dtype = clean_logits
         clean_logits = False
     values, scales = _values_and_scales(q)

@@ -27,7 +27,7 @@ class Unsupported(Exception):
 
 
 def displace() -> list[str]:
-    """Notes what `import deep_gemm` resolves to, before that changes. Returns its folders."""
+    """Records what `import deep_gemm` resolves to, before that changes. Returns its folders."""
     global _module
     with _lock:
         _module = _module or sys.modules.get(NAME)
@@ -81,13 +81,13 @@ def attribute(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), _module)
 
 
-def forward(name: str, lacking: str, *args: Any, **options: Any) -> Any:
+def forward(name: str, unsupported: str, *args: Any, **options: Any) -> Any:
     """Calls the real one's function, for arguments that ours cannot take."""
     try:
         function = attribute(name)
     except AttributeError as error:
         raise NotImplementedError(
-            f"{name} got {lacking}, which only a real DeepGEMM can take, and none has it"
+            f"{name} got {unsupported}, which only a real DeepGEMM can take, and none has it"
         ) from error
     return function(*args, **options)
 
@@ -100,8 +100,8 @@ def forwarding(ours: Function, otherwise: Callable[..., Any] = forward) -> Funct
         try:
             return ours(*args, **options)
         except Unsupported as error:
-            lacking = str(error)
-        return otherwise(ours.__name__, lacking, *args, **options)
+            unsupported = str(error)
+        return otherwise(ours.__name__, unsupported, *args, **options)
 
     return cast(Function, call)
 

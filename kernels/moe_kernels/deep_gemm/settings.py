@@ -40,7 +40,7 @@ def get_pdl() -> bool:
 
 
 def set_pdl(new_enable_pdl: bool) -> None:
-    """Matters only to the real DeepGEMM: our kernels always use dependent launch, which is safe after any kernel."""
+    """Matters only to the real DeepGEMM: our kernels always use PDL, in a way that is safe after any kernel."""
     real.share_setting("set_pdl", new_enable_pdl)
     current.pdl = bool(new_enable_pdl)
 

@@ -16,7 +16,7 @@ def address_slots(
     """Fills int32 addresses and FP32 weights, both [T, S] and dense. Unused slots get -1 and 0.
 
     `table` is int32, with a row for each expert and then each shared one: its number of copies, and their addresses.
-    Tokens take turns among the copies, and token 0 has `first_copy`.
+    Token t goes to copy `(first_copy + t) % copies`.
     """
     ids, weights = with_shared(slots, len(table) - slots.shared, fault)
     turns = torch.arange(len(ids), device=ids.device)[:, None] + first_copy
@@ -42,8 +42,9 @@ def place_rows(
 ) -> None:
     """Copies token n from row `places[n]` of x to row n of `out`. A place of -1 is no token; None is row n.
 
-    `routing` is the tokens' positions and FP32 weights, and the layout whose rows are `out`. The tokens then go to
-    their positions, or with `row_to_token` those name them. If `out` is x, they name the places and nothing is copied.
+    `routing` is `slot_to_row`, the FP32 weights, and the `PermutedRows` whose rows are `out`. Each token then goes to
+    its slots' rows. With `row_to_token` it goes to row n all the same, and that table is filled: with the tokens'
+    places if `out` is x, in which case nothing is copied.
     """
     if places is None:
         places = torch.arange(len(x[0]), device=x[0].device)

@@ -76,7 +76,7 @@ def grouped_swiglu(
     row_to_token: Tensor | None = None,
     saved: Quantized | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. With `row_to_token` the rows are `x[sources]`.
+    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. `row_to_token` gathers x's rows.
 
     `saved` gets gate and then up, each filled with zeros to whole blocks. The order within a block is not fixed.
     """

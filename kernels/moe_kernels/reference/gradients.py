@@ -1,6 +1,6 @@
 """What a backward pass needs beside its GEMMs. These read the counts on the host.
 
-Rows are those of a contiguous layout, or of a flattened masked one. No size is zero, but for the rows'.
+Rows are those of a contiguous layout, or of a flattened masked one. Only the number of rows may be zero.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from moe_kernels.reference.quantization import decode, encode
 
 
 def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> None:
-    """Cuts each expert's rows into stretches. `capacity` is of the rows, or with `masked` of one expert's."""
+    """Cuts each expert's rows into K blocks. `capacity` counts all rows, or with `masked` one expert's."""
     table: list[list[int]] = []
     start, sizes = 0, []
     for count in counts.tolist():
@@ -28,7 +28,7 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
 
 
 def _experts(k_blocks: KBlocks) -> Iterator[tuple[slice, int]]:
-    """The rows and the first stretch of each expert that has any."""
+    """The rows and the first K block of each expert that has any."""
     table = k_blocks.table.tolist()
     for index, (start, rows, first, count) in enumerate(table):
         if rows and index == first:
@@ -50,7 +50,7 @@ def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0
 def transpose_rows(
     x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
 ) -> None:
-    """Fills `out`, a weight gradient's flat operand, with `factor` times the aligned rows `x[sources]`."""
+    """Fills `out`, a weight gradient's flat operand, with `factor` times the aligned rows `x[row_to_token]`."""
     for rows, first in _experts(k_blocks):
         _store_columns(_decoded(x, rows if row_to_token is None else row_to_token[rows]), first, out, factor)
 
@@ -79,11 +79,8 @@ def swiglu_gradient(
     `saved` comes from this implementation's `grouped_swiglu`.
     """
     for rows, first in _experts(k_blocks):
-        (gate, up), grad_output, weights = (
-            _decoded(saved, rows).chunk(2, 1),
-            gradient[rows].float(),
-            row_weights[rows, None],
-        )
+        gate, up = _decoded(saved, rows).chunk(2, 1)
+        grad_output, weights = gradient[rows].float(), row_weights[rows, None]
         sigmoid, weighted = gate.sigmoid(), grad_output * weights
         silu = gate * sigmoid
         halves = weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu
@@ -99,5 +96,5 @@ def swiglu_gradient(
 
 @torch.no_grad()
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
-    """Each slot's row of `SwigluGradients.row_weights`, summed, or 0 at position -1. All three are contiguous."""
+    """Each slot's row of `SwigluGradients.row_weights`, summed, or 0 if it has none. All three are contiguous."""
     out.copy_(pad(parts.sum(0), (0, 1))[slot_to_row])

@@ -1,6 +1,6 @@
 """An exchange through a `BufferLayout`, for processes that share host memory. Each rank calls, in this order:
 
-`send_rows`, `barrier`, `list_arrivals`, `reply_rows`, `barrier`, and `combine_rows` on the mailbox's replies.
+`send_rows`, `barrier`, `list_arrivals`, `reply_rows`, `barrier`, and `combine_rows` on the buffer's replies.
 """
 
 import time
@@ -17,7 +17,7 @@ _BITS = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device="
 
 
 def _tables(buffers: BufferLayout) -> Tensor:
-    """By rank: its first arrival, and the tokens that it brought; the tokens and the rows sent to it."""
+    """[4, ranks]: each rank's first arrival here, its number of tokens, and the tokens and the rows sent to it."""
     return buffers.state[TOTALS:].view(4, MOST_RANKS)[:, : buffers.sizes.ranks]
 
 
@@ -25,7 +25,7 @@ def _tables(buffers: BufferLayout) -> Tensor:
 def send_rows(
     buffers: BufferLayout, x: Tensor, addresses: Tensor, weights: Tensor, experts_per_rank: int, reply_rows: Tensor
 ) -> None:
-    """Quantises x, and stores each token on the ranks of its slots. Fills the positions of its replies."""
+    """Quantises x, and stores each token on the ranks of its slots. `reply_rows` gets where its replies will be."""
     sizes, (values, scales) = buffers.sizes, encode(x)
     owners = addresses.div(experts_per_rank, rounding_mode="floor")
     goes = (owners[:, :, None] == torch.arange(sizes.ranks)).any(1)
@@ -48,19 +48,16 @@ def _signal(buffers: BufferLayout, phase_end: PhaseEnd) -> None:
     epoch, _, rows, flags, _ = buffers.state[:TOTALS].tolist()
     for rank, sent in enumerate(_tables(buffers)[2:].T.tolist()):
         headers, epochs = buffers.headers_of(rank)
-        reply = [0, 0, rows, phase_end.flags | flags & (Flag.NO_ROOM | Flag.CLASH)]
-        headers[phase_end.phase, buffers.rank] = torch.tensor(
-            [phase_end.tokens, *sent, phase_end.flags] if phase_end.phase == DISPATCH else reply
-        )
+        reply = [0, 0, rows, phase_end.flags | flags & (Flag.OVER_CAPACITY | Flag.CLASH)]
+        header = [phase_end.tokens, *sent, phase_end.flags] if phase_end.phase == DISPATCH else reply
+        headers[phase_end.phase, buffers.rank] = torch.tensor(header)
         epochs[phase_end.phase, buffers.rank] = epoch
     _tables(buffers)[2:] = 0
 
 
 def _await(buffers: BufferLayout, phase_end: PhaseEnd) -> None:
-    epochs, deadline = (
-        buffers.headers_of(buffers.rank)[1][phase_end.phase, : buffers.sizes.ranks],
-        time.monotonic() + phase_end.timeout,
-    )
+    epochs = buffers.headers_of(buffers.rank)[1][phase_end.phase, : buffers.sizes.ranks]
+    deadline = time.monotonic() + phase_end.timeout
     while True:
         late = time.monotonic() > deadline
         missing = sum(1 << rank for rank in (epochs != buffers.state[0]).nonzero()[:, 0].tolist())
@@ -88,8 +85,8 @@ def _count_arrivals(buffers: BufferLayout, phase_end: PhaseEnd, headers: Tensor)
     if Flag.FIXED in flags and flags & (Flag.MORE | Flag.OVERSIZE):
         flags |= Flag.CLASH
     if tokens > phase_end.most_tokens or rows > phase_end.most_rows:
-        flags |= Flag.NO_ROOM
-    takes = not flags & (Flag.CLASH | Flag.NO_ROOM)
+        flags |= Flag.OVER_CAPACITY
+    takes = not flags & (Flag.CLASH | Flag.OVER_CAPACITY)
     _tables(buffers)[1] = headers[:, 0] * takes
     buffers.state[1:TOTALS] = torch.tensor([tokens * takes, rows, flags, refusing])
     if Flag.FIXED in phase_end.flags and Flag.REFUSED not in phase_end.flags:
@@ -97,9 +94,9 @@ def _count_arrivals(buffers: BufferLayout, phase_end: PhaseEnd, headers: Tensor)
 
 
 def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None:
-    """Tells every rank that this one's stores of a leg are done, and waits to hear the same from all.
+    """Tells every rank that this one's stores of a phase are done, and waits to hear the same from all.
 
-    After the first leg the state holds the totals. If they exceed the room, no token is taken. After the second,
+    After dispatch the state holds the totals. If they exceed the capacity, no token is taken. After combine,
     `reply_rows` leads to NaN if any rank's replies are missing.
     """
     if signals and not buffers.missing:
@@ -112,7 +109,7 @@ def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, wa
     if phase_end.phase == DISPATCH:
         _count_arrivals(buffers, phase_end, headers)
     elif Flag.ABANDONED not in phase_end.flags and (
-        _report(phase_end, headers.tolist(), Flag.NO_ROOM | Flag.CLASH | Flag.ABANDONED) or buffers.missing
+        _report(phase_end, headers.tolist(), Flag.OVER_CAPACITY | Flag.CLASH | Flag.ABANDONED) or buffers.missing
     ):
         buffers.replies[-1] = torch.nan
         phase_end.reply_rows[:, 0] = len(buffers.replies) - 1

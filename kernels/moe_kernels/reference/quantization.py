@@ -1,4 +1,4 @@
-"""The FP8 recipe. BlockScale in cuda/common.cuh does the same operations, so both give the same bits."""
+"""The FP8 recipe. BlockScale in cuda/common/base.cuh does the same operations, so both give the same bits."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
 
-_SMALLEST_PEAK = 1e-30  # keeps the scale of an all-zero block, and its inverse, finite
+_SMALLEST_AMAX = 1e-30  # keeps the scale of an all-zero block, and its inverse, finite
 
 
 def encode(x: Tensor, block_rows: int = 1) -> Quantized:
@@ -14,7 +14,7 @@ def encode(x: Tensor, block_rows: int = 1) -> Quantized:
     rows, columns = x.shape
     tiled = pad(x.float(), (0, -columns % BLOCK, 0, -rows % block_rows))
     tiled = tiled.reshape(len(tiled) // block_rows, block_rows, blocks(columns), BLOCK)
-    scales = tiled.abs().amax((1, 3), keepdim=True).clamp_(min=_SMALLEST_PEAK).mul_(1 / 448)
+    scales = tiled.abs().amax((1, 3), keepdim=True).clamp_(min=_SMALLEST_AMAX).mul_(1 / 448)
     values = (tiled * scales.reciprocal()).to(FP8).flatten(2).flatten(0, 1)
     return values[:rows, :columns], scales[:, 0, :, 0]
 

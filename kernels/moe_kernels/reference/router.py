@@ -19,7 +19,7 @@ def _scores(logits: Tensor, rule: Rule) -> Tensor:
     logits = logits.float().contiguous()
     if not rule.sigmoid:
         return logits.softmax(1)
-    # The CPU's own sigmoid rounds by an element's place in the batch. The limit keeps the gradient finite.
+    # The CPU's own sigmoid rounds differently at different positions in a batch. The limit keeps the gradient finite.
     return 1 / (1 + (-logits.clamp(min=-87)).exp())
 
 

@@ -41,7 +41,7 @@ def sort_by_expert(
     """Sorts slots by id, keeping their order: fills `slot_to_row` (shaped as ids) and `counts` [groups], both int32.
 
     Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
-    The counts are also added to the int64 `load`, and a layout's `progress` is cleared.
+    The counts are also added to the int64 `load`, and `progress`, that of `PermutedRows`, is cleared.
     """
     ordered, order = checked_ids(ids, len(counts), fault).flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(counts) + 1, device=ids.device))

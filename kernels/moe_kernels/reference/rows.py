@@ -19,9 +19,9 @@ def quantize_scatter(
     weights: tuple[Tensor, Tensor] | None = None,
     counts: Tensor | None = None,
 ) -> None:
-    """Writes each row of x [tokens, H] to its positions in `out`, quantised first if x is a float tensor.
+    """Writes each row of x [tokens, H] to its slots' rows in `out`, quantised first if x is a float tensor.
 
-    Without positions a row keeps its place; `counts` then says that x is a flattened masked layout whose
+    Without `slot_to_row` row t goes to row t; `counts` then says that x is a flattened masked layout whose
     padding may be skipped. weights: a source [tokens, slots] and a dense FP32 target [rows], permuted alike.
     """
     values, scales = encode(x) if isinstance(x, Tensor) else x

@@ -1,4 +1,4 @@
-"""Layouts whose experts start on multiples of a step, as runs of rows."""
+"""Finds each expert's runs of rows in DeepGEMM's `grouped_layout`, where experts start on multiples of a step."""
 
 import torch
 from torch import Tensor

@@ -21,10 +21,10 @@ class Side:
         self.tensors: dict[str, Tensor] = {}
         self._collect(model, ())
         for name, layer in self.layers.items():
+            store = layer._store
             problems = {
                 "has a fused shared expert; keep that a module of its own": layer._config.shared,
-                "lacks weights; load them first": layer._store.device.type == "meta"
-                or (role == "source" and layer._store.missing),
+                "lacks weights; load them first": store.device.type == "meta" or (role == "source" and store.missing),
                 "is trainable; it must be a serving layer": role == "target" and layer.trainable,
             }
             if problem := next((text for text, present in problems.items() if present), None):
@@ -46,7 +46,7 @@ class Side:
                 self._collect(child, path if wraps else (*path, name))
 
     def describe(self) -> dict[str, Any]:
-        """`forms` has to be the same on all ranks and both sides."""
+        """What the other ranks learn. `forms` has each tensor's and layer's sizes, which all must share."""
         forms: dict[str, Any] = {name: f"of shape {list(tensor.shape)}" for name, tensor in self.tensors.items()}
         for name, layer in self.layers.items():
             config = layer._config
@@ -60,7 +60,7 @@ class Side:
 
 
 def check_descriptions(sources: dict[int, Any], targets: dict[int, Any]) -> None:
-    """Every rank has them all, and so raises the same."""
+    """Raises if the models do not match. Every rank has all descriptions, and so raises the same error."""
     for role, described in (("source", sources), ("target", targets)):
         if not described:
             raise ValueError(f"{role} is None on every rank; some rank must have one")

@@ -1,4 +1,4 @@
-"""`sync_weights`."""
+"""Sends each weight from a rank that has it to the ranks that serve it, in rounds that bound the memory."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -45,7 +45,7 @@ class _Sync:
         everyone = communicator.gather_long(own, _CPU) if communicator else [own]
         self._sources, self._targets = ({r: both[i] for r, both in enumerate(everyone) if both[i]} for i in (0, 1))
         check_descriptions(self._sources, self._targets)
-        self._wire = communicator.device_for_bulk() if communicator else _CPU
+        self._message_device = communicator.device_for_bulk() if communicator else _CPU
 
     def run(self) -> None:
         model = next(iter(self._sources.values()))
@@ -64,18 +64,18 @@ class _Sync:
             for expert in side["experts"][name]:
                 holders.setdefault(expert, []).append(rank)
         wanted = [(expert, rank) for rank, side in self._targets.items() for expert in side["experts"][name]]
-        forms = list(target._weights.buffers()) if target else []
-        forms = [torch.empty(form.shape[1:], dtype=form.dtype, device="meta") for form in forms]
-        self._deliver(holders, wanted, lambda expert: _parts(export(expert)), forms, partial(_load_expert, target))
+        stacked = target._weights.buffers() if target else ()
+        templates = [torch.empty(tensor.shape[1:], dtype=tensor.dtype, device="meta") for tensor in stacked]
+        self._deliver(holders, wanted, lambda expert: _parts(export(expert)), templates, partial(_load_expert, target))
 
     def _sync_tensor(self, name: str, dtype: torch.dtype) -> None:
         source, target = (side.tensors[name].detach() if side else None for side in (self._source, self._target))
         whole: Any = source.full_tensor() if is_dtensor(source) else source
-        forms = [] if target is None else [torch.empty(target.shape, dtype=dtype, device="meta")]
+        templates = [] if target is None else [torch.empty(target.shape, dtype=dtype, device="meta")]
         wanted = [(0, rank) for rank in self._targets]
         write: Any = target
         self._deliver(
-            {0: list(self._sources)}, wanted, lambda _: [whole], forms, lambda _, parts: write.copy_(parts[0])
+            {0: list(self._sources)}, wanted, lambda _: [whole], templates, lambda _, parts: write.copy_(parts[0])
         )
 
     def _deliver(
@@ -83,10 +83,10 @@ class _Sync:
         holders: dict[int, list[int]],
         wanted: list[tuple[int, int]],
         read: Callable[[Any], list[Tensor]],
-        forms: list[Tensor],
+        templates: list[Tensor],
         write: Callable[[Any, list[Tensor]], object],
     ) -> None:
-        """`forms` are shaped as what `read` gives on the senders."""
+        """Calls `read` on an item's sender and `write` on its receivers. `templates` have the items' shapes."""
         for deliveries in plan_rounds(holders, wanted):
             leaving = next((d for d in deliveries if d.sender == self._rank), None)
             coming = next((d for d in deliveries if d.receiver == self._rank), None)
@@ -96,22 +96,23 @@ class _Sync:
                     self._exchange(self._communicator, [], 0, [], 0)
                 else:
                     to, origin = leaving.receiver if leaving else 0, coming.sender if coming else 0
-                    parts = self._exchange(self._communicator, parts, to, forms if coming else [], origin)
+                    parts = self._exchange(self._communicator, parts, to, templates if coming else [], origin)
             if coming:
                 with torch.inference_mode():  # the target may have been made in it
                     write(coming.item, parts)
 
     def _exchange(
-        self, communicator: Communicator, parts: list[Tensor], to: int, forms: list[Tensor], origin: int
+        self, communicator: Communicator, parts: list[Tensor], to: int, templates: list[Tensor], origin: int
     ) -> list[Tensor]:
-        outbox, inbox = (torch.empty(packed_bytes(p), dtype=torch.uint8, device=self._wire) for p in (parts, forms))
+        outbox, inbox = (
+            torch.empty(packed_bytes(p), dtype=torch.uint8, device=self._message_device) for p in (parts, templates)
+        )
         for field, part in zip(fields_of(outbox, parts), parts, strict=True):
             field.copy_(part)
-        sent, received = (
-            [len(box) * (r == peer) for r in range(communicator.size)] for box, peer in ((outbox, to), (inbox, origin))
-        )
+        sent = [len(outbox) * (rank == to) for rank in range(communicator.size)]
+        received = [len(inbox) * (rank == origin) for rank in range(communicator.size)]
         communicator.all_to_all(inbox, outbox, received, sent)
-        return fields_of(inbox, forms)
+        return fields_of(inbox, templates)
 
 
 @torch.no_grad()

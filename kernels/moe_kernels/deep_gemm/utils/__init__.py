@@ -1,4 +1,4 @@
-"""`deep_gemm.utils`: our layout helpers, and all else from the real DeepGEMM."""
+"""`deep_gemm.utils`: our helpers for memory layouts, and all else from the real DeepGEMM."""
 
 from typing import Any
 

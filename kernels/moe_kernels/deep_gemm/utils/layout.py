@@ -1,4 +1,4 @@
-"""DeepGEMM's layouts of scales. Our kernels take any strides, but callers may rely on these."""
+"""DeepGEMM's memory layouts of scales. Our kernels take any strides, but callers may rely on these."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,16 +51,8 @@ def transform_sf_into_required_layout(
     """`recipe` is (rows, K) of a block, or (a's rows, b's rows, K) with `is_sfa` to choose. No scale is rounded."""
     block_rows = recipe[0] if len(recipe) == 2 or is_sfa else recipe[1]
     if recipe[-1] != BLOCK or block_rows not in (1, BLOCK) or getattr(sf, "dtype", None) == torch.int32:
-        args = (
-            sf,
-            mn,
-            k,
-            recipe,
-            num_groups,
-            is_sfa,
-            disable_ue8m0_cast,
-            *([] if psum_layout is None else [psum_layout]),
-        )
+        optional = [] if psum_layout is None else [psum_layout]
+        args = sf, mn, k, recipe, num_groups, is_sfa, disable_ue8m0_cast, *optional
         return real.forward("transform_sf_into_required_layout", f"packed scales or recipe {recipe}", *args)
     groups = () if num_groups is None else (num_groups,)
     check_tensor("sf", sf, (torch.float32,), (*groups, -(-mn // block_rows), blocks(k)))

@@ -1,4 +1,4 @@
-"""DeepGEMM as a rival, in every setting that can change its speed. Importing this needs `deep_gemm` and Triton."""
+"""DeepGEMM as a baseline, in every setting that can change its speed. Importing this needs `deep_gemm` and Triton."""
 
 import functools
 import tempfile
@@ -16,16 +16,16 @@ from moe_kernels.formats import BLOCK, FP8, PAGE_KEYS, Quantized, round_up
 from moe_runtime.bench import triton_steps as steps
 from moe_runtime.bench.trial import aligned_places
 
-Rivals = dict[str, Callable[[], Tensor]]
+Calls = dict[str, Callable[[], Tensor]]
 _SWIGLU_ROWS = 16  # in one tile of the activation kernel
 
 
-def _with_and_without_pdl(rivals: Rivals) -> Rivals:
+def _with_and_without_pdl(calls: Calls) -> Calls:
     def call(run: Callable[[], Tensor], pdl: bool) -> Tensor:
         deep_gemm.set_pdl(pdl)
         return run()
 
-    return {name + "+pdl" * pdl: partial(call, run, pdl) for name, run in rivals.items() for pdl in (False, True)}
+    return {name + "+pdl" * pdl: partial(call, run, pdl) for name, run in calls.items() for pdl in (False, True)}
 
 
 def _gemm(function: Any, x: Quantized, weights: Quantized, *args: Any, **options: Any) -> Callable[[], Tensor]:
@@ -38,12 +38,12 @@ def _gemm(function: Any, x: Quantized, weights: Quantized, *args: Any, **options
     return run
 
 
-def dense(x: Quantized, weights: Quantized) -> Rivals:
+def dense(x: Quantized, weights: Quantized) -> Calls:
     gemm = partial(_gemm, deep_gemm.fp8_gemm_nt, x, weights)
     return _with_and_without_pdl({f"DeepGEMM/compiled {dims}": gemm(compiled_dims=dims) for dims in ("nk", "mnk")})
 
 
-def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Rivals:
+def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Calls:
     def run(dims: str) -> Tensor:
         deep_gemm.fp8_gemm_nt(a, b, out, out, recipe=(1, 1, BLOCK), compiled_dims=dims)
         return out
@@ -51,7 +51,7 @@ def weight_gradient(a: Quantized, b: Quantized, out: Tensor) -> Rivals:
     return _with_and_without_pdl({f"DeepGEMM/compiled {dims}": partial(run, dims) for dims in ("mn", "mnk")})
 
 
-def k_grouped(a: Quantized, b: Quantized, sizes: Tensor, out: Tensor) -> Rivals:
+def k_grouped(a: Quantized, b: Quantized, sizes: Tensor, out: Tensor) -> Calls:
     on_host = sizes.tolist()
 
     def run() -> Tensor:
@@ -61,25 +61,25 @@ def k_grouped(a: Quantized, b: Quantized, sizes: Tensor, out: Tensor) -> Rivals:
     return _with_and_without_pdl({"DeepGEMM/k-grouped": run})
 
 
-def logits(*inputs: Any) -> Rivals:
+def logits(*inputs: Any) -> Calls:
     return _with_and_without_pdl({"DeepGEMM/logits": partial(deep_gemm.fp8_mqa_logits, *inputs, clean_logits=False)})
 
 
-def paged_logits(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor) -> Rivals:
+def paged_logits(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor) -> Calls:
     """The schedule is made beforehand, as a server makes it once for all layers."""
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm.get_num_sms())
     inputs = q, cache, weights, lengths, table, schedule, table.shape[1] * PAGE_KEYS
     return _with_and_without_pdl({"DeepGEMM/paged": partial(deep_gemm.fp8_paged_mqa_logits, *inputs)})
 
 
-def contiguous(x: Quantized, weights: Quantized, counts: Tensor) -> Rivals:
+def contiguous(x: Quantized, weights: Quantized, counts: Tensor) -> Calls:
     gemm = partial(_gemm, deep_gemm.m_grouped_fp8_gemm_nt_contiguous, x, weights)
     experts = torch.arange(len(counts), device="cuda").repeat_interleave(counts).int()
     by_ends = gemm(counts.cumsum(0).int(), use_psum_layout=True, expected_m_for_psum_layout=len(experts) // len(counts))
     return _with_and_without_pdl({"DeepGEMM/ids": gemm(experts), "DeepGEMM/ends": by_ends})
 
 
-def masked(x: Quantized, weights: Quantized, counts: Tensor, mean: int) -> Rivals:
+def masked(x: Quantized, weights: Quantized, counts: Tensor, mean: int) -> Calls:
     run = _gemm(deep_gemm.fp8_m_grouped_gemm_nt_masked, x, weights, counts, mean)
     return _with_and_without_pdl({"DeepGEMM/masked": run})
 
@@ -106,7 +106,7 @@ def _mlp(
     return run
 
 
-def contiguous_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Rivals:
+def contiguous_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Calls:
     """The rows are moved beforehand, so that every expert starts on a multiple of 128. The result keeps those gaps."""
     places, padded = aligned_places(counts), counts + -counts % BLOCK
     rows, ends = int(padded.sum()), (padded.cumsum(0) - padded + counts).int()
@@ -123,7 +123,7 @@ def contiguous_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Te
     return _with_and_without_pdl({name: _mlp(g, swiglu, owners, aligned, gate_up, down) for name, g in gemms.items()})
 
 
-def masked_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Rivals:
+def masked_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor) -> Calls:
     """The host knows only the mean count. The activation's grid covers twice that, and loops over what is left."""
     mean = max(1, int(counts.sum()) // len(counts))
     gemm = partial(deep_gemm.fp8_m_grouped_gemm_nt_masked, masked_m=counts, expected_m=mean)
@@ -131,16 +131,16 @@ def masked_mlp(x: Quantized, gate_up: Quantized, down: Quantized, counts: Tensor
     return _with_and_without_pdl({"DeepGEMM/masked": _mlp(gemm, swiglu, counts, x, gate_up, down)})
 
 
-def _pipeline(
+def _unfused_layer(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized, is_masked: bool
 ) -> Callable[[], Tensor]:
-    (tokens, hidden), (experts, _, width), pairs = x.shape, down[0].shape, ids.numel()
-    rows = round_up(tokens, BLOCK) if is_masked else round_up(pairs, BLOCK) + experts * BLOCK
-    lead, mean = (experts,) if is_masked else (), max(1, pairs // experts)
+    (tokens, hidden), (experts, _, width), slots = x.shape, down[0].shape, ids.numel()
+    rows = round_up(tokens, BLOCK) if is_masked else round_up(slots, BLOCK) + experts * BLOCK
+    lead, mean = (experts,) if is_masked else (), max(1, slots // experts)
     new = partial(torch.zeros, device="cuda")
     first, second = (_zero_rows((*lead, rows, k), x.device) for k in (hidden, width))
     h, y = (new((*lead, rows, n), dtype=x.dtype) for n in (2 * width, hidden))
-    counts, ends, slots, places = (new((n,), dtype=torch.int32) for n in (experts, experts, pairs, pairs))
+    counts, ends, offsets, slot_to_row = (new((n,), dtype=torch.int32) for n in (experts, experts, slots, slots))
     out = torch.empty_like(x)
 
     def gemm(a: Quantized, b: Quantized, d: Tensor) -> None:
@@ -152,13 +152,13 @@ def _pipeline(
             )
 
     def run() -> Tensor:
-        grid = tokens, hidden // 1024
-        steps.claim_slots[(triton.cdiv(pairs, 256),)](ids, counts.zero_(), slots, pairs)
-        steps.scatter[grid](x, ids, counts, slots, places, ends, *first, rows, hidden, experts, is_masked, num_warps=2)
+        grid, tables = (tokens, hidden // 1024), (counts, offsets, slot_to_row, ends)
+        steps.claim_offsets[(triton.cdiv(slots, 256),)](ids, counts.zero_(), offsets, slots)
+        steps.scatter[grid](x, ids, *tables, *first, rows, hidden, experts, is_masked, num_warps=2)
         gemm(first, gate_up, h)
-        steps.swiglu[(pairs,)](h, places, *second, rows, width, triton.next_power_of_2(width // BLOCK), is_masked)
+        steps.swiglu[(slots,)](h, slot_to_row, *second, rows, width, triton.next_power_of_2(width // BLOCK), is_masked)
         gemm(second, down, y)
-        steps.combine[grid](y, places, weights, out, hidden)
+        steps.combine[grid](y, slot_to_row, weights, out, hidden)
         return out
 
     return run
@@ -176,7 +176,7 @@ def _mega(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Qua
     experts, hidden, width = down[0].shape
     shuffled, out = deep_gemm.transform_weights_for_mega_moe_sm90(gate_up, down), torch.empty_like(x)
 
-    @functools.cache  # made in the first call, where a shape that it refuses counts as this rival's failure
+    @functools.cache  # made in the first call, where a shape that it refuses counts as this baseline's failure
     def make_buffer() -> Any:
         return deep_gemm.get_symm_buffer_for_mega_moe(_one_rank_group(), experts, len(x), ids.shape[1], hidden, width)
 
@@ -190,11 +190,11 @@ def _mega(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Qua
     return run
 
 
-def layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized) -> Rivals:
+def layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Quantized, down: Quantized) -> Calls:
     inputs = x, ids, weights, gate_up, down
-    rivals = {"DeepGEMM/contiguous": _pipeline(*inputs, is_masked=False)}
-    if len(x) <= 1024:  # a masked buffer has room for every token in every expert
-        rivals["DeepGEMM/masked"] = _pipeline(*inputs, is_masked=True)
+    calls = {"DeepGEMM/contiguous": _unfused_layer(*inputs, is_masked=False)}
+    if len(x) <= 1024:  # a masked buffer has capacity for every token in every expert
+        calls["DeepGEMM/masked"] = _unfused_layer(*inputs, is_masked=True)
     if hasattr(deep_gemm, "mega_moe_pre_dispatch_sm90"):
-        rivals["Mega MoE/fused"] = _mega(*inputs)
-    return _with_and_without_pdl(rivals)
+        calls["Mega MoE/fused"] = _mega(*inputs)
+    return _with_and_without_pdl(calls)

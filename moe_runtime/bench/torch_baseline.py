@@ -1,4 +1,4 @@
-"""PyTorch as a rival: cuBLAS's block-scaled GEMM, and the layer in BF16."""
+"""PyTorch as a baseline: cuBLAS's block-scaled GEMM, and the layer in BF16."""
 
 from collections.abc import Callable
 from functools import partial
