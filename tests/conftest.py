@@ -4,7 +4,7 @@ import torch
 from moe_kernels import launch_cache
 from moe_kernels.backend import unsupported_reason
 
-pytest.register_assert_rewrite("kernel_checks", "conformance")
+pytest.register_assert_rewrite("kernel_checks", "moe_runtime.testing")
 
 # These files take minutes each. Started last, they would leave the other core idle.
 SLOW = ["test_serve", "test_cluster", "test_train_command", "test_generate", "test_stacks"]

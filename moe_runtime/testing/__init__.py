@@ -1,1 +1,5 @@
-"""The conformance suite of a transport, and what it is built from."""
+"""Checks that you can run on your own transport or cluster."""
+
+from moe_runtime.testing.conformance import conform
+
+__all__ = ["conform"]

@@ -35,7 +35,7 @@ def rounded(matrix: Operand, block_rows: int = 1) -> Tensor:
     return (values.float() * scales).reshape(padded.shape)[:rows, :columns]
 
 
-def _gemm(rows: Tensor, weight: Tensor) -> Tensor:
+def gemm(rows: Tensor, weight: Tensor) -> Tensor:
     return rows @ weight.T
 
 
@@ -62,19 +62,19 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Operand, gate_up: Operand, down: Operand, row_weights: Tensor) -> Tensor:
         x, first, second = rounded(rows), rounded(gate_up, 128), rounded(down, 128)
-        sums = _gemm(x, first)
+        sums = gemm(x, first)
         ctx.saved = x, gate_up if isinstance(gate_up, Tensor) else first, second, sums, row_weights[:, None]
-        return _bf16(_gemm(rounded(_swiglu(sums)) * row_weights[:, None], second))
+        return _bf16(gemm(rounded(_swiglu(sums)) * row_weights[:, None], second))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (x, first, second, sums, row_weights), grad_output = ctx.saved, rounded(grad_output)
-        sums, grad_weighted = _halves_rounded(sums, 1), _bf16(_gemm(grad_output, second.T))
+        sums, grad_weighted = _halves_rounded(sums, 1), _bf16(gemm(grad_output, second.T))
         with torch.enable_grad():
             activations = _swiglu(sums.requires_grad_())
         (grad_sums,) = torch.autograd.grad(activations, sums, grad_weighted * row_weights)
         gradients = (
-            _bf16(_gemm(_halves_rounded(grad_sums, 1), _halves_rounded(first, 0, 128).T)),
+            _bf16(gemm(_halves_rounded(grad_sums, 1), _halves_rounded(first, 0, 128).T)),
             grad_sums.T @ x,
             grad_output.T @ (activations * row_weights),
             (grad_weighted * activations).sum(1),
@@ -101,8 +101,8 @@ def quantized_mlp(
         return _Swiglu.apply(rows, gate_up, down, row_weights)
     with torch.no_grad():
         first_bias, second_bias = (0, 0) if biases is None else (bias.float() for bias in biases)
-        activations = (activation or _swiglu)(_bf16(_gemm(rounded(rows), rounded(gate_up, 128))) + first_bias)
-        out = _bf16(_gemm(rounded(activations) * row_weights[:, None], rounded(down, 128)))
+        activations = (activation or _swiglu)(_bf16(gemm(rounded(rows), rounded(gate_up, 128))) + first_bias)
+        out = _bf16(gemm(rounded(activations) * row_weights[:, None], rounded(down, 128)))
         return _bf16(out + second_bias * row_weights[:, None])
 
 

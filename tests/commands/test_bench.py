@@ -12,7 +12,7 @@ from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing
 from moe_runtime.bench.dispatched_trial import dispatched
 from moe_runtime.bench.model_inputs import model_weights, zipf_routing
 from moe_runtime.bench.saved_bytes import saved_bytes
-from moe_runtime.bench.training_trial import BARE, GRADIENTS, PEER, UNCACHED, TrainingTrial
+from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS, UNCACHED, TrainingTrial
 from moe_runtime.bench.trial import OURS, aligned_places
 
 CPU, SHAPE = torch.device("cpu"), (8, 128, 128)
@@ -25,7 +25,7 @@ def test_a_case_has_the_same_inputs_after_any_other():
         for tokens in batches:
             torch.manual_seed(0)
             trial = layer_trial.layer(*SHAPE, tokens, CPU, None)
-        return trial.rivals[OURS]()
+        return trial.calls[OURS]()
 
     assert torch.equal(output(4), output(9, 4))
 
@@ -44,17 +44,17 @@ def test_aligned_places_skip_empty_experts():
 def test_the_check_of_dispatched_rows_sees_wrong_rows(masked):
     torch.manual_seed(0)
     trial = dispatched(*SHAPE, 8, CPU, None, masked)
-    got = trial.rivals[OURS]()
+    got = trial.calls[OURS]()
     assert trial.error(got) < trial.tolerance
     got[..., :4, :] = 0
     assert trial.error(got) > trial.tolerance
 
 
-def test_a_sustained_run_times_each_peer_in_its_fastest_setting(monkeypatch):
+def test_a_sustained_run_times_each_baseline_in_its_fastest_setting(monkeypatch):
     monkeypatch.setattr(timing, "_capture", lambda run: run)
     monkeypatch.setattr(timing, "_back_to_back", lambda graph, seconds: graph())
-    rivals = {OURS: lambda: 1, "a/slow": lambda: 4, "a/fast": lambda: 2, "b": lambda: 3}
-    assert timing.sustained_microseconds(rivals) == {OURS: 1, "a/fast": 2, "b": 3}
+    calls = {OURS: lambda: 1, "a/slow": lambda: 4, "a/fast": lambda: 2, "b": lambda: 3}
+    assert timing.sustained_microseconds(calls) == {OURS: 1, "a/fast": 2, "b": 3}
 
 
 def test_scaling_reports_growth_and_one_suite_gets_a_wide_plot(monkeypatch, tmp_path, capsys):
@@ -90,18 +90,21 @@ def test_saved_bytes_count_each_storage_once_and_no_weights(device):
     assert saved["allocator"] == (saved["activations"] if x.is_cuda else None)
 
 
-def test_a_training_step_is_timed_beside_its_peer_and_six_gemms(monkeypatch, capsys):
+def test_a_training_step_is_timed_beside_its_baseline_and_six_gemms(monkeypatch, capsys):
     monkeypatch.setattr(runner, "_device", lambda: CPU)
     monkeypatch.setattr(runner, "ceilings", lambda *_: PEAK)
-    peer = SimpleNamespace(deep_gemm=deep_gemm)  # our stand-in has the real one's calls
-    builds = {"with": lambda *_: TrainingTrial(*SHAPE, 12, CPU, peer), "without": partial(TrainingTrial, *SHAPE, 12)}
+    baseline = SimpleNamespace(deep_gemm=deep_gemm)  # our stand-in has the real one's calls
+    builds = {
+        "with": lambda *_: TrainingTrial(*SHAPE, 12, CPU, baseline),
+        "without": partial(TrainingTrial, *SHAPE, 12),
+    }
     results = runner.run([cases.Case("training", *each) for each in builds.items()], lambda *_: None)
     full, plain = results["cases"]
-    assert list(full["settings_us"]) == [OURS, UNCACHED, PEER, BARE] == [*plain["settings_us"], BARE]
-    assert full["speedup"] == full["settings_us"][PEER] / full["ours_us"]
+    assert list(full["settings_us"]) == [OURS, UNCACHED, BASELINE, BARE] == [*plain["settings_us"], BARE]
+    assert full["speedup"] == full["settings_us"][BASELINE] / full["ours_us"]
     gemms, errors = full["training"]["bare_gemms"], full["training"]["gradient_errors"]
     assert len(gemms) == 6 and not any(gemm["failures"] for gemm in gemms.values())
-    assert all(0 < errors[rival][name] < 0.1 for rival in (OURS, UNCACHED) for name in GRADIENTS)
+    assert all(0 < errors[ours][name] < 0.1 for ours in (OURS, UNCACHED) for name in GRADIENTS)
     report.print_tables(results)
     assert capsys.readouterr().out.count(f"{BARE} were not timed: ") == 1
 

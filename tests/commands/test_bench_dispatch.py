@@ -23,14 +23,9 @@ def test_ray_actors_time_each_transport(device, tmp_path, capsys):
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert results == json.loads((tmp_path / "bench-results/dispatch.json").read_text())
-    assert {case["transport"] for case in results["cases"]} | set(results["skipped"]) == {
-        "collective",
-        "peer",
-        "deepep",
-    }
-    assert set(results["skipped"]) <= {"deepep"} and results["ranks_share_a_gpu"] == (
-        gpu and torch.cuda.device_count() < 2
-    )
+    timed, skipped = {case["transport"] for case in results["cases"]}, set(results["skipped"])
+    assert timed | skipped == {"collective", "peer", "deepep"} and skipped <= {"deepep"}
+    assert results["ranks_share_a_gpu"] == (gpu and torch.cuda.device_count() < 2)
     for case in results["cases"]:
         assert 0 < case["dispatch_bytes"] < case["round_trip_bytes"] and case["round_trip_us"] > 0
         assert case["replayed"] == (gpu and "masked" in case["name"] and case["transport"] != "deepep")

@@ -151,7 +151,7 @@ def edit(path, old, new):
 
 
 @pytest.mark.parametrize(
-    "spoil, changes, message",
+    "damage, changes, message",
     [
         (None, {"resume": False}, "holds a run; add --resume"),
         (None, {"steps": 1}, "--steps is 1; .* must be 2 or more"),

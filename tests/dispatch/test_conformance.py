@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance import Subject, conform
 from helpers import CUDA
 from moe_dispatch import ExpertRows
+from moe_runtime.testing import conform
+from moe_runtime.testing.subject import Subject
 from ranks import run_ranks
 
 SIZES = {"local": [1], "collective": [1, 2, 3], "peer": [1, 2, 4]}

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import deep_ep_stand_in
-from conformance import conform
 from moe_dispatch.deepep import normal as deepep
 from moe_runtime import Experts
+from moe_runtime.testing import conform
 from ranks import run_ranks
 
 CPU, SOURCE = torch.device("cpu"), os.environ.get("DEEP_EP_SOURCE")

@@ -3,6 +3,7 @@
 import logging
 import socket
 import tempfile
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from helpers import CUDA, capture, error, float_weights, fp8_weights, same_bits, tokens
-from moe_dispatch import topology
+from internals import idle_arenas
+from moe_dispatch import ep_group, topology
 from moe_dispatch.peer import symmetric
 from moe_runtime import Experts
 from ranks import run_ranks
@@ -39,6 +41,19 @@ def _shards(group, device):
 
 def test_local_shards_and_meta_device(device):
     run_ranks(_shards, 2, device)
+
+
+def _all_rows_on_one_rank(group, device):
+    for dispatcher, invariant, layout in product(("collective", "peer"), (False, True), ("contiguous", "masked")):
+        options = {**LIMITS, "max_tokens": 16, "dispatcher": dispatcher, "batch_invariant": invariant}
+        layer = Experts.from_weights(*fp8_weights(E, H, WIDTH, device), group, **options)
+        x, ids, routed = tokens(16, H, E, K, device)
+        layer(x, ids.fill_(0), routed, layout)
+        assert 0 < idle_arenas(layer.workspace, device)[0].used <= layer.workspace_bytes, options
+
+
+def test_the_workspace_holds_every_ranks_rows_on_one_expert(device):
+    run_ranks(_all_rows_on_one_rank, 3, device)
 
 
 def _many_experts(group, device):
@@ -102,7 +117,7 @@ def _choice(group, device):
         assert name == want_name and (name == "peer" or "on rank 1, there is no NVLink to rank 0" in message)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(topology, "_discover", lambda *_: topology.Topology([0, 0], None, None))
+        patch.setattr(ep_group, "discover_topology", lambda *_: topology.Topology([0, 0], None, None))
         if group.rank():
             patch.setattr(tempfile, "tempdir", "/missing")
             patch.setattr(symmetric, "_SymmetricMemory", SimpleNamespace(empty_strided_p2p=_out_of_memory))
@@ -111,7 +126,7 @@ def _choice(group, device):
 
 
 def _out_of_memory(*args):
-    raise torch.OutOfMemoryError("no room")
+    raise torch.OutOfMemoryError("no memory")
 
 
 def test_auto_picks_the_same_on_every_rank_and_says_why_once(device):

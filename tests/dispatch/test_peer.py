@@ -9,14 +9,16 @@ import warnings
 import pytest
 import torch
 
-from conformance import LAYOUTS, E, K, Subject
 from gradients import all_same, gradients
 from helpers import CUDA, capture, error, float_weights, same_bits
 from internals import communicator_of, dispatcher_of
 from moe_dispatch.communicator import Communicator
 from moe_kernels.peer_layout import HEADER_BYTES
-from moe_runtime import Experts, PeerError, exchange
+from moe_runtime import Experts, PeerError
 from moe_runtime.bench.model_inputs import mild_routing
+from moe_runtime.layer.runner import Runner
+from moe_runtime.mlp import pipeline
+from moe_runtime.testing.subject import LAYOUTS, E, K, Subject
 from ranks import run_ranks
 
 
@@ -53,7 +55,7 @@ def _bytes_stored_here(layer, batch, layout, communicator):
         communicator.gather(None, block.device)
         layer(*batch, layout)
         changed = changed | (block[HEADER_BYTES:end] != filling)
-    return int(changed.sum()) + 20 * communicator.size  # and each rank's note and epoch
+    return int(changed.sum()) + 20 * communicator.size  # and each rank's header and epoch
 
 
 def _traffic(group, device):
@@ -105,7 +107,7 @@ def _limits(group, device):
     want = gradients(exact, *batch)
     assert all_same(gradients(stated, *batch), want)
 
-    # More rows than stated spoil the call on every rank, and no later one.
+    # More rows than stated fail the call on every rank, and no later one.
     with pytest.raises(ValueError, match="the experts of rank 0 got 420 rows; max_rows allows 300"):
         out = stated(batch[0], torch.zeros_like(batch[1]), batch[2])
         assert out.isnan().all()
@@ -131,7 +133,7 @@ def _limits(group, device):
     # One rank's experts fail.
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=r"no memory|rank 1 failed before"):
         if s.rank:
-            patch.setattr(exchange, "_run_swiglu", _no_memory)
+            patch.setattr(pipeline, "run_experts", _no_memory)
         assert serving(*batch[:3]).isnan().all()
         serving.check()
 
@@ -144,7 +146,7 @@ def _limits(group, device):
     serving.check()
 
 
-def _no_memory(*args):
+def _no_memory(*args, **options):
     raise torch.OutOfMemoryError("no memory")
 
 
@@ -191,9 +193,9 @@ def test_a_lost_peer_is_named_under_graph_replay(number):
 
 def _replays(group, device, replays):
     s = Subject(group, device, "peer")
-    weights, room = s.weights(), s.size * 100 * K
+    weights, most_rows = s.weights(), s.size * 100 * K
     serving, alone = s.layers(weights, batch_invariant=True)
-    training = s.layer(weights, trainable=True, max_rows=room)
+    training = s.layer(weights, trainable=True, max_rows=most_rows)
     eager = s.layer(weights, trainable=True)
 
     def draw(turn):
@@ -237,7 +239,7 @@ def _warm_calls(group, device):
             batch = s.tokens(counts)
             with pytest.MonkeyPatch.context() as patch:
                 if turn and len(batch[0]):
-                    patch.setattr(exchange, "check_batch", None)
+                    patch.setattr(Runner, "admit", None)  # only a call that is not warm gets there
                 got = layer(*batch, layout)
             assert same_bits(got, alone(*batch))
     for refusing in (True, False):  # a warm call still raises what an earlier one has recorded

@@ -44,7 +44,7 @@ def test_every_tile_gives_the_grouped_kernels_bits(m, monkeypatch):
 
 
 def test_any_shape_gets_a_tile_that_exists_and_fits():
-    """test_compile shows that each of PRODUCTS is a kernel."""
+    """test_compile shows that each of SKINNY_KERNELS is a kernel."""
     draw = random.Random(0)
     for m in [*range(1, 300), 2**31 - 1]:
         for n in 1, 2112, 2**31 - 1, draw.randint(1, 40000):
@@ -52,8 +52,8 @@ def test_any_shape_gets_a_tile_that_exists_and_fits():
             if tile is None:
                 assert m > 64
                 continue
-            assert (tile.product, tile.blocks) in tiles.PRODUCTS and tile.rows % 8 == 0 and 0 < tile.rows <= 128
-            assert tile.width == tile.product or (tile.width == 2 * tile.product and tile.rows <= 64)
+            assert (tile.wgmma_n, tile.blocks) in tiles.SKINNY_KERNELS and tile.rows % 8 == 0 and 0 < tile.rows <= 128
+            assert tile.width == tile.wgmma_n or (tile.width == 2 * tile.wgmma_n and tile.rows <= 64)
             assert 2 <= tile.stages(m) <= 8 and tile.stages(m) * tile.stage_bytes <= 180 * 1024
             row_tiles, column_tiles = tile.grid(m, n)
             assert 0 <= row_tiles * tile.rows - m < tile.rows and 0 <= column_tiles * tile.width - n < tile.width

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+    quantized_mlp,
+)
 from helpers import (
-    ACTIVATION_ERROR,
     CUDA,
     FP8,
-    error,
     fp8_weights,
-    layer_oracle,
-    mlp_oracle,
-    numbers,
     random_fp8,
     same_bits,
     tokens,
@@ -27,10 +27,7 @@ def test_56000_tokens_in_one_chunk():
     x, ids = torch.randn(56000, 7168, device=CUDA, dtype=torch.bfloat16), torch.randint(8, (56000, 8), device=CUDA)
     batch = x, ids, torch.rand(56000, 8, device=CUDA)
     got = Experts.from_weights(*weights, max_tokens=56000)(*batch)
-    assert (
-        error(got[::97], layer_oracle(*(t[::97] for t in batch), *(numbers(w, 128) for w in weights)))
-        < ACTIVATION_ERROR
-    )
+    assert_accurate(got[::97], quantized_layer(*(t[::97] for t in batch), *weights))
     assert same_bits(got, Experts.from_weights(*weights)(*batch))
 
 
@@ -46,14 +43,14 @@ def sparse_pair(experts, rows, columns, device):
     last = random_fp8(rows, columns, block_rows=128, device=device)
     values = torch.empty(experts, rows, columns, dtype=FP8, device=device)
     values[-1] = last[0]
-    return (values, last[1].expand(experts, -1, -1)), numbers(last, 128)
+    return (values, last[1].expand(experts, -1, -1)), last
 
 
 def test_512_experts_of_4096_by_1024(device):
     (gate_up, first), (down, second) = sparse_pair(512, 2048, 4096, device), sparse_pair(512, 4096, 1024, device)
     x, ids, weights = tokens(70, 4096, 512, 1, device)
     got = Experts.from_local(gate_up, down, top_k=1, max_tokens=70)(x, ids.fill_(511), weights)
-    assert error(got, mlp_oracle(x, first, second) * weights) < ACTIVATION_ERROR
+    assert_accurate(got, quantized_mlp(x, first, second, weights[:, 0]))
 
 
 def test_masked_rows_past_2_to_the_31_elements(device):
@@ -62,4 +59,4 @@ def test_masked_rows_past_2_to_the_31_elements(device):
     rows = torch.empty(130, 4096, 4096, dtype=FP8, device=device), torch.empty(130, 4096, 32, device=device)
     rows[0][-1, :100], rows[1][-1, :100] = live
     got = expert_mlp(rows, gate_up, down, torch.tensor([0] * 129 + [100], device=device))
-    assert error(got[-1, :100], mlp_oracle(numbers(live), first, second)) < ACTIVATION_ERROR
+    assert_accurate(got[-1, :100], quantized_mlp(live, first, second))

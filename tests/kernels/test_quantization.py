@@ -24,8 +24,8 @@ def test_round_trip_is_close_and_has_the_reference_bits(device, shape, encode, d
 
 @pytest.mark.parametrize("encode, decode, block_rows", KINDS)
 def test_each_block_has_its_own_scale(device, encode, decode, block_rows):
-    peaks = torch.tensor([[1e-20, 3.0], [0.0, 1e30]], device=device)
-    x = peaks.repeat_interleave(128, 1).repeat_interleave(block_rows, 0)
+    amaxes = torch.tensor([[1e-20, 3.0], [0.0, 1e30]], device=device)
+    x = amaxes.repeat_interleave(128, 1).repeat_interleave(block_rows, 0)
     torch.testing.assert_close(decode(encode(x)), x, rtol=1e-6, atol=0)
 
 

@@ -62,7 +62,7 @@ def test_spread_copies_each_token_and_weight_to_its_rows(device, slots, hidden, 
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize("shared", [0, 2])
 @pytest.mark.parametrize("tokens, slots, groups", [*SHAPES, (256, 8, 9), (3, 300, 5), (5, 0, 2)])
-def test_lay_out_gives_each_slot_its_row(device, tokens, slots, groups, shared, gathers):
+def test_permute_gives_each_slot_its_row(device, tokens, slots, groups, shared, gathers):
     hidden, rows = 4200 if tokens < 10 else 40, tokens * (slots + shared)
     x, weights = torch.randn(tokens, hidden, device=device).bfloat16(), torch.rand(tokens, slots + 1, device=device)
     ids, new = torch.randint(-1, groups, (tokens, slots), device=device), torch.empty(0, device=device).int().new_full

@@ -6,6 +6,10 @@ import random
 import pytest
 import torch
 
+from accuracy import (
+    assert_gradients_accurate,
+    quantized_gradients,
+)
 from gradients import WIDTH, E, H, K, all_same, close, gradients, leaves, oracle_gradients, problem
 from helpers import (
     CUDA,
@@ -38,6 +42,7 @@ from moe_runtime import Experts, Workspace
 def test_gradients_match_autograd_and_the_output_is_servings(device, count, experts, hidden, width, dtype, cached):
     layer, batch = problem(device, count, experts, hidden, width, dtype=dtype, cache_weights=cached)
     got = gradients(layer, *batch)
+    assert_gradients_accurate(got, quantized_gradients(layer.gate_up, layer.down, *batch))
     assert close(got, oracle_gradients(layer.gate_up, layer.down, *batch))
     assert [t.dtype for t in got] == [dtype, dtype, torch.float32, dtype, dtype]
     assert not got[3][-1].any() and not got[4][-1].any() and not got[2][batch[1] < 0].any()
@@ -53,7 +58,7 @@ def test_random_shapes(device):
         hidden, width = (draw.choice([draw.randint(48, 400), 128 * draw.randint(1, 5)]) for _ in range(2))
         layer, batch = problem(device, draw.randint(150, 700), draw.randint(1, 70), hidden, width, draw.randint(2, 6))
         torch.full((1 << 24,), 255, dtype=torch.uint8, device=device)  # freed at once: NaN in what is allocated next
-        assert close(gradients(layer, *batch), oracle_gradients(layer.gate_up, layer.down, *batch))
+        assert_gradients_accurate(gradients(layer, *batch), quantized_gradients(layer.gate_up, layer.down, *batch))
 
 
 @pytest.mark.parametrize("count, unused", [(0, False), (5, True)])
@@ -86,15 +91,15 @@ def test_garbage_stays_where_it_is(device):
     assert all_same([t[:-1] for t in got[3:]], [t[:-1] for t in want[3:]]) and got[3][-1].isnan().all()
 
 
-def test_many_calls_are_in_flight_and_keep_little(device):
+def test_many_calls_are_in_flight_and_save_little(device):
     workspace, saved = Workspace(), []
     problems = [problem(device, count, workspace=workspace) for count in (200, 90)]
     want = [gradients(layer, *batch)[3:] for layer, batch in problems]
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         outs = [layer(*batch[:3]) for layer, batch in problems]
     poison(workspace, device)
-    kept = sum(t.nbytes for t in saved if not isinstance(t, torch.nn.Parameter))
-    assert kept < 1.15 * 290 * (H + K * 2 * WIDTH)  # a byte for each value of a token, and of each row's gate and up
+    nbytes = sum(t.nbytes for t in saved if not isinstance(t, torch.nn.Parameter))
+    assert nbytes < 1.15 * 290 * (H + K * 2 * WIDTH)  # a byte for each value of a token, and of each row's gate and up
     parameters, grad_output = [list(layer.parameters()) for layer, _ in problems], [batch[3] for _, batch in problems]
     del problems
     gc.collect()
@@ -123,6 +128,8 @@ def test_an_fp8_layer_passes_gradients_on(device, hidden, width):
     want = layer_oracle(exact[0], ids, exact[1], *(numbers(pair, 128) for pair in pairs))
     want = want + mlp_oracle(exact[0], *shared) * exact[2][:, None]
     assert close(torch.autograd.grad(out, inputs, grad_output), torch.autograd.grad(want, exact, grad_output.float()))
+    batch = x, ids, weights, grad_output
+    assert_gradients_accurate(gradients(Experts.from_weights(*pairs), *batch), quantized_gradients(*pairs, *batch))
 
 
 def test_accumulation_into_fp32_buffers(device):
@@ -153,7 +160,7 @@ def test_forward_and_backward_replay_with_new_routing_and_weights(cached):
         layer.down.data.mul_(-1.1)
         layer.refresh_weights()
         graph.replay()
-        assert close(got, oracle_gradients(layer.gate_up, layer.down, *batch))
+        assert_gradients_accurate(got, quantized_gradients(layer.gate_up, layer.down, *batch))
         assert all_same(got, gradients(layer, *batch))
 
 
@@ -174,7 +181,9 @@ def test_the_host_never_waits():
 def test_the_kernels_agree_with_the_reference(hidden, width):
     layer, batch = problem(torch.device("cpu"), 700, hidden=hidden, width=width)
     want = gradients(layer, *batch)
-    assert close(gradients(layer.cuda(), *(t.cuda() for t in batch)), want, 0.015)
+    got = gradients(layer.cuda(), *(t.cuda() for t in batch))
+    assert close(got, want, 0.015)
+    assert_gradients_accurate(got, want)
 
 
 @pytest.mark.gpu

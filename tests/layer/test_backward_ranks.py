@@ -3,6 +3,10 @@
 import pytest
 import torch
 
+from accuracy import (
+    assert_gradients_accurate,
+    quantized_gradients,
+)
 from gradients import all_same, backend, gradients, leaves
 from helpers import float_weights, tokens
 from moe_runtime import Experts, PeerError
@@ -24,14 +28,15 @@ def _on_two_ranks(group, device, dispatcher):
     options = {**OPTIONS, "dispatcher": dispatcher}
     masters, (whole, mine) = float_weights(E, H, WIDTH, device), batches(group, device, (150, 120))
     layer, batch = Experts.from_weights(*masters, group, trainable=True, **options), [t[mine] for t in whole]
-    want = gradients(layer, *batch)
+    want, oracle = gradients(layer, *batch), quantized_gradients(*masters, *whole)
+    assert_gradients_accurate(want, [t[mine] for t in oracle[:3]] + [t[layer.local_experts] for t in oracle[3:]])
 
-    # What is kept follows the rows that arrived.
+    # What is saved follows the rows that arrived.
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         out = layer(batch[0], torch.zeros_like(batch[1]), batch[2])
-    kept = sum(t.nbytes for t in saved if not isinstance(t, torch.nn.Parameter))
-    assert kept < (120 * 64 if group.rank() else 1.15 * 270 * (H + K * 2 * WIDTH))
+    nbytes = sum(t.nbytes for t in saved if not isinstance(t, torch.nn.Parameter))
+    assert nbytes < (120 * 64 if group.rank() else 1.15 * 270 * (H + K * 2 * WIDTH))
 
     # Only one rank wants its tokens' gradient, and only the other trains its experts.
     x = batch[0].detach().requires_grad_(group.rank() == 0)

@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+)
 from helpers import (
-    ACTIVATION_ERROR,
     FP8_ERROR,
     error,
     float_weights,
     fp8_weights,
     layer_oracle,
-    numbers,
     poison,
     same_bits,
     strided,
@@ -33,10 +35,11 @@ def make_layer(device, **options):
 @pytest.mark.parametrize("layout", ["auto", "contiguous", "masked"])
 @pytest.mark.parametrize("count", [0, 1, 37, 400])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_matches_fp32(device, layout, count, dtype):
+def test_matches_the_oracle_and_fp32(device, layout, count, dtype):
     weights, batch = float_weights(E, H, WIDTH, device), tokens(count, H, E, K, device, dtype)
     got = Experts.from_weights(*weights, top_k=K, max_tokens=512, layout=layout)(*batch)
     assert got.dtype == dtype and error(got, layer_oracle(*batch, *weights)) < FP8_ERROR
+    assert_accurate(got, quantized_layer(*batch, *weights))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -49,7 +52,7 @@ def test_random_shapes_and_strides(device, seed):
     )
     layer = Experts.from_weights(*weights, top_k=top_k + seed % 2, max_tokens=200)
     got = layer(*batch)
-    assert error(got, layer_oracle(*batch, *(numbers(w, 128) for w in weights))) < ACTIVATION_ERROR
+    assert_accurate(got, quantized_layer(*batch, *weights))
     assert same_bits(layer(strided(batch[0]), strided(batch[1].int()), strided(batch[2])), got)
 
 

@@ -6,8 +6,12 @@ import math
 import pytest
 import torch
 
-from helpers import CUDA, FP8_ERROR, capture, error, float_weights, numbers, poison, same_bits, tokens
-from internals import leased
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+)
+from helpers import CUDA, capture, error, float_weights, numbers, poison, same_bits, tokens
+from internals import idle_arenas
 from moe_kernels.activations import activation_of
 from moe_kernels.backend import gate_kernels_for
 from moe_kernels.formats import empty_quantized
@@ -27,13 +31,7 @@ def activate(gate_up, gate):
 
 
 def oracle(x, ids, weights, gate_up, down, biases, gate):
-    out = torch.zeros(x.shape, device=x.device)
-    for expert in range(len(down)):
-        token, slot = (ids == expert).nonzero(as_tuple=True)
-        first, second = (0, 0) if biases is None else (bias[expert] for bias in biases)
-        y = activate(x[token].float() @ gate_up[expert].T + first, gate or Gate()) @ down[expert].T + second
-        out.index_add_(0, token, y * weights[token, slot, None])
-    return out
+    return quantized_layer(x, ids, weights, gate_up, down, lambda sums: activate(sums, gate or Gate()), biases)
 
 
 def random_weights(experts, hidden, width, device="cpu"):
@@ -70,9 +68,8 @@ def test_a_layer_matches_the_oracle(device, gate, has_biases, hidden, width, cou
     inputs = tokens(count, hidden, 5, 3, device)
     poison(layer.workspace, device)
     got = layer(*inputs)
-    assert error(got, oracle(*inputs, gate_up, down, biases, gate)) < FP8_ERROR
-    with leased(layer.workspace, device) as arena:
-        assert arena.peak <= layer.workspace_bytes
+    assert_accurate(got, oracle(*inputs, gate_up, down, biases, gate))
+    assert idle_arenas(layer.workspace, device)[0].peak <= layer.workspace_bytes
     assert same_bits(layer(*inputs), got)
 
 
@@ -92,11 +89,11 @@ def _two_ranks(group, device):
     torch.manual_seed(0)
     gate_up, down, biases = random_weights(4, 128, 72, device)
     options = {"biases": biases, "gate": GATE, "batch_invariant": True, "top_k": 2, "max_tokens": 32}
-    alone, spread = (Experts.from_weights(gate_up, down, g, **options) for g in (None, group))
+    alone, sharded = (Experts.from_weights(gate_up, down, g, **options) for g in (None, group))
     inputs = tokens(5 + 9 * group.rank(), 128, 4, 2, device)
     for placement in ([[0, 1], [2, 3]], [[3, 0], [1, 2]]):
-        spread.rebalance(placement)
-        assert all(same_bits(spread(*inputs, layout), alone(*inputs)) for layout in ("contiguous", "masked"))
+        sharded.rebalance(placement)
+        assert all(same_bits(sharded(*inputs, layout), alone(*inputs)) for layout in ("contiguous", "masked"))
     with pytest.raises(ValueError, match=r"activation is .*Gate.* on rank 0 and .* on rank 1"):
         Experts(4, 128, 72, group, gate=Gate(limit=1 + group.rank()), device=device)
 
@@ -115,7 +112,7 @@ def test_a_graph_replays_with_new_routing_at_the_size_of_gpt_oss():
     for old, new in zip(inputs, tokens(512, 2880, 32, 4, CUDA), strict=True):
         old.copy_(new)
     graph.replay()
-    assert error(out, oracle(*inputs, gate_up, down, biases, GATE)) < FP8_ERROR
+    assert_accurate(out, oracle(*inputs, gate_up, down, biases, GATE))
 
 
 @pytest.mark.parametrize("settings", [{"alpha": math.nan}, {"limit": 0}, {"shift": "1"}, {"alpha": True}])

@@ -3,7 +3,11 @@
 import pytest
 import torch
 
-from helpers import CUDA, FP8_ERROR, capture, error, float_weights, layer_oracle, same_bits, tokens
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+)
+from helpers import CUDA, capture, error, float_weights, same_bits, tokens
 from moe_kernels import backend, reference
 from moe_runtime import Experts, Workspace
 
@@ -48,7 +52,7 @@ def test_a_graph_survives_larger_calls_a_growing_workspace_and_new_weights():
     weights = float_weights(E, H, WIDTH, CUDA)
     layer.load_weights(*weights)
     graph.replay()
-    assert error(out, layer_oracle(*batch, *weights)) < FP8_ERROR
+    assert_accurate(out, quantized_layer(*batch, *weights))
 
 
 def test_a_bad_id_in_a_replay_is_recorded():

@@ -53,8 +53,8 @@ def test_a_token_has_the_same_bits_on_every_path(shared):
         assert same_bits(layer(*(t[-count:] for t in batch)), want[-count:]), count
     paths = {tuple(launch[0] for launch in recording.launches) for recording in launch_cache.recordings()}
     assert paths == {
-        ("lay_out", "mlp", "rows"),
-        ("lay_out", "swiglu_gathering", "gemm", "rows"),
+        ("permute", "mlp", "rows"),
+        ("permute", "swiglu_gathering", "gemm", "rows"),
         ("routing", "rows", "swiglu_gathering", "gemm", "rows"),
         ("routing", "rows", "swiglu", "gemm", "rows"),
     }

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 
-from conformance import Subject
 from gradients import problem
 from helpers import CUDA, same_bits
+from moe_runtime.testing.subject import Subject
 from ranks import run_ranks
 
 

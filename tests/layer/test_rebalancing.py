@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from conformance import LAYOUTS, E, Subject
 from helpers import float_weights, fp8_weights, same_bits, tokens
 from internals import communicator_of, own_rows
 from moe_runtime import Experts, PeerError
+from moe_runtime.testing.subject import LAYOUTS, E, Subject
 from moe_scheduling import plan_placement
 from moe_scheduling.moves import Move, moves_between
 from moe_scheduling.placement import Placement

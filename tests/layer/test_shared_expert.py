@@ -5,15 +5,18 @@ import copy
 import pytest
 import torch
 
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+    quantized_mlp,
+)
 from helpers import (
-    ACTIVATION_ERROR,
     FP8_ERROR,
     error,
     float_weights,
     fp8_weights,
     layer_oracle,
     mlp_oracle,
-    numbers,
     same_bits,
     strided,
     tokens,
@@ -43,14 +46,16 @@ def test_its_output_is_added(device, intermediate, width, count):
     assert error(layer(*batch, shared_weights=strided(gate)), sparse + dense * gate[:, None]) < FP8_ERROR
     assert error(layer(batch[0], batch[1][:, :0], batch[2][:, :0]), dense) < FP8_ERROR
     assert own_rows(layer) == 2 * int((batch[1] >= 0).sum())
+    if not intermediate % 128 and not width % 128:  # otherwise the pieces have other blocks than the whole
+        want = quantized_layer(*batch, *routed) + quantized_mlp(batch[0], *shared, gate)
+        assert_accurate(layer(*batch, shared_weights=gate), want)
 
 
 @pytest.mark.parametrize("intermediate, width", [(72, 72), (128, 384), (256, 384)])
 def test_quantised_weights_keep_their_scales(device, intermediate, width):
     shared, (x, ids, weights) = shared_pairs(width, device), tokens(20, H, E, K, device)
     layer = Experts.from_weights(*fp8_weights(E, H, intermediate, device), shared=shared, top_k=K, max_tokens=20)
-    want = mlp_oracle(x, *(numbers(pair, 128) for pair in shared))
-    assert error(layer(x, ids.fill_(-1), weights), want) < ACTIVATION_ERROR
+    assert_accurate(layer(x, ids.fill_(-1), weights), quantized_mlp(x, *shared))
 
 
 def test_every_way_to_build_or_call_it_gives_the_same_bits(device):

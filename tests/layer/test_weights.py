@@ -17,7 +17,7 @@ def batch(device):
     return tokens(20, H, E, K, device)
 
 
-def test_pairs_are_kept_bit_for_bit(device):
+def test_pairs_are_stored_bit_for_bit(device):
     gate_up, down = fp8_weights(E, H, WIDTH, device)
     state = Experts.from_weights(gate_up, down, **LIMITS).state_dict()
     held = [state[f"_weights.{name}_{part}"] for name in ("gate_up", "down") for part in ("values", "scales")]

@@ -3,8 +3,15 @@
 import pytest
 import torch
 
-from gradients import all_same, backend, close, leaves
-from helpers import CUDA, capture, float_weights, mlp_oracle, numbers, same_bits, strided
+from accuracy import (
+    ROUTER_GRADIENT,
+    TOKEN_GRADIENT,
+    WEIGHT_GRADIENT,
+    assert_accurate,
+    quantized_gradients,
+)
+from gradients import all_same, backend, leaves
+from helpers import CUDA, capture, float_weights, same_bits, strided
 from moe_kernels import quantize, quantize_weights
 from moe_runtime import Workspace, expert_mlp
 
@@ -30,23 +37,24 @@ def ours(operands, counts, grad_output, call=expert_mlp):
     return torch.autograd.grad(call(rows, gate_up, down, counts, row_weights), inputs, grad_output)
 
 
-def oracle(operands, grad_output, owners):
-    rows, gate_up, down, row_weights = inputs = leaves(*(t.float() for t in operands))
-    total = 0
-    for expert in range(len(down)):
-        own = owners == expert
-        total += (
-            mlp_oracle(rows[own], gate_up[expert], down[expert]) * row_weights[own, None] * grad_output[own]
-        ).sum()
-    return torch.autograd.grad(total, inputs)
+def assert_as_the_oracles(got, operands, grad_output, owners):
+    """To the oracle a row is a token with one slot. `got` may be the rows' gradient alone."""
+    rows, gate_up, down, row_weights = operands
+    batch = rows.flatten(0, -2), owners.view(-1, 1), row_weights.view(-1, 1), grad_output.flatten(0, -2)
+    _, grad_rows, grad_row_weights, *grad_weights = quantized_gradients(gate_up, down, *batch)
+    assert_accurate(got[0], grad_rows.view(rows.shape), TOKEN_GRADIENT, "the rows' gradient")
+    if len(got) > 1:
+        assert_accurate(got[1], grad_weights[0], WEIGHT_GRADIENT, "gate_up's gradient")
+        assert_accurate(got[2], grad_weights[1], WEIGHT_GRADIENT, "down's gradient")
+        assert_accurate(got[3].reshape(-1, 1), grad_row_weights, ROUTER_GRADIENT, "the row weights' gradient")
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("hidden, width", [(256, 128), (200, 72)])
-def test_gradients_match_autograd_and_dead_rows_get_zeros(device, masked, hidden, width):
+def test_gradients_match_the_oracle_and_dead_rows_get_zeros(device, masked, hidden, width):
     operands, counts, grad_output, owners = problem(device, masked, hidden, width)
     got = ours(operands, counts, grad_output)
-    assert close(got, oracle(operands, grad_output, owners))
+    assert_as_the_oracles(got, operands, grad_output, owners)
     assert not got[0][owners < 0].any() and not got[3][owners < 0].any() and not got[1][1].any()
     assert all_same(got, ours(map(strided, operands), counts.int(), strided(grad_output)))
     rows, gate_up, down, row_weights = operands
@@ -63,9 +71,8 @@ def test_separate_halves_and_fp8_operands(device):
     assert all_same(torch.autograd.grad(out, [gate, up], grad_output), want[1].chunk(2, 1))
 
     pairs, leaf = [quantize_weights(w) for w in (gate_up, down)], leaves(rows)[0]
-    rounded = [rows, *(numbers(pair, 128) for pair in pairs), torch.ones_like(row_weights)]
     got = torch.autograd.grad(expert_mlp(leaf, *pairs, counts), leaf, grad_output)
-    assert close(got, oracle(rounded, grad_output, owners)[:1])
+    assert_as_the_oracles(got, [rows, *pairs, torch.ones_like(row_weights)], grad_output, owners)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -88,7 +95,7 @@ def test_both_passes_replay_with_new_counts(masked):
     operands, counts, grad_output, _ = problem(CUDA, masked)
     ours(operands, counts, grad_output)
     graph, got = capture(lambda: ours(operands, counts, grad_output))
-    new, new_counts, new_from_above, owners = problem(CUDA, masked, counts=[0, 129, 128, 0, 90])
-    torch._foreach_copy_([*operands, counts, grad_output], [*new, new_counts, new_from_above])
+    new, new_counts, new_grad_output, owners = problem(CUDA, masked, counts=[0, 129, 128, 0, 90])
+    torch._foreach_copy_([*operands, counts, grad_output], [*new, new_counts, new_grad_output])
     graph.replay()
-    assert close(got, oracle(operands, grad_output, owners))
+    assert_as_the_oracles(got, operands, grad_output, owners)

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
+from accuracy import (
+    assert_accurate,
+    quantized_layer,
+)
 from helpers import (
-    ACTIVATION_ERROR,
     CUDA,
     capture,
-    error,
     float_weights,
     fp8_weights,
-    mlp_oracle,
-    numbers,
     poison,
     same_bits,
     strided,
@@ -27,13 +27,13 @@ def inputs(device, hidden=256, intermediate=128):
 
 
 @pytest.mark.parametrize("hidden, intermediate", [(256, 128), (100, 72), (130, 321)])
-def test_both_layouts_match_fp32_and_each_other(device, hidden, intermediate):
+def test_both_layouts_match_the_oracle_and_each_other(device, hidden, intermediate):
     rows, gate_up, down, counts = inputs(device, hidden, intermediate)
     row_weights = torch.rand(len(rows), device=device)
-    parts = zip(rows.split(COUNTS), numbers(gate_up, 128), numbers(down, 128), strict=True)
-    want = torch.cat([mlp_oracle(*part) for part in parts]) * row_weights[:, None]
+    owners = torch.arange(4, device=device).repeat_interleave(counts)
     got = expert_mlp(rows, gate_up, down, counts, row_weights)
-    assert got.dtype == torch.bfloat16 and error(got, want) < ACTIVATION_ERROR
+    assert got.dtype == torch.bfloat16
+    assert_accurate(got, quantized_layer(rows, owners[:, None], row_weights[:, None], gate_up, down))
 
     live = torch.arange(151, device=device) < counts[:, None]
     padded, padded_weights = rows.new_full((4, 151, hidden), torch.nan), row_weights.new_full((4, 151), torch.nan)

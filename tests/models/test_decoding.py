@@ -44,7 +44,7 @@ def stand_in(step):
 
 def allow_replay(patch, device):
     if device.type == "cpu":
-        patch.setattr(decoding, "obstacle", lambda device: None)
+        patch.setattr(decoding, "unsupported_reason", lambda device: None)
         patch.setattr(decoding, "no_host_waits", NoHostWaits)
         patch.setattr(decoding, "capture", stand_in)
 
@@ -158,7 +158,7 @@ def _two_ranks(group, device):
         assert tokens == want and summed(rows, device) == summed(want_rows, device)
         assert summed(steps, device) == 2 * steps >= 6
     if rank == 1:
-        patch.setattr(decoding, "obstacle", lambda device: "an older GPU")
+        patch.setattr(decoding, "unsupported_reason", lambda device: "an older GPU")
     assert Decoder(model, group).eager_reason == ["another rank cannot replay", "an older GPU"][rank]
     layers_of(model)[0].check()
     dist.destroy_process_group()  # would hang if a graph were left

@@ -1,4 +1,4 @@
-"""A trainer's weights reach a serving group, and a workspace makes room for the trainer."""
+"""A trainer's weights reach a serving group, and a workspace frees its memory for the trainer."""
 
 import copy
 import random
@@ -127,7 +127,7 @@ def test_exported_experts_load_one_by_one(device, trainable):
 
 
 @pytest.mark.parametrize("case", range(20))
-def test_rounds_deliver_everything_with_one_parcel_each_way(case):
+def test_rounds_deliver_everything_with_one_message_each_way(case):
     draw = random.Random(case)
     holders = {item: draw.sample(range(6), draw.randint(1, 3)) for item in range(draw.randint(1, 30))}
     wanted = [(item, rank) for rank in range(3, 9) for item in holders if draw.random() < 0.4]

@@ -59,7 +59,7 @@ def _summed(group, rows, tokens, handle):
 
 
 def _late(*tensors):
-    """Spoils results until the function that it returns is called."""
+    """Corrupts results until the function that it returns is called."""
     values = [t.clone() for t in tensors]
     for tensor in tensors:
         tensor.view(torch.uint8).fill_(255) if tensor.is_contiguous() and tensor.numel() else None
@@ -162,10 +162,10 @@ class ElasticBuffer:
         values, scales, ids, weights, own = _gathered(self.group, *a.x, a.topk_idx, a.topk_weights)
         ids, each = _local_ids(self.group, ids, a.num_experts, repeats=False)
         slots = torch.cat([(ids == expert).nonzero().flip(0) for expert in range(each)])
-        room = self.group.size() * a.num_max_tokens_per_rank * min(each, ids.shape[1])
+        capacity = self.group.size() * a.num_max_tokens_per_rank * min(each, ids.shape[1])
         rows = [values[slots[:, 0]], scales[slots[:, 0]], weights[slots[:, 0], slots[:, 1]]]
         if not a.do_cpu_sync:
-            rows = [torch.cat([t, t.new_full((room - len(t), *t.shape[1:]), 127)]) for t in rows]
+            rows = [torch.cat([t, t.new_full((capacity - len(t), *t.shape[1:]), 127)]) for t in rows]
         handle = SimpleNamespace(total=len(ids), own=own, tokens=slots[:, 0], rows=len(rows[0]))
         handle.num_unaligned_recv_tokens_per_expert = ids[ids >= 0].bincount(minlength=each).int()
         return (rows[0].view(FP8), rows[1]), None, rows[2], handle, _event(a.async_with_compute_stream, *rows)

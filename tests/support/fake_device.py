@@ -22,6 +22,7 @@ from moe_kernels.formats import FP8, Quantized, blocks, empty_rows
 from moe_kernels.jit import launch
 from moe_kernels.jit.arguments import TENSOR_MAP, Struct
 from moe_kernels.jit.programs import PROGRAMS
+from moe_runtime.mlp import one_rank
 
 SCRATCH_ADDRESS = 0x5C0000000000  # of all memory that a launch borrows
 _CPU = -1  # `Tensor.get_device()`
@@ -110,6 +111,7 @@ def _forget() -> None:
         backend.training_kernels_for,
         backend.group_kernels_for,
         backend.gate_kernels_for,
+        one_rank._pipeline,  # holds a backend
     ):
         choice.cache_clear()
 

@@ -2,8 +2,12 @@
 
 import torch
 
-from helpers import error, float_weights, layer_oracle, same_bits, tokens
+from helpers import error, float_weights, layer_oracle, tokens
 from moe_runtime import Experts
+from moe_runtime.testing.accuracy import all_same
+from moe_runtime.testing.calls import gradients, leaves
+
+__all__ = ["all_same", "gradients", "leaves"]
 
 GRADIENT_ERROR = 0.10
 E, H, WIDTH, K = 6, 256, 128, 3
@@ -17,23 +21,8 @@ def problem(device, count=150, experts=E, hidden=H, width=WIDTH, top_k=K, dtype=
     return layer, (x, ids, routed, torch.randn_like(x))
 
 
-def all_same(got, want):
-    return all(same_bits(a, b) for a, b in zip(got, want, strict=True))
-
-
 def backend(device):
     return "inductor" if device.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
-
-
-def leaves(*tensors):
-    return [tensor.detach().requires_grad_() for tensor in tensors]
-
-
-def gradients(layer, x, ids, weights, grad_output, call=None, **options):
-    """The output, then the gradients of x, the router weights and the layer's parameters."""
-    x, weights = leaves(x, weights)
-    out = (layer if call is None else call)(x, ids, weights, **options)
-    return [out.detach(), *torch.autograd.grad(out, [x, weights, *layer.parameters()], grad_output)]
 
 
 def oracle_gradients(gate_up, down, x, ids, weights, grad_output):

@@ -21,6 +21,8 @@ def _main(function, rank, size, on_gpu, rendezvous, args, results, finished):
     try:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         device = join_local_group(rank, size, rendezvous, gpus=int(on_gpu))
+        if "OMP_NUM_THREADS" in os.environ:  # other tests run beside this one, and threads that spin would starve them
+            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         torch.manual_seed(0)
         function(dist.group.WORLD, device, *args)
         results.put(None)
