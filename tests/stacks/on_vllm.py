@@ -1,4 +1,4 @@
-"""The real vLLM, on the CPU. See test_stacks.py."""
+"""The variable in a worker of the real vLLM, on the CPU. See test_stacks.py."""
 
 import multiprocessing
 import os
@@ -101,6 +101,13 @@ class Worker:
 
         assert "MOE_RUNTIME_KERNELS" in get_env_vars_to_copy()
 
+    def linear_layers_are_ours_and_are_compiled_apart(self):
+        from vllm import envs
+        from vllm.model_executor.kernels import linear
+
+        first = linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.current_platform._enum][0]
+        assert first.__name__ == "MoeRuntimeLinearKernel" and envs.compile_factors()["MOE_RUNTIME_KERNELS"]
+
 
 def layer_config():
     return SimpleNamespace(
@@ -113,12 +120,10 @@ def layer_config():
 
 
 def in_a_worker(checks):
-    from vllm.config import DeviceConfig, ParallelConfig, VllmConfig
     from vllm.v1.worker.worker_base import WorkerWrapperBase
+    from vllm_layers import cpu_config
 
-    config = VllmConfig(
-        device_config=DeviceConfig("cpu"), parallel_config=ParallelConfig(worker_cls=f"{__name__}.Worker")
-    )
+    config = cpu_config(worker_cls=f"{__name__}.Worker")
     config.model_config = SimpleNamespace(supports_multimodal_inputs=False)  # the worker loads no model
     wrapper = WorkerWrapperBase()
     wrapper.init_worker([{"vllm_config": config}])
@@ -130,6 +135,7 @@ def in_a_worker(checks):
 def test_a_spawned_worker_computes_with_our_kernels(monkeypatch):
     monkeypatch.setenv("MOE_RUNTIME_KERNELS", "1")
     checks = "gemms", "logits", "experts", "ray_workers_get_the_variable"
+    checks += ("linear_layers_are_ours_and_are_compiled_apart",)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert pool.submit(in_a_worker, checks).result() != os.getpid()
 

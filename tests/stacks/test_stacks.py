@@ -15,6 +15,12 @@ from moe_kernels.deep_gemm.settings import current
 from moe_runtime.stacks import rerouting, switch
 
 ROOT = Path(__file__).parents[2]
+VLLM_ON_THE_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 @pytest.mark.parametrize("stack", ["torchtitan", "vllm", "sglang"])
@@ -22,20 +28,28 @@ def test_with_the_real_package(stack):
     python = ROOT / ".venv/stacks" / stack / "bin/python"
     if not python.exists() and not os.environ.get("EXPECT_STACKS"):
         pytest.skip(f"run tests/stacks/install {stack}")
-    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/stacks/on_{stack}.py"]
-    done = subprocess.run(
-        command, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    )
+    command = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        *sorted(ROOT.glob(f"tests/stacks/on_{stack}*.py")),
+    ]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (VLLM_ON_THE_CPU if stack == "vllm" else {})
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=variables)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
-def test_without_the_variable_a_plugin_imports_nothing(group, monkeypatch):
+@pytest.mark.parametrize(("group", "call"), [("vllm.general_plugins", ""), ("sglang.srt.plugins", "()")])
+def test_without_the_variable_a_plugin_imports_nothing(group, call, monkeypatch):
+    """vLLM's has to offer its backend when it is called; on_vllm_selection.py checks what that imports."""
     monkeypatch.delenv(switch.VARIABLE, raising=False)
     program = f"""
 import sys
 from importlib.metadata import entry_points
-entry_points(group="{group}")["moe_runtime"].load()()
+entry_points(group="{group}")["moe_runtime"].load(){call}
 print(*{{"torch", "moe_kernels", "deep_gemm", "vllm", "sglang"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"

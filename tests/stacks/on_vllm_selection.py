@@ -1,0 +1,203 @@
+"""How the real vLLM comes to choose our experts and linear layers, or its own. See test_stacks.py."""
+
+import dataclasses
+import logging
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.fused_moe import activation, modular_kernel
+from vllm.model_executor.layers.fused_moe.oracle import base, fp8
+from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.platforms import current_platform
+from vllm_layers import H, block_fp8, build, checkpoint, configured, in_world, load, named
+
+from helpers import error, numbers, random_fp8
+from moe_runtime.stacks import switch
+from moe_runtime.stacks import vllm as plugin
+from moe_runtime.stacks.vllm import experts, linear, support
+
+BLOCKS = keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym
+
+
+@pytest.fixture(autouse=True)
+def world(tmp_path, monkeypatch):
+    monkeypatch.delenv(switch.VARIABLE, raising=False)
+    with in_world(tmp_path / "store"):
+        yield
+
+
+@pytest.fixture
+def lines(monkeypatch):
+    """What we and vLLM's selection log."""
+    found, handler = [], logging.Handler()
+    handler.emit = lambda record: found.append(record.getMessage())
+    monkeypatch.setattr(plugin.log, "handlers", [handler])
+    monkeypatch.setattr(base.logger, "warning_once", lambda text, *args: found.append(text % args))
+    plugin.log_once.cache_clear()
+    plugin.log.setLevel(logging.INFO)  # as an engine does
+    yield found
+    plugin.log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    for module in sys.modules[support.query_fused_experts.__module__], linear:
+        monkeypatch.setattr(module, "unsupported_reason", lambda device: None)
+
+
+def select(backend, quantization=BLOCKS, parallel=None, **changes):
+    """Whether vLLM takes ours for a layer."""
+    with configured():
+        layer = build().moe_config
+    parallel = dataclasses.replace(layer.moe_parallel_config, **parallel or {})
+    layer = dataclasses.replace(layer, moe_backend=backend, moe_parallel_config=parallel, **changes)
+    with configured(backend):
+        return fp8.select_fp8_moe_backend(layer, *quantization)[1] is experts.MoeRuntimeExperts
+
+
+def test_the_command_line_takes_the_flag_and_until_then_nothing_is_imported():
+    program = """
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+from vllm.config import KernelConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+engine = SimpleNamespace(kernel_config=KernelConfig(), speculative_config=None)
+with patch("vllm.config.get_current_vllm_config_or_none", lambda: engine):
+    assert current_platform.get_moe_backends() == {} and "moe_kernels" not in sys.modules
+KernelConfig(moe_backend=parser.parse_args(["--moe-backend", "moe-runtime"]).moe_backend)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_unasked_it_is_not_chosen_and_says_nothing(hopper, lines):
+    assert not select("auto") and not lines
+
+
+def test_the_variable_selects_it_unless_another_backend_is_named(hopper, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert select("auto")
+    with pytest.raises(ValueError, match="backend 'TRITON' does not support"):  # a CPU
+        select("triton")
+
+
+def test_a_draft_model_can_ask_for_it_alone(hopper):
+    with configured("auto") as config:
+        config.speculative_config = SimpleNamespace(moe_backend="moe_runtime")
+        assert list(current_platform.get_moe_backends()) == ["moe_runtime"]
+        assert "asks for it" in support.layer_obstacle(SimpleNamespace(moe_backend="auto"), *BLOCKS)
+
+
+def test_one_line_says_that_it_runs(hopper, lines):
+    with configured():
+        for prefix in "first.experts", "second.experts":
+            load(build(prefix=prefix), named(checkpoint()))
+    assert lines == ["moe-runtime runs the experts, in the Standard format"]
+
+
+def test_the_variable_does_not_put_the_reference_in_a_server(lines, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert not select("auto") and "is not an NVIDIA GPU" in lines[0]
+
+
+def test_only_the_flag_takes_the_unfused_path(hopper, lines, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert not select("auto", swiglu_limit=7.0) and "takes the unfused path" in lines[0]
+    with configured():
+        load(build(swiglu_limit=7.0), named(checkpoint()))
+    assert lines[1].startswith("moe-runtime runs the experts") and "takes the unfused path" in lines[1]
+
+
+_SMALL_BLOCKS = keys.create_fp8_quant_key(static=True, group_shape=keys.GroupShape(64, 64)), BLOCKS[1]
+_FLASHINFER = {"use_ep": True, "dp_size": 2, "all2all_backend": "flashinfer_nvlink_two_sided"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"quantization": (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)}, "for each 128x128 block"),
+        ({"quantization": (BLOCKS[0], None)}, "for each 1x128 block"),
+        ({"quantization": _SMALL_BLOCKS, "parallel": {"tp_size": 4}}, "keeps a checkpoint's blocks whole"),
+        ({"in_dtype": torch.float16}, "dtype is torch.float16"),
+        ({"activation": activation.MoEActivation.SWIGLUOAI}, "activation is 'swigluoai'"),
+        ({"activation_situ_beta": 2.0}, "activation_situ_beta is 2.0"),
+        ({"parallel": _FLASHINFER}, "'flashinfer_nvlink_two_sided'"),
+        ({"is_lora_enabled": True}, "LoRA"),
+    ],
+)
+def test_the_variable_declines_with_the_reason_and_the_flag_raises_it(hopper, lines, changes, reason, monkeypatch):
+    with pytest.raises(ValueError, match=reason):
+        select("moe_runtime", **changes)
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert not select("auto", **changes) and len(lines) == 1 and reason in lines[0]
+
+
+@pytest.mark.parametrize("all2all", ["deepep_high_throughput", "deepep_low_latency", "deepep_v2", "nixl_ep"])
+def test_each_format_is_taken_with_eplb_and_batch_invariance(all2all, monkeypatch):
+    monkeypatch.setattr(modular_kernel, "envs", SimpleNamespace(VLLM_BATCH_INVARIANT=True))
+    assert select(
+        "moe_runtime", parallel={"use_ep": True, "dp_size": 2, "all2all_backend": all2all, "enable_eplb": True}
+    )
+
+
+def test_a_release_is_judged_by_what_it_asks_for(lines, monkeypatch):
+    import vllm
+
+    monkeypatch.setattr(vllm, "__version__", "9.0.0")
+    assert select("moe_runtime")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"gained or lost .*novelty"):
+        patch.setattr(modular_kernel.FusedMoEExpertsModular, "apply", lambda self, novelty: None)
+        select("moe_runtime")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="also needs novelty"):
+        patch.setattr(experts.MoeRuntimeStandardExperts, "__abstractmethods__", frozenset({"novelty"}))
+        select("moe_runtime")
+    monkeypatch.delitem(sys.modules, experts.__name__)
+    monkeypatch.delattr(modular_kernel, "FusedMoEExpertsModular")
+    assert current_platform.get_moe_backends() == {} and "leaves the experts to this release" in lines[0]
+
+
+@pytest.fixture
+def linear_layer(hopper, monkeypatch):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    candidates, platform = kernels._POSSIBLE_FP8_BLOCK_KERNELS, current_platform._enum
+    monkeypatch.setitem(candidates, platform, list(candidates[platform]))
+    linear.install()
+    linear.install()
+    assert candidates[platform].count(linear.MoeRuntimeLinearKernel) == 1
+
+    def make(weights):
+        layer = ReplicatedLinear(H, 200, quant_config=block_fp8(), params_dtype=torch.bfloat16, return_bias=False)
+        layer.weight.data, layer.weight_scale_inv.data = weights
+        layer.bias.normal_()
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer
+
+    torch.set_default_dtype(torch.bfloat16)  # as vLLM does while it builds a model
+    with configured() as config:
+        config.model_config = SimpleNamespace(dtype=torch.bfloat16, quantization_config=None)
+        yield make
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("scales", [torch.float32, torch.float8_e8m0fnu])
+def test_linear_layers_run_on_our_gemm_also_when_compiled(linear_layer, lines, scales):
+    values, floats = random_fp8(200, H, block_rows=128)
+    layer, x = linear_layer((values, floats.to(scales))), torch.randn(3, 7, H)
+    want = x.float() @ numbers((values, floats.to(scales).float()), 128).T + layer.bias
+    assert error(layer(x), want) < 0.03 and lines == ["moe-runtime runs the block-FP8 linear layers"]
+    assert error(torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)(x), want) < 0.03
+
+
+def test_linear_layers_that_are_not_ours_give_the_reason(lines):
+    config = SimpleNamespace(out_dtype=torch.bfloat16, weight_quant_key=_SMALL_BLOCKS[0], activation_quant_key=None)
+    assert not linear.MoeRuntimeLinearKernel.is_supported()[0] and "not an NVIDIA GPU" in lines[0]
+    assert not linear.MoeRuntimeLinearKernel.can_implement(config)[0] and "128x128" in lines[1]
