@@ -86,5 +86,18 @@ def test_commands_take_their_options_and_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", target.read_text()), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
+
+
+def test_the_contents_list_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}
+
+
+@pytest.mark.parametrize("page", ["development.md", "kernel-design.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = "kernels", "scheduling", "dispatch", "moe_runtime", "tests"
+    paths = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*")]
+    names = re.findall(r"`([\w/]+(?:\.py|\.cuh?|/))`", (ROOT / "docs" / page).read_text())
+    assert names and not [name for name in names if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)]
