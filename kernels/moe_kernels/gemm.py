@@ -27,7 +27,7 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, m
     result = checks.check_out(out, (rows, len(weights[0])), device)
     if not depth or not result.numel():
         return result.zero_()
-    with call.recording_into(result, out is None):
+    with call.recording(new_output=result if out is None else None):
         kernels_for(device).dense_gemm(x, weights, result, max_sms)
     return result
 
@@ -50,7 +50,7 @@ def grouped_gemm(
     checks.check_size("K", depth)
     checks.check_max_sms(max_sms)
     result = checks.check_out(out, (*lead, weights[0].shape[1]), device)
-    with call.recording_into(result, out is None):
+    with call.recording(new_output=result if out is None else None):
         counts = checks.check_counts(counts, x[0], len(weights[0]))
         kernels_for(device).grouped_gemm(x, weights, counts, result, max_sms=max_sms)
     return result

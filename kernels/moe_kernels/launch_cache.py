@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -51,22 +52,25 @@ class Scratch(Protocol):
     peak: int  # what the call has needed. Whatever exceeds `nbytes` came from torch's allocator.
 
 
-@dataclass
-class _Signature:
-    """What is known about the calls that have the same options, and tensors of the same shapes, strides and types."""
+@dataclass(slots=True)
+class _Match:
+    """What is known about the calls that match each other."""
 
-    recordings: dict[Hashable, Recording] = field(default_factory=dict)  # by the addresses of their fixed memory
+    # By the memory that a call has taken for itself: its scratch memory, its new output, or None.
+    recordings: dict[Hashable, Recording] = field(default_factory=dict)
     scratch_bytes: int = 0
-    output: tuple[torch.Size, torch.dtype, torch.device] | None = None
+    new_output: Callable[[], Tensor] | None = None
 
 
-_signatures: dict[Hashable, _Signature] = {}
+_matches: dict[Hashable, _Match] = {}
+_scratch_bytes: dict[Hashable, int] = {}  # by a key without its addresses, so that one call measures it for many
 _entries = 0
 
 
 def clear() -> None:
     global _entries
-    _signatures.clear()
+    _matches.clear()
+    _scratch_bytes.clear()
     _entries = 0
 
 
@@ -74,14 +78,14 @@ def _store(table: dict[Hashable, Entry], key: Hashable, entry: Entry) -> Entry:
     global _entries
     if _entries >= _MOST_ENTRIES:
         clear()
-    _entries += 1
+    _entries += key not in table
     table[key] = entry
     return entry
 
 
 def recordings() -> list[Recording]:
     """All that can be replayed."""
-    return [recording for signature in _signatures.values() for recording in signature.recordings.values()]
+    return [recording for match in _matches.values() for recording in match.recordings.values()]
 
 
 class CachedCall:
@@ -89,92 +93,93 @@ class CachedCall:
 
     Args:
         options: All that the checks and the launches depend on, beside the tensors.
-        fixed: Tensors, tuples of tensors or None. A replay needs them at the same addresses.
+        fixed: Tensors, tuples of one or two tensors, or None. A replay needs them at the same addresses.
         moving: Tensors that may lie anywhere. The launches have to read their plain addresses: no TMA descriptor may
             describe one, and no view that starts inside one may be passed.
     """
 
-    __slots__ = ("_fixed", "_key", "_moving", "signature")
+    __slots__ = ("_key", "_moving", "match")
 
-    def __init__(self, options: Hashable, fixed: Iterable[Any], moving: Sequence[Any] = ()) -> None:
-        forms: list[Any] = [options]
-        addresses: list[int] = []
+    def __init__(self, options: tuple[Hashable, ...], fixed: Iterable[Any], moving: Sequence[Any] = ()) -> None:
+        key: list[Any] = [options]  # its only integers are addresses and devices; an address tells its device
         try:
             for item in fixed:
-                if isinstance(item, tuple):
-                    forms.append(len(item))
-                    for tensor in item:
-                        forms += tensor.shape, tensor.stride(), tensor.dtype
-                        addresses.append(tensor.data_ptr())  # which also tells the device
-                elif item is None:
-                    forms.append(None)
+                if item is None:
+                    key.append(None)
+                elif not isinstance(item, tuple):
+                    key += item.data_ptr(), item.shape, item.stride(), item.dtype
+                elif len(item) == 2:
+                    a, b = item
+                    key += "2", a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
                 else:
-                    forms += item.shape, item.stride(), item.dtype
-                    addresses.append(item.data_ptr())
+                    (a,) = item
+                    key += "1", a.data_ptr(), a.shape, a.stride(), a.dtype
+            addresses: list[int] = []
             for tensor in moving:
-                forms += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
-            self._moving = [*map(Tensor.data_ptr, moving)]
-            self._key: Hashable = tuple(forms)
-            self.signature = _signatures.get(self._key)
-        except (AttributeError, TypeError, RuntimeError):  # the call's checks say what is wrong
-            self._key = self.signature = None
-        self._fixed = addresses
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+                addresses.append(tensor.data_ptr())
+            self._key, self._moving = tuple(key), addresses
+            self.match = _matches.get(self._key)
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # the call's checks say what is wrong
+            self._key, self.match = (), None
+
+    def _without_addresses(self) -> Hashable:
+        return tuple([part for part in self._key if type(part) is not int])
 
     @property
     def scratch_bytes(self) -> int:
-        """Enough for the last call of this signature, or 0."""
-        return self.signature.scratch_bytes if self.signature else 0
+        """Enough for the last call with these options and shapes, or 0."""
+        return self.match.scratch_bytes if self.match else _scratch_bytes.get(self._without_addresses(), 0)
 
     def replay(self, memory: Hashable = None) -> bool:
         """Launches what a matching call has launched, if there was one. `memory` is `Scratch.identity`."""
-        recording = self.signature.recordings.get((memory, *self._fixed)) if self.signature else None
-        if recording is None:
+        if self.match is None or (recording := self.match.recordings.get(memory)) is None:
             return False
-        if recording.replay is None:
-            from moe_kernels.jit.replay import Replay
-
-            recording.replay = Replay(recording)
-        recording.replay(self._moving)
+        (recording.replay or _prepare(recording))(self._moving)
         return True
 
+    def replay_into(self, out: Tensor | None) -> Tensor | None:
+        """For a call with an optional output, which is one of its fixed tensors. Returns the output, or None."""
+        if (match := self.match) is None:
+            return None
+        address = None
+        if match.new_output:
+            address = (out := match.new_output()).data_ptr()
+        if (recording := match.recordings.get(address)) is None:
+            return None
+        (recording.replay or _prepare(recording))(self._moving)
+        return out
+
     @contextmanager
-    def recording(self, scratch: Scratch | None = None) -> Iterator[None]:
-        """Remembers the launches that are made inside, if they can stand for all of the work."""
-        token = current.set(recording := Recording())
+    def recording(self, scratch: Scratch | None = None, new_output: Tensor | None = None) -> Iterator[None]:
+        """Remembers the launches that are made inside, if they can stand for all of the work.
+
+        `new_output` is for `replay_into`, where the caller has given no output.
+        """
+        token = current.set(recording := Recording(moving=self._moving if self._key else ()))
         try:
             yield
         finally:
             current.reset(token)
-        if self._key is None or not recording.launches:
+        if not (self._key and recording.launches and recording.replayable):
             return
-        signature = self.signature = _signatures.get(self._key) or _store(_signatures, self._key, _Signature())
+        match = self.match = self.match or _store(_matches, self._key, _Match())
+        memory: Hashable = None
         if scratch is not None:
-            signature.scratch_bytes = max(scratch.peak, scratch.nbytes)
+            memory, match.scratch_bytes = scratch.identity, max(scratch.peak, scratch.nbytes)
+            if scratch.peak > scratch.nbytes:
+                _store(_scratch_bytes, self._without_addresses(), scratch.peak)
+                return
+        elif (out := new_output) is not None:
+            memory = out.data_ptr()
+            match.new_output = partial(torch.empty, out.shape, dtype=out.dtype, device=out.device)
         # A replay finds the moving tensors by their addresses.
-        can_move = all(self._moving) and len({*self._moving} - {*self._fixed}) == len(self._moving)
-        if recording.replayable and can_move and (scratch is None or scratch.peak <= scratch.nbytes):
-            recording.moving = self._moving
-            _store(signature.recordings, (scratch.identity if scratch else None, *self._fixed), recording)
+        if not self._moving or len({*self._moving} - {0, *self._key}) == len(self._moving):
+            _store(match.recordings, memory, recording)
 
-    def replay_into(self, out: Tensor | None) -> Tensor | None:
-        """For a call with an optional output, which is one of its fixed tensors. Returns the output, or None."""
-        if out is None:
-            if self.signature is None or self.signature.output is None:
-                return None
-            shape, dtype, device = self.signature.output
-            out = torch.empty(shape, dtype=dtype, device=device)
-            self._fixed.append(out.data_ptr())
-            found = self.replay()
-            self._fixed.pop()
-            return out if found else None
-        return out if self.replay() else None
 
-    @contextmanager
-    def recording_into(self, out: Tensor, is_new: bool) -> Iterator[None]:
-        """As `recording`, for `replay_into`. `is_new` says that the caller gave no output."""
-        if is_new:
-            self._fixed.append(out.data_ptr())
-        with self.recording():
-            yield
-        if is_new and self.signature:
-            self.signature.output = out.shape, out.dtype, out.device
+def _prepare(recording: Recording) -> Callable[[Sequence[int]], None]:
+    from moe_kernels.jit.replay import replay_of
+
+    recording.replay = replay = replay_of(recording)
+    return replay

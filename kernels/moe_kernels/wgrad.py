@@ -66,7 +66,7 @@ def _multiply(
     result = checks.check_out(out, (*groups, len(a[1]), len(b[1])), device, dtypes)
     if not (result.numel() and a[0].numel() and a[1].numel()):
         return result if accumulate else result.zero_()
-    with call.recording_into(result, out is None):
+    with call.recording(new_output=result if out is None else None):
         sizes = None if sizes is None else contiguous(checks.as_int32(sizes))
         kernels_for(device).weight_gradient(a, b, sizes, result, accumulate, max_sms)
     return result

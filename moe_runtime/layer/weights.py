@@ -81,8 +81,8 @@ class Fp8Store(nn.Module):
         return self._buffers["down_values"].device  # type: ignore[union-attr]
 
     def replay_key(self) -> Hashable:
-        buffers = self._buffers.values()
-        return len(self.missing), *[(buffer.data_ptr(), buffer.stride()) for buffer in buffers if buffer is not None]
+        buffers: Any = self._buffers.values()
+        return len(self.missing), *map(Tensor.data_ptr, buffers), *map(Tensor.stride, buffers)
 
     def for_call(self, masters: MasterPair = (None, None)) -> MlpWeights:
         return MlpWeights((self._pair("gate_up"),), self._pair("down"), self._activation, self._biases())

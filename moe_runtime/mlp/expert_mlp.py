@@ -56,7 +56,7 @@ def expert_mlp(
     parts = parts_of(gate_up)
     if expected_rows is not None:
         checks.check_size("expected_rows", expected_rows, least=0)
-    tracked = checks.is_tracked(rows, row_weights, *float_tensors(parts, down, biases))
+    tracked = torch.is_grad_enabled() and checks.is_tracked(rows, row_weights, *float_tensors(parts, down, biases))
     if out is None and (tracked or (workspace is None and torch.compiler.is_compiling())):
         rows, weights = _check(rows, parts, down, activation, biases, workspace)
         if weights.is_fused:

@@ -85,6 +85,8 @@ def _align(batch: Batch) -> None:
 
 def new_output(x: Tensor) -> Tensor:
     """`x` is a float tensor, or the values of an FP8 pair."""
+    if x.itemsize > 1 and x.is_contiguous():
+        return torch.empty_like(x)  # which takes half the time
     return x.new_empty(x.shape, dtype=torch.bfloat16 if x.itemsize == 1 else x.dtype)
 
 
@@ -236,4 +238,4 @@ def cached_call(batch: Batch, weights: tuple[Any, ...], activation: Any, out: Te
 
 def replay(call: CachedCall, workspace: Workspace | None, device: torch.device) -> bool:
     """Not while the device has recorded an error: the full path raises that."""
-    return call.signature is not None and not fault_on(device) and warm.replay(call, workspace, device)
+    return call.match is not None and not fault_on(device) and warm.replay(call, workspace, device)

@@ -3,7 +3,7 @@
 import torch
 
 from moe_kernels.launch_cache import CachedCall
-from moe_scheduling.workspace import Arena, Workspace
+from moe_scheduling.workspace import Workspace
 
 
 def replay(call: CachedCall, workspace: Workspace | None, device: torch.device) -> bool:
@@ -12,11 +12,11 @@ def replay(call: CachedCall, workspace: Workspace | None, device: torch.device) 
     Without a workspace that memory is borrowed from torch's allocator, which in a loop soon gives the same address
     in every step. So the first call measures the size, the second is recorded, and later ones are replays.
     """
-    if call.signature is None or not call.signature.recordings:
+    if call.match is None:
         return False
     if workspace is None:
-        borrowed = Arena(call.scratch_bytes, device)
-        return call.replay(borrowed.identity)
+        borrowed = torch.empty(nbytes := call.match.scratch_bytes, dtype=torch.uint8, device=device)
+        return call.replay((borrowed.data_ptr(), nbytes))
     arena = workspace._acquire(device)
     try:
         return call.replay(arena.identity)

@@ -240,8 +240,7 @@ class Workspace:
         return arena
 
     def _give_back(self, arena: Arena) -> None:
-        with self._lock:
-            self._idle.setdefault(arena.device, []).append(arena)
+        self._idle.setdefault(arena.device, []).append(arena)  # atomic, so it needs no lock
 
     @contextmanager
     def _lease(self, device: torch.device) -> Iterator[Arena]:

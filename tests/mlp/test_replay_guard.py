@@ -63,16 +63,14 @@ def repeat(call, times=4):
 
 def same_memory(monkeypatch):
     """Unlike a GPU's allocator, the CPU's need not give a block that was just freed. This gives one for each size."""
-    from moe_scheduling import workspace
+    blocks, allocate = {}, torch.empty
 
-    blocks, make = {}, workspace.Arena.__init__
+    def empty(*sizes, **options):
+        if options.get("dtype") != torch.uint8 or not isinstance(sizes[0], int) or len(sizes) > 1:
+            return allocate(*sizes, **options)
+        return blocks.setdefault(sizes, allocate(*sizes, **options))
 
-    def init(self, nbytes, device, block=None):
-        if block is None and nbytes:
-            block = blocks.setdefault(nbytes, torch.empty(-(-nbytes // 256) * 256, dtype=torch.uint8))
-        make(self, nbytes, device, block)
-
-    monkeypatch.setattr(workspace.Arena, "__init__", init)
+    monkeypatch.setattr(torch, "empty", empty)
 
 
 def unaligned(pair):

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,53 +10,58 @@ import torch
 from moe_kernels.jit.launch import SCRATCH, Device, borrow
 from moe_kernels.launch_cache import Recording
 
+_SCRATCH_WORD = -SCRATCH.size // 8
 
-class Replay:
-    """Launches on the current stream.
 
-    The moving tensors' recorded addresses are distinct, and no TMA descriptor describes them. So each word of a
-    launch's struct that equals one is a pointer to that tensor, and gets its new address.
+def replay_of(recording: Recording) -> Callable[[Sequence[int]], None]:
+    """A function of the moving tensors' addresses, which launches on the current stream.
+
+    Their recorded addresses are distinct, and no TMA descriptor describes them. So each word of a launch's struct that
+    equals one is a pointer to that tensor, and gets its new address.
     """
+    device: Device = recording.device
+    launches, index, lock = recording.launches, device.index, threading.Lock()
+    structs = [
+        memoryview(bytearray(params + bytes(-len(params) % 8 if scratch is None else SCRATCH.size))).cast("Q")
+        for _, _, params, *_, scratch in launches
+    ]
+    # Each stands beside its struct, to keep that alive.
+    pointers = [(ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(words))), words) for words in structs]
+    moving = {address: which for which, address in enumerate(recording.moving)}
+    patches = [
+        (words, at, moving[word]) for words in structs if moving for at, word in enumerate(words) if word in moving
+    ]
+    # The launches run in turn, so they can share their scratch memory.
+    scratch_bytes = max(launch[-1] or 0 for launch in launches)
+    with_scratch = [words for words, launch in zip(structs, launches, strict=True) if launch[-1]]
+    latest: tuple[int, list[tuple[Any, ...]]] = -1, []  # a stream, and the calls for it
 
-    def __init__(self, recording: Recording) -> None:
-        self._device: Device = recording.device
-        self._launches, self._stream, self._lock = recording.launches, -1, threading.Lock()
-        self._calls: list[tuple[Any, ...]] = []
-        structs = [
-            bytearray(params + bytes(-len(params) % 8 if scratch is None else SCRATCH.size))
-            for _, _, params, *_, scratch in self._launches
+    def calls_for(stream: int) -> list[tuple[Any, ...]]:
+        nonlocal latest
+        calls = [
+            (*device.target(program, kernel, *sizes, stream), ctypes.addressof(pointer), 0)
+            for (program, kernel, _, *sizes, _), (pointer, _) in zip(launches, pointers, strict=True)
         ]
-        self._structs = [memoryview(struct).cast("Q") for struct in structs]
-        # The launches run in turn, so they can share their scratch memory.
-        self._scratch_bytes = max(launch[-1] or 0 for launch in self._launches)
-        self._with_scratch = [words for words, launch in zip(self._structs, self._launches, strict=True) if launch[-1]]
-        self._pointers = [ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(s))) for s in self._structs]
-        moving = {address: which for which, address in enumerate(recording.moving)}
-        self._patches = [
-            (words, index, moving[word])
-            for words in (self._structs if moving else ())
-            for index, word in enumerate(words)
-            if word in moving
-        ]
+        latest = stream, calls
+        return calls
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        device = self._device
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        with self._lock:  # a launch copies its struct
-            for words, index, which in self._patches:
-                words[index] = addresses[which]
-            if stream != self._stream:
-                self._calls = [
-                    (*device.target(program, kernel, *sizes, stream), ctypes.addressof(pointer), 0)
-                    for (program, kernel, _, *sizes, _), pointer in zip(self._launches, self._pointers, strict=True)
-                ]
-                self._stream = stream
-            if not self._scratch_bytes:
-                return device.launch_all(self._calls)
-            scratch = borrow(self._scratch_bytes, device.index, stream)
+    def replay(addresses: Sequence[int]) -> None:
+        stream, (last_stream, calls) = torch._C._cuda_getCurrentRawStream(index), latest
+        if stream != last_stream:
+            calls = calls_for(stream)
+        if not (patches or scratch_bytes):
+            return device.launch_all(calls)
+        with lock:  # until the launches have copied their structs
+            for words, at, which in patches:
+                words[at] = addresses[which]
+            if not scratch_bytes:
+                return device.launch_all(calls)
+            scratch = borrow(scratch_bytes, index, stream)
             try:
-                for words in self._with_scratch:
-                    words[-SCRATCH.size // 8] = scratch
-                device.launch_all(self._calls)
+                for words in with_scratch:
+                    words[_SCRATCH_WORD] = scratch
+                device.launch_all(calls)
             finally:
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+
+    return replay
