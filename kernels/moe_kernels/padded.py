@@ -37,16 +37,18 @@ def padded_gemm(
     *,
     by_ends: bool,
     step: int,
-    clear_padding: bool,
+    clear_empty_steps: bool,
     max_sms: int | None,
 ) -> None:
     """Writes `x @ weights[e].T` for each expert's rows. x: [R, K]. weights: [E, N, K]. out: [R, N].
 
     `grouped_layout` is DeepGEMM's: each row's expert, with -1 for the padding after an expert's rows. With `by_ends`
-    it is each expert's end row.
+    it is each expert's end row. The padding of an expert's last step is zeroed, and steps that hold only padding are
+    with `clear_empty_steps`.
     """
     table = out.new_empty((3, -(-len(out) // step) if out.dim() else 0), dtype=torch.int32)
-    call = CachedCall(("padded_gemm", by_ends, step, clear_padding, max_sms), (x, weights, grouped_layout, table, out))
+    options = "padded_gemm", by_ends, step, clear_empty_steps, max_sms
+    call = CachedCall(options, (x, weights, grouped_layout, table, out))
     if call.replay():
         return
     x = checks.check_quantized("x", x, ("R", "K"))
@@ -63,5 +65,6 @@ def padded_gemm(
         return
     kernels, runs = kernels_for(device), Runs(*table)
     with call.recording():
-        kernels.find_runs(checks.as_int32(grouped_layout), by_ends, step, experts, runs, out, clear_padding, max_sms)
+        layout = checks.as_int32(grouped_layout)
+        kernels.find_runs(layout, by_ends, step, experts, runs, out, clear_empty_steps, max_sms)
         kernels.grouped_gemm(x, weights, runs, out, max_sms=max_sms)

@@ -75,7 +75,7 @@ class Kernels(Protocol):
         experts: int,
         runs: Runs,
         out: Tensor,
-        clear_padding: bool,
+        clear_empty_steps: bool,
         max_sms: int | None = None,
     ) -> None: ...
 

@@ -141,7 +141,7 @@ def combine_rows(t):
 def find_runs(t):
     runs = Runs(t("counts", 3), t("starts", 3), t("owners", 3))
     native.find_runs(t("layout", 5), True, 128, 5, runs, t("out", 300, 40, dtype=BF16), True)
-    return "rows=300 step=128 experts=5 by_ends=1 row_bytes=80"
+    return "rows=300 step=128 experts=5 by_ends=1 row_bytes=80 clear_empty_steps=1"
 
 
 @case((0,), (1,))

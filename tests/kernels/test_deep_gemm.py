@@ -33,7 +33,7 @@ def test_dense(device, dtype, c_is, block_rows, recipe):
     d = torch.randn(27, 200, device=device).to(dtype)
     c = {"absent": None, "d": d, "a view of d": d[:], "another": torch.randn_like(d)}[c_is]
     want = numbers(a) @ numbers(b, block_rows).T + (0 if c is None else c)
-    deep_gemm.fp8_gemm_nt((a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])), b, d, c, **recipe)
+    deep_gemm.fp8_gemm_nt((a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])), b, d, c, alpha=None, **recipe)
     assert close(d, want, 4e-3)
 
 
@@ -43,6 +43,18 @@ def test_dense(device, dtype, c_is, block_rows, recipe):
 def test_contiguous(device, by_ends, step, counts):
     deep_gemm.set_mk_alignment_for_contiguous_layout(step)
     check_padded(counts, 136, 200, by_ends, device, step)
+
+
+@pytest.mark.parametrize("ensure_zero_padding", [False, True])
+@pytest.mark.parametrize("by_ends", [False, True])
+def test_an_experts_last_tile_is_written_whole_and_a_worst_case_buffer_is_not(device, by_ends, ensure_zero_padding):
+    a, b = random_fp8(640, 128, device=device), random_fp8(2, 64, 128, block_rows=128, device=device)
+    ids, d = ints([0] * 100 + [-1] * 28 + [1] * 130 + [-1] * 382, device), empty(640, 64, device=device)
+    options = {"use_psum_layout": by_ends, "ensure_zero_padding": ensure_zero_padding, "epilogue": None}
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, ints([100, 258], device) if by_ends else ids, **options)
+    assert close(d[ids >= 0], products(a, [slice(100), slice(128, 258)], b), 4e-3)
+    assert (d[:384][ids[:384] < 0] == 0).all()
+    assert (d[384:] == 0).all() if ensure_zero_padding and not by_ends else d[384:].isnan().all()
 
 
 @pytest.mark.gpu
@@ -94,7 +106,9 @@ def test_logits(device):
     assert out.shape == (2, 301) and out.isfinite().sum() == 80 and close(out[1, 100:130], want[1, 100:130], 2e-3)
     short = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, False, 50, logits_dtype=torch.bfloat16)
     newer = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, 50, torch.bfloat16)
-    assert (newer.shape, newer.dtype) == (short.shape, short.dtype)
+    newest = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, 50, torch.bfloat16, ranges[0])
+    named = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, 50, torch.bfloat16, schedule_meta=ranges[0])
+    assert all(other.shape == short.shape and same_bits(other[0], short[0]) for other in (newer, newest, named))
     assert short.shape == (2, 50) and same_bits(short[0], out[0, 7:57].bfloat16())
 
 

@@ -21,7 +21,7 @@ OTHER = {
         from .mega import fused
         set_num_sms = _C.limits.append
         bf16_gemm_nt = fp8_gemm_nt = lambda *args: "theirs"
-        fp8_fp4_gemm_nt = lambda *args: args
+        fp8_fp4_gemm_nt = lambda *args, **options: args
         fp8_fp4_paged_mqa_logits = lambda *args, **options: (args[5], len(args), options)
         get_paged_mqa_logits_metadata = lambda *args: args[1:]
     """,
@@ -77,6 +77,9 @@ def test_what_we_lack_goes_to_the_other_package(tmp_path, before):
         assert deep_gemm.bf16_gemm_nt() == "theirs" and (align, packed) == ("align", "packed")
         assert bench() == deep_gemm.fused() == [10]
         assert deep_gemm.fp8_gemm_nt(fp4, fp4, torch.zeros(4, 4))[0] is fp4
+        fp8 = torch.zeros(4, 128).to(torch.float8_e4m3fn), torch.ones(4, 1)
+        for newer in dict(alpha=2.0), dict(epilogue=object()), dict(unheard_of=1):
+            assert deep_gemm.fp8_gemm_nt(fp8, fp8, torch.zeros(4, 4), **newer)[0] is fp8
         paged = fp4, torch.zeros(1, 64), None, None, None, torch.zeros(9, 2), 64
         assert deep_gemm.fp8_fp4_paged_mqa_logits(*paged, indices=3) == ((64, 8, 3), 7, dict(indices=3))
         assert not hasattr(deep_gemm, "unheard_of")

@@ -117,7 +117,8 @@ def check_padded(counts, n, k, by_ends, device, step=128):
     out = twice(run, (len(ids), n), torch.bfloat16, device)
     index = [slice(end - counts[e], end) for e, end in sorted(zip(order, ends, strict=True))]
     assert close(torch.cat([out[at] for at in index]), products(x, index, weights), 4e-3)
-    assert (out[ids < 0] == 0).all()
+    cleared = max(ends) + -max(ends) % step if by_ends else len(ids)
+    assert (out[:cleared][ids[:cleared] < 0] == 0).all() and out[cleared:].isnan().all()
 
 
 def _check_gradient(run, want, mode, device):

@@ -35,7 +35,9 @@ def _recipe_of(a: Any, b: Any, recipe: Recipe, recipe_a: Recipe, recipe_b: Recip
     return (recipe_a[0], *recipe_b) if recipe_a[1] == recipe_b[1] else None
 
 
-def _check_d(d: Any) -> None:
+def _check_output(d: Any, epilogue: Any, alpha: float | None = None) -> None:
+    if epilogue is not None or alpha not in (None, 1) or isinstance(d, tuple):
+        raise real.Unsupported("an epilogue, alpha or an FP8 output")
     if not isinstance(d, Tensor):
         raise TypeError(f"d has type {type(d).__name__}; it must be the tensor to write")
 
@@ -65,9 +67,11 @@ def fp8_fp4_gemm_nt(
     recipe_b: Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: Any = None,
 ) -> None:
     """d = c + a @ b.T. Recipe (1, 128, 128) has b's scales by block, and (1, 1, 128) by row."""
-    _check_d(d)
+    _check_output(d, epilogue, alpha)
     blocks = _recipe_of(a, b, recipe, recipe_a, recipe_b)
     if blocks == _BY_BLOCK and c is None and d.dtype == torch.bfloat16:
         dense_gemm(a, b, d, max_sms=current.max_sms)
@@ -94,9 +98,10 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: Any = None,
 ) -> None:
     """`grouped_layout` is each row's expert or -1; with `use_psum_layout`, each expert's end row."""
-    _check_d(d)
+    _check_output(d, epilogue)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
         raise real.Unsupported(_UNSUPPORTED)
     padded_gemm(
@@ -106,7 +111,8 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
         d,
         by_ends=bool(use_psum_layout),
         step=current.alignment,
-        clear_padding=ensure_zero_padding,
+        # By ends, such steps lie past the last expert, in a buffer that may be sized for the worst case.
+        clear_empty_steps=bool(ensure_zero_padding and not use_psum_layout),
         max_sms=current.max_sms,
     )
 
@@ -123,8 +129,9 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     recipe_b: Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    epilogue: Any = None,
 ) -> None:
-    _check_d(d)
+    _check_output(d, epilogue)
     if _recipe_of(a, b, recipe, recipe_a, recipe_b) != _BY_BLOCK:
         raise real.Unsupported(_UNSUPPORTED)
     grouped_gemm(a, b, masked_m, d, max_sms=current.max_sms)
@@ -155,9 +162,10 @@ def k_grouped_fp8_gemm_nt_contiguous(
     recipe: Recipe = _BY_ROW,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    epilogue: Any = None,
 ) -> None:
     """d[g] = c[g] + a_g @ b_g.T for flat groups. `ks_cpu` may be None if every size is a multiple of 16."""
-    _check_d(d)
+    _check_output(d, epilogue)
     if _recipe_of(a, b, recipe or _BY_ROW, None, None) != _BY_ROW or use_psum_layout:
         raise real.Unsupported(f"use_psum_layout, {_UNSUPPORTED}")
     if ks_cpu:

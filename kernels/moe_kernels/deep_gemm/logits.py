@@ -35,10 +35,12 @@ def fp8_fp4_mqa_logits(
     clean_logits: bool | int = True,
     max_seqlen_k: int | torch.dtype = 0,
     logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
 ) -> Tensor:
     """With `max_seqlen_k` the result has that many columns, and each row starts with its first key's logit.
 
     DeepGEMM 2.8 has no `clean_logits`, so a number in its place moves the later arguments forward.
+    `schedule_meta` is not read: the kernel balances its own work.
     """
     if not isinstance(clean_logits, bool) and (not max_seqlen_k or isinstance(max_seqlen_k, torch.dtype)):
         logits_dtype = max_seqlen_k if isinstance(max_seqlen_k, torch.dtype) else logits_dtype
@@ -54,7 +56,9 @@ def fp8_fp4_mqa_logits(
 
 def _forward_with_schedule(name: str, unsupported: str, *args: Any, **options: Any) -> Tensor:
     """Our metadata holds no schedule, so the real one makes its own."""
-    call = inspect.signature(globals()[name]).bind(*args, **options)
+    signature = inspect.signature(globals()[name])
+    newer = {key: options.pop(key) for key in options.keys() - signature.parameters}
+    call = signature.bind(*args, **options)
     given = call.arguments
     if given["schedule_meta"] is not None:
         sizes = given["kv_cache"].shape[1], len(given["schedule_meta"]) - 1
@@ -62,7 +66,7 @@ def _forward_with_schedule(name: str, unsupported: str, *args: Any, **options: A
             "get_paged_mqa_logits_metadata", unsupported, given["context_lens"], *sizes, given.get("indices")
         )
         given["schedule_meta"] = schedule
-    return real.forward(name, unsupported, *call.args, **call.kwargs)
+    return real.forward(name, unsupported, *call.args, **call.kwargs, **newer)
 
 
 _forwarding_paged = partial(real.forwarding, otherwise=_forward_with_schedule)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -93,12 +94,22 @@ def forward(name: str, unsupported: str, *args: Any, **options: Any) -> Any:
 
 
 def forwarding(ours: Function, otherwise: Callable[..., Any] = forward) -> Function:
-    """A call for which `ours` raises `Unsupported` goes to the real one as it came: releases differ in arguments."""
+    """A call for which `ours` raises `Unsupported` goes to the real one as it came: releases differ in arguments.
+
+    So does a call with a keyword that `ours` does not know, which a later release may have added.
+    """
+    known = set(inspect.signature(ours).parameters)
 
     @functools.wraps(ours)
+    def checked(*args: Any, **options: Any) -> Any:
+        if not known.issuperset(options):
+            raise Unsupported(f"the argument {min(options.keys() - known)}")
+        return ours(*args, **options)
+
+    @functools.wraps(checked)
     def call(*args: Any, **options: Any) -> Any:
         try:
-            return ours(*args, **options)
+            return checked(*args, **options)
         except Unsupported as error:
             unsupported = str(error)
         return otherwise(ours.__name__, unsupported, *args, **options)

@@ -17,13 +17,13 @@ def find_runs(
     experts: int,
     runs: Runs,
     out: Tensor,
-    clear_padding: bool,
+    clear_empty_steps: bool,
     max_sms: int | None = None,
 ) -> None:
     rows, columns = out.shape
     packed, dense = contiguous(layout), out if out.stride(-1) == 1 else contiguous(out)
     params = FindRunsParams(
-        out=dense if clear_padding else None,
+        out=dense,
         layout=packed,
         counts=runs.sizes,
         starts=runs.starts,
@@ -33,6 +33,7 @@ def find_runs(
         experts=experts,
         by_ends=by_ends,
         row_bytes=columns * out.itemsize,
+        clear_empty_steps=clear_empty_steps,
     )
     ctas = min(len(runs.sizes), max_sms or rows)
     loaded(out.get_device()).launch("runs", "find_runs", params, ctas, _THREADS)

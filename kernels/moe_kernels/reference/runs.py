@@ -13,13 +13,14 @@ def find_runs(
     experts: int,
     runs: Runs,
     out: Tensor,
-    clear_padding: bool,
+    clear_empty_steps: bool,
     max_sms: int | None = None,
 ) -> None:
-    """Fills `runs`, one for each step, to cover the live rows of `out`. `clear_padding` zeroes all other rows.
+    """Fills `runs`, one for each step, to cover the live rows of `out`, and zeroes the other rows of their steps.
 
     `layout` holds each expert's end row, or each row's expert. A step of rows belongs to the expert of its first,
     and its live rows end with that expert's last. Steps that follow each other may be joined into one run.
+    `clear_empty_steps` also zeroes the steps that have no live row.
     """
     rows, entries = len(out), layout.tolist()
     found = []
@@ -31,7 +32,7 @@ def find_runs(
             owner, ids = entries[start], entries[start : start + step]
             size = len(ids) - ids[::-1].index(owner) if 0 <= owner < experts else 0
         found.append((size, start, owner if size else 0))
-        if clear_padding:
+        if size or clear_empty_steps:
             out[start + size : start + step] = 0
     for field, values in zip(runs, torch.tensor(found).T, strict=True):
         field.copy_(values)

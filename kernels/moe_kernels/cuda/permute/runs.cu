@@ -3,10 +3,10 @@
 #include "common/base.cuh"
 
 struct FindRunsParams {
-  View<u8> out;  // as bytes; null: the padding is left alone
+  View<u8> out;  // as bytes
   const int* layout;
   int *counts, *starts, *owners;
-  int rows, step, experts, by_ends, row_bytes;
+  int rows, step, experts, by_ends, row_bytes, clear_empty_steps;
 };
 
 // Of the step of rows from `start`, as far as that step alone tells.
@@ -50,7 +50,7 @@ DEVICE void describe_step(const FindRunsParams& p, int index) {
     }
     if (threadIdx.x == 0) p.counts[index] = count, p.starts[index] = start, p.owners[index] = count ? own.owner : 0;
   }
-  if (!p.out.data) return;
+  if (!own.rows && !p.clear_empty_steps) return;
   for (int row = own.rows + threadIdx.x / 32; row < min(p.step, p.rows - start); row += blockDim.x / 32) {
     u8* at = p.out.at(0, start + row);
     const int vectors = reinterpret_cast<u64>(at) % 16 ? 0 : p.row_bytes / 16;

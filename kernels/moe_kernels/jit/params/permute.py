@@ -128,6 +128,7 @@ class FindRunsParams(Struct):
     experts: Int
     by_ends: Int
     row_bytes: Int
+    clear_empty_steps: Int
 
 
 class SelectParams(Struct):
