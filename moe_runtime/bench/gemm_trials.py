@@ -17,8 +17,8 @@ from moe_kernels import (
 )
 from moe_kernels.backend import unsupported_reason
 from moe_kernels.formats import BLOCK, Quantized, round_up
-from moe_runtime.bench import torch_baseline
-from moe_runtime.bench.trial import OURS, Trial, random_fp8, relative_error
+from moe_runtime.bench import humming_baseline, torch_baseline
+from moe_runtime.bench.trial import OURS, Trial, has_baseline, random_fp8, relative_error
 
 _TOLERANCE = 4e-3
 
@@ -44,8 +44,9 @@ def _m_grouped(x: Quantized, weights: Quantized, counts: Tensor) -> Trial:
     groups = zip(zip(split(x[0]), split(x[1]), strict=True), zip(*weights, strict=True), strict=True)
     want = torch.cat([dequantize(rows) @ dequantize_weights(matrix).T for rows, matrix in groups])
     out = torch.full((*x[0].shape[:-1], n), torch.nan, dtype=torch.bfloat16, device=counts.device)
+    humming = humming_baseline.grouped(x, weights, counts) if has_baseline("humming", counts.device) else {}
     return Trial(
-        {OURS: partial(grouped_gemm, x, weights, counts, out)},
+        {OURS: partial(grouped_gemm, x, weights, counts, out), **humming},
         lambda got: relative_error(torch.cat(split(got)), want),
         _TOLERANCE,
         2 * sum(sizes) * n * k,

@@ -7,9 +7,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_runtime.bench import torch_baseline
+from moe_runtime.bench import torch_baseline, vllm_baseline
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights, zipf_routing
-from moe_runtime.bench.trial import OURS, Trial, relative_error
+from moe_runtime.bench.trial import OURS, Trial, has_baseline, relative_error
 from moe_runtime.layer.experts import Experts
 
 _TOLERANCE = 0.055
@@ -39,6 +39,7 @@ def layer(
     if with_baselines:
         calls["torch BF16"] = torch_baseline.layer(*inputs, *bf16)
         calls |= deep_gemm.layer(*inputs, gate_up, down) if deep_gemm else {}
+        calls |= vllm_baseline.layer(*inputs, gate_up, down) if has_baseline("vllm", device) else {}
     step = 1 if with_baselines else -(-tokens // _SAMPLE)
     checked = slice((tokens - 1) % step, None, step)  # ends on the last token
     want = torch_baseline.layer(x[checked], ids[checked], router_weights[checked], *bf16)().float()

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moe_kernels.backend import unsupported_reason
 from moe_kernels.formats import BLOCK, FP8, ROW_ALIGNMENT, Quantized, blocks, round_up
 
 OURS = "moe-runtime"
@@ -21,6 +23,11 @@ class Trial:
     bytes: int  # each input read once and each output written once
     reset: Callable[[], Any] = lambda: None  # before each call's check
     workspace_bytes: int | None = None  # ours
+
+
+def has_baseline(package: str, device: torch.device) -> bool:
+    """For one that runs only where our CUDA kernels do."""
+    return unsupported_reason(device) is None and find_spec(package) is not None
 
 
 def baseline_of(name: str) -> str:

@@ -1,0 +1,43 @@
+"""The grouped GEMMs by Humming, where humming-kernels is installed."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_kernels.formats import BLOCK, Quantized
+
+
+def _layer(weights: Quantized) -> Any:
+    from humming.layer import HummingLayer
+
+    experts, n, k = weights[0].shape
+    rows = {"dtype": "float8e4m3", "group_size": BLOCK}
+    blocks = rows | {"group_size_n": BLOCK, "scale_dtype": "float32", "scale_type": "block"}
+    layer = HummingLayer(n, k, blocks, rows, num_experts=experts, torch_dtype=torch.bfloat16).to(weights[0].device)
+    for parameter, tensor in zip((layer.weight, layer.weight_scale), weights, strict=True):
+        parameter.data.view(torch.uint8).copy_(tensor.view(torch.uint8))
+    layer.transform()
+    return layer
+
+
+def grouped(x: Quantized, weights: Quantized, counts: Tensor) -> dict[str, Callable[[], Tensor]]:
+    """Contiguous or masked, by the rows' shape. The first call repacks the weights, so a failure there is reported."""
+    is_masked, layer = x[0].dim() == 3, functools.cache(lambda: _layer(weights))
+    values, scales = (tensor.flatten(0, -2).contiguous() for tensor in x)
+    out = values.new_empty((*x[0].shape[:-1], weights[0].shape[1]), dtype=torch.bfloat16)
+    options = {
+        "expert_layout": counts if is_masked else pad(counts.cumsum(0), (1, 0)),
+        "valid_shape_m": int(counts.sum()),
+        "compute_config": json.dumps({"gemm_type": "grouped_masked" if is_masked else "grouped_contiguous"}),
+    }
+
+    def run(use_pdl: bool) -> Tensor:
+        layer()(values, out.flatten(0, -2), scales, use_pdl=use_pdl, **options)
+        return out
+
+    return {"Humming/plain": functools.partial(run, False), "Humming/PDL": functools.partial(run, True)}
