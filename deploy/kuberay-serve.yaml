@@ -25,6 +25,8 @@ spec:
                 - name: MOE_RUNTIME_API_KEY
                   valueFrom:
                     secretKeyRef: {name: moe-runtime, key: api-key}
+                - name: RAY_JOB_STOP_WAIT_TIME_S  # from SIGTERM to SIGKILL. Ray's 3 s would cut --grace short
+                  value: "30"
               resources:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:

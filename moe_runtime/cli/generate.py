@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -36,9 +36,17 @@ def generate(
         result = generation.generate(model, prompts, ranks, max_new_tokens, chat, report, address)
     if as_json:
         print(json.dumps(result))
-        return
+    else:
+        _print(prompts, result, chat)
+    if failed := [prompt for prompt, text in zip(prompts, result["texts"], strict=True) if text is None]:
+        count = f"{len(failed)} of {len(prompts)} prompts"
+        raise RuntimeError(f"the model's logits were NaN or infinite for {count}, such as {failed[0][:40]!r}")
+
+
+def _print(prompts: list[str], result: dict[str, Any], chat: bool) -> None:
     for prompt, text in zip(prompts, result["texts"], strict=True):
-        print(prompt, text, sep="\n" if chat else "", end="\n\n")
+        if text is not None:
+            print(prompt, text, sep="\n" if chat else "", end="\n\n")
     print(f"{result['new_tokens']} tokens in {result['seconds']:.1f} s: {result['tokens_per_second']:.1f} tokens/s")
     table = Table("Rank", "Device", "Experts a layer", "Prompts", "Rows computed", "Load", box=None, pad_edge=False)
     total = sum(rank["rows"] for rank in result["ranks"])

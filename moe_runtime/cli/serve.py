@@ -30,6 +30,7 @@ def serve(
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request body.")] = Settings.max_body_bytes,
     rebalance_every: Annotated[float | None, typer.Option(help="Seconds between moves of experts.")] = None,
     spare_slots: Annotated[int, typer.Option(min=0, help="Replicas of hot experts in each layer.")] = 0,
+    grace: Annotated[float, typer.Option(help="Seconds for accepted requests after SIGTERM.")] = Settings.grace,
 ) -> None:
     """Answer OpenAI's completion and chat requests, with the model's experts spread over Ray actors."""
     settings = Settings(**locals())

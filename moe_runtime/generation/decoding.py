@@ -1,6 +1,7 @@
 """One rank's greedy decoding, in step with the other ranks: replayed from a CUDA graph where the model allows it."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,12 +19,22 @@ from moe_runtime.models.parallelize import layers_of
 
 _SPAN = 512  # steps by which the cache grows: attention reads all of it, and a text may end long before its limit
 _ALIGNMENT = 16  # of the cache's length; torch would pad the attention mask in every layer
+NON_FINITE = -1  # stands for a token whose logits were NaN or infinite, and ends its sequence
 
 
 def _left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     return ids, torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+
+
+def _peaks(logits: Tensor, out: Tensor | None = None) -> Tensor:
+    """Each row's largest magnitude, which is finite only if the whole row is. It takes one kernel."""
+    return torch.linalg.vector_norm(logits, math.inf, dim=-1, out=out)
+
+
+def _checked(token: int, peak: float) -> int:
+    return token if math.isfinite(peak) else NON_FINITE
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
@@ -42,7 +53,9 @@ class StaticBatch:
         length = round_up(self._width + steps, _ALIGNMENT)
         self.cache = StaticCache(model.config, max_cache_len=length)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        self.tokens = self._logits(ids, mask, positions).argmax(-1)  # [B, 1]: each sequence's newest
+        logits = self._logits(ids, mask, positions)
+        self.tokens = logits.argmax(-1)  # [B, 1]: each sequence's newest
+        self._peaks = _peaks(logits)
         self._positions = positions[:, -1:] + 1
         self._mask = pad(mask.bool(), (0, length - self._width), value=True)  # causality hides the unwritten part
 
@@ -50,8 +63,13 @@ class StaticBatch:
         """Replaces `tokens` by the next ones, and returns their logits [B, 1, vocabulary]."""
         logits = self._logits(self.tokens, self._mask, self._positions)
         self.tokens.copy_(logits.argmax(-1))
+        _peaks(logits, out=self._peaks)
         self._positions += 1
         return logits
+
+    def newest(self) -> list[int]:
+        """Each sequence's token, or `NON_FINITE`. It waits for the device."""
+        return list(map(_checked, self.tokens[:, 0].tolist(), self._peaks[:, 0].tolist()))
 
     def reserve(self, steps: int) -> None:
         """Grows the cache to hold this many steps since the prefill. A graph captured earlier is invalid afterwards."""
@@ -155,11 +173,11 @@ class Decoder:
 
     @torch.inference_mode()
     def run(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
-        """Each prompt's new tokens, up to and including the end token."""
+        """Each prompt's new tokens, up to and including the end token or `NON_FINITE`."""
         self._steps = self.replayed_steps = 0
         loop = self._run_eagerly if self.eager_reason else self._run_replaying
-        rows = loop(prompts, max_new_tokens, end_tokens)
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in end_tokens), None)] for row in rows]
+        rows, ends = loop(prompts, max_new_tokens, end_tokens), {*end_tokens, NON_FINITE}
+        return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
 
     def _count_ranks(self, condition: bool) -> int:
         if self._group is None:
@@ -185,15 +203,22 @@ class Decoder:
         def before_forward(*_: Any) -> None:
             self._begin_step(busy=True)
 
-        rows = []
+        def after_forward(_: Any, __: Any, output: Any) -> None:
+            peaks.append(_peaks(output.logits[:, -1]))
+
+        rows, peaks = [], list[Tensor]()
         if prompts:
             ids, mask = _left_padded(prompts, self._model.device)
             # A fresh configuration: a checkpoint's own may ask for sampling or penalties.
             self._model.generation_config = GenerationConfig(
                 max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=end_tokens or None, pad_token_id=0
             )
-            with self._model.register_forward_pre_hook(before_forward):
+            with (
+                self._model.register_forward_pre_hook(before_forward),
+                self._model.register_forward_hook(after_forward),
+            ):
                 rows = self._model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
+            rows = [list(map(_checked, *pair)) for pair in zip(rows, torch.stack(peaks, 1).tolist(), strict=True)]
         while self._begin_step(busy=False):
             self._idle_step()
         return rows
@@ -223,10 +248,10 @@ class Decoder:
                     graph.replay()
                     self.replayed_steps += 1
                 if batch and unfinished:
-                    for row, (token,) in zip(rows, batch.tokens.tolist(), strict=True):
+                    for row, token in zip(rows, batch.newest(), strict=True):
                         row.append(token)
                     at_limit = self._steps == max_new_tokens
-                    unfinished -= {i for i in unfinished if at_limit or rows[i][-1] in end_tokens}
+                    unfinished -= {i for i in unfinished if at_limit or rows[i][-1] in (*end_tokens, NON_FINITE)}
         finally:
             graph = None  # a traceback would keep it, and a group cannot be destroyed while a graph holds its work
         return rows

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from moe_runtime.cluster.commands import Report, started_ranks
+from moe_runtime.generation.decoding import NON_FINITE
 from moe_runtime.generation.rank import Rank, RankResult
 from moe_runtime.loading.checkpoint import Checkpoint
 
@@ -33,7 +34,10 @@ def generate(
     report: Report,
     address: str | None = None,
 ) -> dict[str, Any]:
-    """Continues each prompt; rank r takes prompts r, r + ranks and so on. Returns what `--json` prints."""
+    """Continues each prompt; rank r takes prompts r, r + ranks and so on. Returns what `--json` prints.
+
+    A prompt's text is None if its logits became NaN or infinite.
+    """
     report("Finding the model", 0, 1)
     checkpoint = Checkpoint(model)
     encoded = [checkpoint.encode(prompt, chat, max_new_tokens) for prompt in prompts]
@@ -43,9 +47,10 @@ def generate(
     results = _run_ranks(folder, shares, max_new_tokens, checkpoint.end_tokens, report, address)
 
     new = [results[i % ranks].tokens[i // ranks] for i in range(len(prompts))]
-    tokens, seconds = sum(map(len, new)), max(result.seconds for result in results)
+    texts = [None if NON_FINITE in own else checkpoint.decode(ids, own) for ids, own in zip(encoded, new, strict=True)]
+    tokens, seconds = sum(len(own) - own.count(NON_FINITE) for own in new), max(result.seconds for result in results)
     return {
-        "texts": [checkpoint.decode(*pair) for pair in zip(encoded, new, strict=True)],
+        "texts": texts,
         "model": model,
         "dispatcher": results[0].dispatcher,
         "new_tokens": tokens,

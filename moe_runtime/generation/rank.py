@@ -13,7 +13,7 @@ from moe_runtime.models.parallelize import layers_of
 
 @dataclass
 class RankResult:
-    tokens: list[list[int]]  # for each of this rank's prompts, up to and including the end token
+    tokens: list[list[int]]  # for each of this rank's prompts, up to and including the end token or NON_FINITE
     seconds: float
     device: str
     experts: int  # in each layer

@@ -5,19 +5,24 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.engine import Engine, Job, QueueFullError
 from moe_runtime.serving.metrics import Metrics
-from moe_runtime.serving.protocol import ApiError, Body, ChatBody, CompletionBody
+from moe_runtime.serving.protocol import ApiError, Body, ChatBody
 from moe_runtime.serving.sampling import Sequence
 from moe_runtime.serving.settings import ServerSettings
 from moe_runtime.serving.text import TextStream
 
 _numbers = itertools.count()
+_FAILURES = {
+    "error": (500, "the ranks failed again and again on this request; the server's log says why"),
+    "non-finite": (500, "the model's logits for this request were NaN or infinite"),
+    "shutdown": (503, "the server is shutting down; send the request again"),
+}
 
 
 @dataclass
@@ -27,43 +32,25 @@ class Service:
     max_length: int
     engine: Engine
     metrics: Metrics
+    is_closed: bool = False  # to new requests
+    answers: set["Answer"] = field(default_factory=set)
 
-    def prompts_of(self, body: Body) -> list[list[int]]:
-        """Checked tokens. It can take a while, so it is not for the event loop."""
-        tokenizer, vocabulary = self.checkpoint.tokenizer, self.checkpoint.config.vocab_size
-        if body.model not in (None, self.settings.model):
-            raise ApiError(404, f"model is {body.model!r}; this server has only {self.settings.model!r}")
-        given = body.prompts if isinstance(body, CompletionBody) else [self._rendered(body)]
-        if (count := len(given) * body.n) > self.settings.max_queue:
-            raise ApiError(400, f"the request has {count} sequences; it may have {self.settings.max_queue}")
-        encode = partial(tokenizer, add_special_tokens=isinstance(body, CompletionBody), verbose=False)
-        prompts = [encode(prompt).input_ids if isinstance(prompt, str) else prompt for prompt in given]
-        if not all(prompts):
-            raise ApiError(400, "a prompt has no tokens; it must have at least one")
-        for name, ids in [("logit_bias", body.logit_bias), *(("a prompt", prompt) for prompt in prompts)]:
-            if wrong := [token for token in ids if not 0 <= token < vocabulary]:
-                raise ApiError(400, f"{name} has the token {wrong[0]}; ids must be from 0 to {vocabulary - 1}")
-        longest, new = max(map(len, prompts)), _most_tokens(body) or 1
-        if longest + new > self.max_length:
-            raise ApiError(400, f"a prompt has {longest} tokens and may get {new} more; the limit is {self.max_length}")
-        return prompts
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ApiError(*_FAILURES["shutdown"])
 
-    def _rendered(self, body: Any) -> str:
-        messages = [message.plain() for message in body.messages]
-        try:
-            return self.checkpoint.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template may raise anything
-            raise ApiError(400, f"the model's chat template is missing, or refuses these messages: {error}") from error
-
-
-def _most_tokens(body: Body) -> int | None:
-    return (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens
+    def end_answers(self) -> None:
+        """Each unfinished one gets an error. For any thread."""
+        self.is_closed = True
+        for answer in self.answers.copy():
+            answer.end()
 
 
 class Answer:
     """Building one submits its jobs. `cancel` has to follow, however it ends."""
 
     def __init__(self, service: Service, body: Body, prompts: list[list[int]]) -> None:
+        service.check_open()
         self._service, self._body, self._is_chat = service, body, isinstance(body, ChatBody)
         self._events: asyncio.Queue[tuple[int, int | None, str | None]] = asyncio.Queue()
         self._head = {"id": f"{'chat' * self._is_chat}cmpl-{uuid.uuid4().hex}", "created": int(time.time())}
@@ -75,17 +62,27 @@ class Answer:
         def deliver(index: int, token: int | None, reason: str | None) -> None:
             loop.call_soon_threadsafe(self._events.put_nowait, (index, token, reason))
 
+        self._deliver = deliver
+        held_off = frozenset([*body.stop_token_ids, *service.checkpoint.end_tokens])
+        end_tokens = frozenset(body.stop_token_ids) if body.ignore_eos else held_off
+        text_options = body.stop, body.include_stop_str_in_output, body.skip_special_tokens
         for index, (prompt, choice) in enumerate(itertools.product(prompts, range(body.n))):
-            sequence = Sequence(next(_numbers), prompt, body.sampling(choice))
-            limit = _most_tokens(body) or service.max_length - len(prompt)
-            self._jobs.append(Job(sequence, limit, partial(deliver, index)))
-            self._texts.append(TextStream(tokenizer, [] if self._is_chat else prompt, body.stops))
+            sequence = Sequence(next(_numbers), prompt, body.sampling(choice, held_off))
+            limit = body.most_tokens or service.max_length - len(prompt)
+            self._jobs.append(Job(sequence, limit, partial(deliver, index), end_tokens))
+            self._texts.append(TextStream(tokenizer, [] if self._is_chat else prompt, *text_options))
         try:
             service.engine.submit(self._jobs)
         except QueueFullError:
             raise ApiError(429, f"the queue is full; it holds {service.settings.max_queue} sequences") from None
+        service.answers.add(self)
+
+    def end(self) -> None:
+        for index in range(len(self._jobs)):
+            self._deliver(index, None, "shutdown")
 
     def cancel(self) -> None:
+        self._service.answers.discard(self)
         for job in self._jobs:
             job.cancelled = True
 
@@ -97,26 +94,30 @@ class Answer:
         return {**self._envelope(choices, ""), "usage": self._usage()}
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
-        begun: set[int] = set()
+        begun, options = set[int](), self._body.stream_options
         async for index, text, reason in self._pieces():
             choice = self._choice(index, text, reason, "delta")
             if self._is_chat and index in begun:
                 del choice["delta"]["role"]
             begun.add(index)
-            yield self._envelope([choice], ".chunk")
-        if self._body.stream_options.include_usage:
+            usage = {"usage": self._usage()} if options.include_usage and options.continuous_usage_stats else {}
+            yield {**self._envelope([choice], ".chunk"), **usage}
+        if options.include_usage:
             yield {**self._envelope([], ".chunk"), "usage": self._usage()}
 
     async def _pieces(self) -> AsyncIterator[tuple[int, str, str | None]]:
-        unfinished = set(range(len(self._jobs)))
+        unfinished, counts = set(range(len(self._jobs))), [0] * len(self._jobs)
         while unfinished:
+            await asyncio.sleep(0)  # `get` lets nothing else run while a backlog lasts
             index, token, reason = await self._events.get()
             if index not in unfinished:  # the engine was a token ahead of a stop string
                 continue
-            if reason == "error":
-                raise ApiError(500, "the ranks failed again and again on this request; the server's log says why")
+            if reason in _FAILURES:
+                raise ApiError(*_FAILURES[reason])
             self._new_tokens += 1
-            text = self._texts[index].add(None if reason == "stop" else token, reason is not None)
+            counts[index] += 1
+            shown = None if reason == "stop" and not self._body.include_stop_str_in_output else token
+            text = self._texts[index].add(shown, reason is not None, counts[index] > self._body.min_tokens)
             if reason := "stop" if self._texts[index].has_stopped else reason:
                 unfinished.remove(index)
                 self._jobs[index].cancelled = True

@@ -10,29 +10,13 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
-from starlette.background import BackgroundTask
-from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from moe_runtime.serving.answer import Answer, Service
+from moe_runtime.serving.intake import Intake
+from moe_runtime.serving.pace import Pace, timed
+from moe_runtime.serving.prompts import Prompts
 from moe_runtime.serving.protocol import ApiError, Body, ChatBody, CompletionBody
-
-
-async def _read(request: Request, kind: type[Body], limit: int) -> Body:
-    data, too_large = bytearray(), ApiError(413, f"the body has more than {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise too_large
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except ClientDisconnect:
-        raise ApiError(400, "the body was cut short") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ApiError(400, f"{first['loc'][0] if first['loc'] else 'the body'}: {first['msg']}") from None
 
 
 async def _events(answer: Answer) -> AsyncIterator[str]:
@@ -41,25 +25,49 @@ async def _events(answer: Answer) -> AsyncIterator[str]:
             yield f"data: {json.dumps(chunk)}\n\n"
     except ApiError as error:
         yield f"data: {json.dumps(error.body())}\n\n"
-    finally:
-        answer.cancel()
     yield "data: [DONE]\n\n"
 
 
-async def _unless_abandoned(answer: Answer, request: Request) -> Response:
+async def _unless_abandoned(answer: Answer, receive: Receive) -> Response:
     """After the body, the only message is that the client has gone."""
-    whole, gone = asyncio.ensure_future(answer.whole()), asyncio.ensure_future(request.receive())
+    whole, gone = asyncio.ensure_future(answer.whole()), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([whole, gone], return_when=asyncio.FIRST_COMPLETED)
         return JSONResponse(whole.result()) if whole.done() else Response(status_code=499)
+    except ApiError as error:
+        return _refusal(error)
     finally:
-        answer.cancel()
         whole.cancel()
         gone.cancel()
 
 
+def _refusal(error: ApiError) -> Response:
+    return JSONResponse(error.body(), error.status, {"Retry-After": "1"} if error.status in (429, 503) else None)
+
+
+class _Completion(Response):
+    """Its sequences live exactly as long as it is being sent, however that ends."""
+
+    def __init__(self, service: Service, body: Body, prompts: list[list[int]]) -> None:
+        super().__init__()
+        self._service, self._request, self._prompts = service, body, prompts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with scope["state"]["connection"].answering():
+            answer = Answer(self._service, self._request, self._prompts)
+            try:
+                if self._request.stream:
+                    await StreamingResponse(_events(answer), media_type="text/event-stream")(scope, receive, send)
+                else:
+                    await (await _unless_abandoned(answer, receive))(scope, receive, send)
+            finally:
+                answer.cancel()
+
+
 def make_app(service: Service) -> FastAPI:
     app, settings, started = FastAPI(openapi_url=None), service.settings, int(time.time())
+    intake, prompts = Intake(settings.max_body_bytes), Prompts(service.checkpoint, settings, service.max_length)
+    scraping, scrapes = asyncio.Lock(), Pace()
 
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -68,20 +76,17 @@ def make_app(service: Service) -> FastAPI:
             raise ApiError(401, "the API key is wrong or missing; send it as `Authorization: Bearer KEY`")
 
     async def complete(request: Request, kind: type[Body]) -> Response:
-        body = await _read(request, kind, settings.max_body_bytes)
-        answer = Answer(service, body, await asyncio.to_thread(service.prompts_of, body))
-        if not body.stream:
-            return await _unless_abandoned(answer, request)
-        # The task also runs if the client has gone before the stream began.
-        return StreamingResponse(
-            _events(answer), media_type="text/event-stream", background=BackgroundTask(answer.cancel)
-        )
+        def check(data: bytearray) -> Response:
+            return _Completion(service, body := kind.parse(data, service.max_length), prompts.of(body))
+
+        service.check_open()
+        return await intake.checked(request, check)
 
     keyed = [Depends(check_key)]
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        return JSONResponse(error.body(), error.status, {"Retry-After": "1"} if error.status == 429 else None)
+        return _refusal(error)
 
     @app.post("/v1/completions", dependencies=keyed)
     async def completions(request: Request) -> Response:
@@ -98,10 +103,15 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "recovering"}, 503) if service.engine.problem else JSONResponse({"status": "ok"})
+        status = "stopping" if service.is_closed else "recovering" if service.engine.problem else "ok"
+        return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     @app.get("/metrics", dependencies=keyed)
-    def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics() -> Response:
+        async with scraping:  # a series for each expert is much text to make
+            await asyncio.sleep(scrapes.delay(0))
+            text, cost = await asyncio.to_thread(timed, lambda: generate_latest(service.metrics.registry))
+            scrapes.delay(cost)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_runtime.generation.decoding import cache_argument
+from moe_runtime.generation.decoding import NON_FINITE, cache_argument
 from moe_runtime.serving.sampling import Sequence, pick
 
 
@@ -25,7 +25,7 @@ class RunningBatch:
         self.sequences: list[Sequence] = []
 
     def admit(self, sequence: Sequence) -> dict[int, int]:
-        """Runs its prefill. Like `decode`, it returns the new tokens by their sequences' ids."""
+        """Runs its prefill. Like `decode`, it returns the new tokens by their sequences' ids, or `NON_FINITE`."""
         from transformers import DynamicCache
 
         cache, tokens = DynamicCache(), [sequence.prompt + sequence.new]  # without a config it keeps whole windows
@@ -63,7 +63,8 @@ class RunningBatch:
     def _step(self, sequences: list[Sequence], cache: Any, **inputs: Tensor) -> dict[int, int]:
         options = {"use_cache": True, "logits_to_keep": 1, "output_router_logits": False}
         logits = self._model(**inputs, **cache_argument(self._model, cache), **options).logits[:, -1].float()
-        tokens = torch.stack([pick(*pair) for pair in zip(logits, sequences, strict=True)]).tolist()
+        picked = torch.stack([pick(*pair) for pair in zip(logits, sequences, strict=True)])
+        tokens = picked.where(logits.isfinite().all(1), NON_FINITE).tolist()
         for sequence, token in zip(sequences, tokens, strict=True):
             sequence.new.append(token)
         return {sequence.id: token for sequence, token in zip(sequences, tokens, strict=True)}

@@ -10,6 +10,7 @@ from itertools import islice
 
 from moe_runtime.cluster.cluster import Cluster
 from moe_runtime.cluster.watch import RankError
+from moe_runtime.generation.decoding import NON_FINITE
 from moe_runtime.serving.metrics import Metrics
 from moe_runtime.serving.sampling import Sequence
 from moe_runtime.serving.settings import ServerSettings
@@ -27,7 +28,8 @@ class QueueFullError(Exception):
 class Job:
     sequence: Sequence
     max_tokens: int
-    deliver: Callable[[int | None, str | None], object]  # takes a token, and "stop", "length" or "error" at the end
+    deliver: Callable[[int | None, str | None], object]  # takes a token, and at the end the reason for it
+    end_tokens: frozenset[int] = frozenset()
     cancelled: bool = False
     strikes: int = 0
     accepted: float = field(default_factory=time.monotonic)
@@ -36,15 +38,15 @@ class Job:
 class Engine:
     """`submit`, `stop` and `problem` are for any thread. One thread calls `run`."""
 
-    def __init__(self, cluster: Cluster, settings: ServerSettings, end_tokens: list[int], metrics: Metrics) -> None:
-        self._cluster, self._settings, self._end_tokens, self._metrics = cluster, settings, end_tokens, metrics
+    def __init__(self, cluster: Cluster, settings: ServerSettings, metrics: Metrics) -> None:
+        self._cluster, self._settings, self._metrics = cluster, settings, metrics
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: list[dict[int, Job]] = [{} for _ in range(cluster.ranks)]
         self._stepping: list[Job] = []
         self._ended: set[int] = set()  # sequences whose end the ranks have not been told yet
         self._tidied = self._rebalanced = time.monotonic()
-        self._is_untidy = self._was_prefill = self._is_stopped = False
+        self._is_untidy = self._was_prefill = self._is_stopped = self._has_warned = False
         self.problem: str | None = None  # during a recovery
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: sum(map(len, self._running)))
@@ -114,15 +116,25 @@ class Engine:
 
     def _advance(self, job: Job, token: int) -> bool:
         """Whether it has ended."""
+        if token == NON_FINITE:
+            self._fail_non_finite(job)
+            return True
         new, age = job.sequence.new, time.monotonic() - job.accepted
         new.append(token)
         job.strikes = 0
-        reason = "stop" if token in self._end_tokens else "length" if len(new) >= job.max_tokens else None
+        reason = "stop" if token in job.end_tokens else "length" if len(new) >= job.max_tokens else None
         self._metrics.tokens.inc()
         if len(new) == 1:
             self._metrics.first_token.observe(age)
         job.deliver(token, reason)
         return reason is not None
+
+    def _fail_non_finite(self, job: Job) -> None:
+        if not self._has_warned:  # once, or a client could fill the log
+            _log.warning("a sequence's logits were NaN or infinite; moe_non_finite_sequences_total counts these")
+        self._has_warned = True
+        self._metrics.non_finite.inc()
+        job.deliver(None, "non-finite")
 
     def _tidy(self) -> None:
         every, now = self._settings.rebalance_every, time.monotonic()

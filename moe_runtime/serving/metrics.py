@@ -18,6 +18,7 @@ class Metrics:
         self.running = Gauge("moe_running_sequences", "In the ranks' batches", registry=registry)
         self.ranks = Gauge("moe_ranks", "That are serving; 0 during a recovery", registry=registry)
         self.tokens = Counter("moe_generated_tokens", "New tokens", registry=registry)
+        self.non_finite = Counter("moe_non_finite_sequences", "Ended by NaN or infinite logits", registry=registry)
         self.recoveries = Counter("moe_recoveries", "Failures after which the ranks started anew", registry=registry)
         self.rebalances = Counter("moe_rebalances", "Of all layers together", registry=registry)
         self._rows = Counter("moe_expert_rows", "That each expert has computed", ["layer", "expert"], registry=registry)

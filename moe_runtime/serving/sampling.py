@@ -1,6 +1,7 @@
 """Picks a sequence's next token."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +18,14 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    min_p: float = 0.0
+    min_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()  # none of them is among the first `min_tokens`
+
+    @cached_property
+    def bias(self) -> tuple[Tensor, Tensor]:
+        """Ids and values. A request may bias the whole vocabulary, which is too slow to convert in every step."""
+        return torch.tensor(list(self.logit_bias)), torch.tensor(list(self.logit_bias.values()), dtype=torch.float32)
 
 
 @dataclass
@@ -40,19 +49,25 @@ def _penalised(logits: Tensor, sequence: Sequence) -> Tensor:
         counts = torch.tensor(sequence.new, device=logits.device).bincount(minlength=len(logits))
         logits = logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
     if sampling.logit_bias:
-        ids = torch.tensor(list(sampling.logit_bias), device=logits.device)
-        logits = logits.index_add(0, ids, logits.new_tensor(list(sampling.logit_bias.values())))
+        ids, values = (part.to(logits.device) for part in sampling.bias)
+        logits = logits.index_add(0, ids, values)
+    if len(sequence.new) < sampling.min_tokens:
+        ends = [token for token in sampling.end_tokens if token < len(logits)]  # a config may name any id
+        logits = logits.index_fill(0, torch.tensor(ends, dtype=torch.long, device=logits.device), -torch.inf)
     return logits
 
 
 def pick(logits: Tensor, sequence: Sequence) -> Tensor:
     """From FP32 logits [vocabulary]. The draw follows from the seed and the position alone, so any rank can make it."""
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+    # On a GPU, a draw from NaN would end the process. The caller fails such a sequence.
     sampling, logits = sequence.sampling, _penalised(logits, sequence).nan_to_num(-1e30, 1e30, -1e30)
     if sampling.temperature < 1e-5:
         return logits.argmax()
     scores = ((logits - logits.max()) / sampling.temperature)[None]
+    if sampling.min_p:
+        scores = MinPLogitsWarper(sampling.min_p)(None, scores)
     if sampling.top_k:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
     if sampling.top_p < 1:

@@ -1,25 +1,29 @@
 """`serve` from start to end: checks its options, starts the ranks, and runs the engine beside the HTTP server."""
 
 import contextlib
+import gc
 import ipaddress
+import math
 import socket
-import threading
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-
-import uvicorn
 
 from moe_kernels.checks import check_seconds
 from moe_runtime.cluster.commands import Report, started_ranks
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.answer import Service
 from moe_runtime.serving.app import make_app
+from moe_runtime.serving.connections import Connections
 from moe_runtime.serving.engine import Engine
 from moe_runtime.serving.metrics import Metrics
 from moe_runtime.serving.rank import ServingRank
+from moe_runtime.serving.ray_watch import RayWatch
 from moe_runtime.serving.settings import ServerSettings
+from moe_runtime.serving.shutdown import Shutdown
 
 _DEFAULT_LENGTH, _MAX_CHUNK = 4096, 8192
+_SWITCH_SECONDS = 5e-4  # a step takes the interpreter lock many times, and Python's 5 ms for each would add up
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
@@ -40,6 +44,8 @@ def _check(settings: ServerSettings) -> None:
     for name in ("timeout", "step_timeout", "rebalance_every"):
         if (seconds := getattr(settings, name)) is not None:
             check_seconds(f"--{name.replace('_', '-')}", seconds)
+    if not 0 <= settings.grace < math.inf:
+        raise ValueError(f"--grace is {settings.grace}; it must be a finite number of seconds, 0 or more")
 
 
 def _max_length(checkpoint: Checkpoint, settings: ServerSettings) -> int:
@@ -58,7 +64,8 @@ def _max_length(checkpoint: Checkpoint, settings: ServerSettings) -> int:
 def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields its URL, and a function that answers requests until the process is interrupted."""
     _check(settings)
-    with _bind(settings) as listener:
+    shutdown = Shutdown(settings.grace)
+    with _bind(settings) as listener, shutdown.installed():
         report("Finding the model", 0, 1)
         checkpoint = Checkpoint(settings.model)
         length = _max_length(checkpoint, settings)
@@ -71,15 +78,13 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
         )
         with started_ranks(worker, settings.ranks, report, settings.address, timeout=settings.timeout) as cluster:
             metrics = Metrics()
-            engine = Engine(cluster, settings, checkpoint.end_tokens, metrics)
-            app = make_app(Service(settings, checkpoint, length, engine, metrics))
-            http = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
-            listener.listen()
+            service = Service(settings, checkpoint, length, Engine(cluster, settings, metrics), metrics)
+            connections = Connections(make_app(service), listener, settings.max_body_bytes)
 
             def run() -> None:
-                # The engine keeps this thread, so that an error of its own ends the process.
-                threading.Thread(target=http.run, args=([listener],), name="moe-http", daemon=True).start()
-                engine.run()
+                gc.freeze()  # or a body with many lists has the collector walk all of torch and transformers
+                sys.setswitchinterval(_SWITCH_SECONDS)
+                shutdown.serve(service, connections, RayWatch(lambda: bool(service.engine.problem)).failure)
 
             host, port = listener.getsockname()[:2]
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}", run

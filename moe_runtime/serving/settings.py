@@ -20,3 +20,4 @@ class ServerSettings:
     step_timeout: float = 300.0
     rebalance_every: float | None = None
     spare_slots: int = 0
+    grace: float = 20.0

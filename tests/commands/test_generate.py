@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,7 +18,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime import parallelize
+from moe_runtime.generation import decoding
 from moe_runtime.loading.checkpoint import Checkpoint
+from overflowing import TILDE, overflowing_model, save_overflowing
 from tiny_models import save_checkpoint
 
 pytest.importorskip("ray")
@@ -78,6 +81,26 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks, tmp_path
     replay = (4, None) if device.type == "cuda" else (0, "cpu is not an NVIDIA GPU")
     assert [(r["replayed_steps"], r["eager_reason"]) for r in result["ranks"]] == [replay] * ranks
     assert "Loading" in err and result["tokens_per_second"] > 0
+
+
+def test_a_prompt_with_non_finite_logits_is_an_error_and_the_others_are_printed(tmp_path):
+    out, err = Run("--model", folder := save_overflowing(tmp_path), "--max-new-tokens=6", "--json", "a~", "x").finish(1)
+    assert json.loads(out)["texts"] == [None, *expected(folder, ["x"], "cpu")]
+    assert err.endswith("error: the model's logits were NaN or infinite for 1 of 2 prompts, such as 'a~'\n")
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_both_loops_end_a_sequence_at_its_first_non_finite_logits(device, replays, monkeypatch):
+    model, prompts = parallelize(overflowing_model().to(device), max_decode_tokens=3), [[5, 6], [5, TILDE], [200]]
+    decoder = decoding.Decoder(model, None)
+    decoder.eager_reason = None if replays else "asked for"
+    if device.type == "cpu":
+        monkeypatch.setattr(decoding, "capture", lambda step: SimpleNamespace(replay=step))
+    first, broken, last = decoder.run(prompts, 8, [])
+    assert len(broken) == 1 and broken == [decoding.NON_FINITE] and min(first + last) >= 0
+    place = next(i for i in range(3, 7) if first[i] not in [5, 6, 200, 0, *first[:i], *last])  # in a replayed step
+    model.model.embed_tokens.weight.data[first[place], 0] = 1
+    assert decoder.run(prompts, 8, []) == [[*first[: place + 1], decoding.NON_FINITE], broken, last]
 
 
 def test_the_embedded_ray_is_silent_needs_a_token_and_keeps_our_priority():

@@ -26,13 +26,11 @@ openai = pytest.importorskip("openai")
 from moe_runtime.cli.generate import DEFAULT_MODEL  # noqa: E402
 from moe_runtime.serving.protocol import CompletionBody  # noqa: E402
 from moe_runtime.serving.sampling import Sequence, pick  # noqa: E402
-from servers import serving, until  # noqa: E402
+from servers import LETTERS, serving, until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 NEAR_TIE = 0.25  # logits spread by about 0.9
 FAULTS = int(os.environ.get("MOE_RUNTIME_FAULTS", 2))
-# The tiny model's tokens are bytes. These keep it to the letters a to z, so that a text shows each token.
-LETTERS = {str(token): 100 for token in range(64, 90)}
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +229,7 @@ def test_killed_and_stopped_ranks_lose_no_request_and_repeat_no_token(server, lo
     [
         (["--host=0.0.0.0"], "beyond loopback; set MOE_RUNTIME_API_KEY"),
         (["--spare-slots=1"], "with --ranks 1 it may be 0"),
+        pytest.param(["--grace=nan"], "--grace is nan; it must be", marks=pytest.mark.slow),
     ],
 )
 def test_bad_options_are_refused_before_the_ranks_start(folder, args, message):

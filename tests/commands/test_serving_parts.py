@@ -73,7 +73,7 @@ def test_a_request_that_makes_the_ranks_raise_fails_alone():
     cluster = SimpleNamespace(ranks=2, processes=[], call=lambda *_, **__: [[]], check=list)
     cluster.call_each = lambda _, args, timeout: [step(b, *own) for b, own in zip(batches, args, strict=True)]
     cluster.reform = lambda _: [batch.drop({0, 1}) for batch in batches]
-    engine = engine_module.Engine(cluster, ServerSettings(""), [], Metrics())
+    engine = engine_module.Engine(cluster, ServerSettings(""), Metrics())
     prompts = enumerate([[1, 2], [10**6]])  # no such token
     engine.submit([engine_module.Job(Sequence(i, p, GREEDY), 12, partial(deliver, i)) for i, p in prompts])
     engine.run()

@@ -1,8 +1,10 @@
 """`moe-runtime serve` in a new process, as a user runs it."""
 
 import contextlib
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +13,10 @@ import urllib.error
 import urllib.request
 
 import openai
+import psutil
+
+# The tiny model's tokens are bytes. These keep it to the letters a to z, so that a text shows each token.
+LETTERS = {str(token): 100 for token in range(64, 90)}
 
 
 def until(condition, seconds):
@@ -22,6 +28,12 @@ def until(condition, seconds):
     return result
 
 
+def http_post(body, path="/v1/completions"):
+    """The bytes of a request."""
+    data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
 class Server:
     def __init__(self, process, model, key):
         self.process, self.model, self.key, self.log = process, model, key, []
@@ -29,6 +41,7 @@ class Server:
         line = process.stdout.readline()
         assert line.startswith("Serving"), (process.wait(), "".join(self.log))
         self.url = line.split()[-1]
+        self.address = "127.0.0.1", int(self.url.rpartition(":")[2])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=240)
 
     def get(self, path, data=None, keyed=True):
@@ -39,6 +52,20 @@ class Server:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def post(self, body, path="/v1/completions"):
+        """The status and the parsed body."""
+        status, text = self.get(path, json.dumps(body, separators=(",", ":")).encode())
+        return status, json.loads(text)
+
+    def connect(self, data=b""):
+        client = socket.create_connection(self.address, timeout=60)
+        client.sendall(data)
+        return client
+
+    def cpu_seconds(self):
+        """Of the server's own process."""
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
 
     def metric(self, name):
         return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)))
@@ -53,10 +80,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *args, gpu=False, key=None, environment=None):
+def serving(model, *args, gpu=False, key=None, environment=None, descriptors=None):
     environment = {**(environment or os.environ), **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})}
     environment |= {"MOE_RUNTIME_API_KEY": key} if key else {}
     command = sys.executable, "-m", "moe_runtime", "serve", "--model", model, "--port=0", *args
+    if descriptors:
+        command = "sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command
     with subprocess.Popen(
         command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
