@@ -9,10 +9,12 @@ import torch
 import deep_ep_stand_in
 from moe_dispatch.deepep import normal as deepep
 from moe_runtime import Experts
+from moe_runtime.bench import dispatch as bench
 from moe_runtime.testing import conform
 from ranks import run_ranks
 
 CPU, SOURCE = torch.device("cpu"), os.environ.get("DEEP_EP_SOURCE")
+MODES = ["deepep", "deepep-low-latency", "deepep-elastic"]
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs DEEP_EP_SOURCE")
 
 
@@ -22,9 +24,24 @@ def _over_the_stand_in(group, device, dispatcher):
 
 
 @needs_source
-@pytest.mark.parametrize("dispatcher", ["deepep", "deepep-low-latency", "deepep-elastic"])
+@pytest.mark.parametrize("dispatcher", MODES)
 def test_each_mode_conforms_over_a_stand_in_with_the_real_signatures(dispatcher):
     run_ranks(_over_the_stand_in, 2, CPU, dispatcher)
+
+
+def _timed_over_the_stand_in(group, device):
+    sys.modules["deep_ep"], deepep.require_gpu = deep_ep_stand_in.module(SOURCE), lambda device: None
+    bench.shapes = lambda *_: [bench.Shape("tiny", 8, 2048, 128, 8, masked) for masked in (False, True)]
+    bench._SECONDS, bench._STEPS_A_GRAPH = 0, 1
+    results = bench.measure(group, device, MODES, "")
+    assert not results["skipped"] and len(results["cases"]) == 2 * len(MODES)
+    assert all(0 < case["error"] < 0.04 for case in results["cases"])
+
+
+@needs_source
+def test_bench_dispatch_checks_and_times_each_mode():
+    """The later modes sort the rows themselves, which no transport does that runs without DeepEP."""
+    run_ranks(_timed_over_the_stand_in, 2, CPU)
 
 
 @needs_source

@@ -11,9 +11,8 @@ import torch
 
 from gradients import all_same, gradients
 from helpers import CUDA, capture, error, float_weights, same_bits
-from internals import communicator_of, dispatcher_of
+from internals import communicator_of, dispatch_memory_of
 from moe_dispatch.communicator import Communicator
-from moe_kernels.peer_layout import HEADER_BYTES
 from moe_runtime import Experts, PeerError
 from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.layer.runner import Runner
@@ -46,15 +45,13 @@ def test_peer_and_collective_give_the_same_bits(device, size):
 
 def _bytes_stored_here(layer, batch, layout, communicator):
     """Counts the bytes that a dispatch changes in this rank's memory. Each byte differs from one of two fillings."""
-    dispatcher, changed = dispatcher_of(layer), False
-    buffer = dispatcher._pool.idle_buffer(communicator, dispatcher._sizes)
-    block, end = buffer._memory[communicator.rank], HEADER_BYTES + buffer._room[0]
+    block, changed = dispatch_memory_of(layer), False
     for filling in (0, 255):
-        block[HEADER_BYTES:end] = filling
+        block.fill_(filling)
         layer.check()
         communicator.gather(None, block.device)
         layer(*batch, layout)
-        changed = changed | (block[HEADER_BYTES:end] != filling)
+        changed = changed | (block != filling)
     return int(changed.sum()) + 20 * communicator.size  # and each rank's header and epoch
 
 

@@ -137,11 +137,11 @@ def combine_rows(t):
     return "rows=7 columns=300 slots=4 out_type=2"
 
 
-@case()
-def find_runs(t):
+@case((0,), (1,))
+def find_runs(t, by_ends):
     runs = Runs(t("counts", 3), t("starts", 3), t("owners", 3))
-    native.find_runs(t("layout", 5), True, 128, 5, runs, t("out", 300, 40, dtype=BF16), True)
-    return "rows=300 step=128 experts=5 by_ends=1 row_bytes=80 clear_empty_steps=1"
+    native.find_runs(t("layout", 5), by_ends, 128, 5, runs, t("out", 300, 40, dtype=BF16), not by_ends)
+    return f"rows=300 step=128 experts=5 {by_ends=} row_bytes=80 clear_empty_steps={1 - by_ends}"
 
 
 @case((0,), (1,))

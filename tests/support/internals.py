@@ -1,6 +1,7 @@
-"""The few facts about a layer's insides that tests need. No other test reaches into private members."""
+"""The few facts about a layer's insides that tests need. Other tests do not read its private members."""
 
 from moe_kernels import launch_cache
+from moe_kernels.peer_layout import DISPATCH, HEADER_BYTES
 
 
 def own_rows(layer):
@@ -21,8 +22,11 @@ def communicator_of(layer):
     return layer._sharding.ep_group.communicator
 
 
-def dispatcher_of(layer):
-    return layer._runner.pipeline()._dispatcher
+def dispatch_memory_of(layer):
+    """The bytes of this rank's symmetric buffer in which the next dispatch over `peer` arrives."""
+    dispatcher, communicator = layer._runner.pipeline()._dispatcher, communicator_of(layer)
+    buffer = dispatcher._pool.idle_buffer(communicator, dispatcher._sizes)
+    return buffer._memory[communicator.rank][HEADER_BYTES:][: buffer._room[DISPATCH]]
 
 
 def idle_arenas(workspace, device):

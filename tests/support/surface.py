@@ -27,6 +27,7 @@ from moe_runtime.generation import generate
 from moe_runtime.serving import protocol
 from moe_runtime.serving.app import make_app
 from moe_runtime.serving.metrics import Metrics
+from moe_runtime.serving.settings import ServerSettings
 from tiny_models import tiny_model
 from training_runs import train
 
@@ -87,7 +88,7 @@ def commands():
 
 
 def http():
-    routes = make_app(SimpleNamespace(settings=None)).routes
+    routes = make_app(mock.MagicMock(settings=ServerSettings("model"))).routes
     return {
         "routes": [f"{method}:{route.path}" for route in routes for method in route.methods],
         "completion fields": list(protocol.CompletionBody.model_fields),
