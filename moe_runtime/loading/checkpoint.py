@@ -1,19 +1,24 @@
 """Finds a model's files, and turns prompts into its tokens and back."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
-from moe_runtime.loading.stored import block_size_of
+from moe_runtime.loading.config import meta_model, read_config
+from moe_runtime.loading.dense import dense_names
+from moe_runtime.loading.shards import Shards
 from moe_runtime.models.parallelize import experts_modules
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
+_READ_WITH_WEIGHTS = "config.json", "generation_config.json", "model.safetensors.index.json"
 
 
 def _download(name: str, patterns: list[str]) -> str:
@@ -33,25 +38,9 @@ def find_model(model: str) -> tuple[Path, bool]:
     return folder, is_local
 
 
-def read_config(folder: Path) -> tuple[Any, tuple[int, int]]:
-    """The configuration of the model without its quantisation, and the block that a stored scale covers."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return config, block_size_of(vars(config).pop("quantization_config", None))
-
-
-def meta_model(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-
-
-def read_model(folder: str) -> Any:
-    """The whole model on the CPU, in the checkpoint's own dtype."""
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
-    return model
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 class Checkpoint:
@@ -60,8 +49,10 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         self._name, (self._folder, self._has_weights) = model, find_model(model)
         self._is_folder = self._has_weights
-        config, _ = read_config(self._folder)
-        self.experts = len(experts_modules(meta_model(config))[0].down_proj)  # in a layer
+        config, _ = read_config(self._folder, None if self._is_folder else model)
+        self.experts = len(experts_modules(probe := meta_model(config))[0].down_proj)  # in a layer
+        if self._is_folder and self._weights():  # or else the ranks compare the sizes
+            dense_names(Shards(self._folder, None), config, probe)
         self.config = config.get_text_config()
         self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
         self.tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
@@ -83,14 +74,48 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Changes with the configuration and the weights, and not with their folder."""
-        folder, whole = Path(self.folder_with_weights()), hashlib.sha256()
-        weights = sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
-        if not weights:
+        folder = Path(self.folder_with_weights())
+        if not (weights := self._weights()):
             raise ValueError(f"model is {self._name!r}, which has no model*.safetensors; it must have such weights")
-        for path in (folder / "config.json", *weights):
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest()
+        self._stamps = self._read_stamps()
+        self._digests = self._read_digests()
+        return hashlib.sha256(b"".join(self._digests[path] for path in (folder / "config.json", *weights))).hexdigest()
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises unless the files are, for the whole of the block, those that `digest` has read."""
+        if (stamps := self._read_stamps()) != self._stamps:  # they may only have been touched, or put back
+            self._check_same(self._digests, self._read_digests())
+            self._stamps = stamps
+        try:
+            yield
+        except Exception:
+            self._check_same(stamps, self._read_stamps())  # the likelier cause
+            raise
+        self._check_same(stamps, self._read_stamps())
+
+    def _weights(self) -> list[Path]:
+        return sorted(path for pattern in _WEIGHTS for path in self._folder.glob(pattern))
+
+    def _files(self) -> list[Path]:
+        return [
+            path for path in (*(self._folder / name for name in _READ_WITH_WEIGHTS), *self._weights()) if path.is_file()
+        ]
+
+    def _read_stamps(self) -> dict[Path, tuple[int, ...]]:
+        states = {path: path.stat() for path in self._files()}
+        return {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states.items()}
+
+    def _read_digests(self) -> dict[Path, bytes]:
+        with ThreadPoolExecutor(8) as pool:
+            return dict(zip(files := self._files(), pool.map(_file_digest, files), strict=True))
+
+    def _check_same(self, before: dict[Path, Any], now: dict[Path, Any]) -> None:
+        if path := next((path for path in before | now if before.get(path) != now.get(path)), None):
+            raise ValueError(
+                f"{path} has changed since the run started; the model must stay as it was until the run ends. "
+                "With the original as --model, --resume goes on from the last checkpoint"
+            )
 
     def encode(self, prompt: str, chat: bool, new_tokens: int) -> list[int]:
         tokenizer, shown = self.tokenizer, repr(prompt if len(prompt) < 40 else prompt[:37] + "...")

@@ -3,10 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from moe_kernels.formats import FLOATS, Operand
 from moe_runtime.layer.store import Biases
+from moe_runtime.loading.finite import check_finite
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.stored import Stored, as_floats, as_operand, read_matrix
 from moe_runtime.models.model_experts import BIASES, form_of
@@ -34,9 +36,10 @@ def is_expert_tensor(name: str) -> bool:
 
 
 class StoredExperts:
-    """`name` is that of the transformers experts module in its model."""
+    """`name` is that of the transformers experts module in its model. What is read goes to `device`."""
 
-    def __init__(self, shards: Shards, name: str, module: Any, block: tuple[int, int]) -> None:
+    def __init__(self, shards: Shards, name: str, module: Any, block: tuple[int, int], device: torch.device) -> None:
+        self._device = device
         self._shards, self._name, self._block, self._form = shards, name, block, form_of(module)
         self._shape = shape = tuple(self._form.matrices(module.down_proj).shape)
         layer, own = name.rpartition(".")[0].rpartition(".")[::2]
@@ -48,6 +51,11 @@ class StoredExperts:
         if (spelling := next(found, None)) is None:
             raise ValueError(f"the checkpoint has no weights for {name}, such as {options[0].down.format(0)}")
         self._names = spelling
+
+    def check_sizes(self) -> None:
+        """By one tensor's header. A layer allocates its share before it reads any."""
+        experts, hidden, width = self._shape
+        self._check_matrix(self._names.down, (hidden, width), experts - 1)
 
     def read(self, expert: int) -> tuple[Operand, Operand, Biases | None]:
         """Its gate_up [2I, H], down [H, I] and biases."""
@@ -67,12 +75,15 @@ class StoredExperts:
         if (stored := self._shards.shape(name)) != wanted:
             raise ValueError(f"{name} has shape {list(stored)}; config.json makes it {list(wanted)}")
 
+    def _check_matrix(self, pattern: str, shape: tuple[int, int], expert: int) -> None:
+        stacked = self._shape[0], *(shape[::-1] if self._form.transposed else shape)
+        self._check_shape(pattern.format(expert), shape if "{}" in pattern else stacked)
+
     def _matrix(self, pattern: str, shape: tuple[int, int], expert: int) -> Stored:
+        self._check_matrix(pattern, shape, expert)
         if "{}" in pattern:
-            self._check_shape(pattern.format(expert), shape)
-            return read_matrix(self._shards, pattern.format(expert), self._block)
-        self._check_shape(pattern, (self._shape[0], *(shape[::-1] if self._form.transposed else shape)))
-        matrix = read_matrix(self._shards, pattern, self._block, expert)
+            return read_matrix(self._shards, pattern.format(expert), self._block, device=self._device)
+        matrix = read_matrix(self._shards, pattern, self._block, expert, self._device)
         return matrix.transposed() if self._form.transposed else matrix
 
     def _bias(self, part: str, width: int, expert: int) -> Tensor:
@@ -80,4 +91,4 @@ class StoredExperts:
         self._check_shape(name, (self._shape[0], width))
         if (bias := self._shards.read(name, expert)).dtype not in FLOATS:
             raise ValueError(f"{name} has dtype {bias.dtype}; it must be BF16, FP16 or FP32")
-        return bias
+        return check_finite(f"{name}[{expert}]", bias.to(self._device))

@@ -8,11 +8,9 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_dispatch.communicator import Communicator, together
 from moe_runtime.layer.sharding import process_group
+from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.parallelize import experts_modules, parallelize
-
-_READING_SECONDS = 3600.0  # how much longer one rank's download may take than another's
 
 
 def _default_device(group: ProcessGroup | None) -> torch.device:
@@ -34,7 +32,8 @@ def load_model(
     """
     from transformers import GenerationConfig
 
-    from moe_runtime.loading.checkpoint import find_model, read_config
+    from moe_runtime.loading.checkpoint import find_model
+    from moe_runtime.loading.config import read_config
     from moe_runtime.loading.dense import load_dense
     from moe_runtime.loading.experts import StoredExperts
     from moe_runtime.loading.shards import Shards
@@ -43,18 +42,20 @@ def load_model(
     device = torch.empty(0, device=_default_device(ranks) if device is None else device).device
     if device.type == "meta":
         raise ValueError("device is 'meta'; it must be one that holds data")
-    communicator = None if ranks is None else Communicator(ranks, _READING_SECONDS)
-    with together(communicator, device, "load the model"), torch.device("cpu"):
+    with loading_together(ranks, device), torch.device("cpu"):
         folder, is_local = find_model(name)
-        config, block = read_config(folder)
-        shards = Shards(folder, None if is_local else name)
+        config, block = read_config(folder, hub_name := None if is_local else name)
+        shards = Shards(folder, hub_name)
         model = load_dense(shards, config, block)
         names = {module: name for name, module in model.named_modules()}
-        stored = {m: StoredExperts(shards, names[m], m, block) for m in experts_modules(model)}
+        stored = {m: StoredExperts(shards, names[m], m, block, device) for m in experts_modules(model)}
+        next(iter(stored.values())).check_sizes()  # of one layer, so that it costs at most one more download
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
+        for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():
+            tensor.data = tensor.data.clone()  # it may lie in the mapped file, and would show a later write to that
     parallelize(model, group, device=device, **options)
-    with together(communicator, device, "load the model"), torch.device("cpu"):
+    with loading_together(ranks, device), torch.device("cpu"):
         for module, experts in stored.items():
             module.parallel._is_hf_initialized = True
             for expert in module.parallel.local_experts:

@@ -21,6 +21,7 @@ class Shards:
         self._folder, self._hub_name = folder, hub_name
         self._mapped: tuple[str, Any] | None = None
         self._read_bytes = 0
+        self._headers: dict[str, dict[str, tuple[tuple[int, ...], str]]] = {}  # by file: shapes and dtypes
         if (folder / _INDEX).is_file() and not (folder / _SINGLE).is_file():
             self._files = self._read_index()
         elif hub_name or (folder / _SINGLE).is_file():
@@ -36,8 +37,11 @@ class Shards:
         return iter(self._files)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with self._slice(name) as part:
-            return tuple(part.get_shape())
+        return self._header(name)[0]
+
+    def dtype(self, name: str) -> str:
+        """As safetensors spells it, such as "BF16"."""
+        return self._header(name)[1]
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor, or one entry along its first axis."""
@@ -45,6 +49,15 @@ class Shards:
             tensor = part[... if index is None else index]
         self._read_bytes += tensor.nbytes
         return tensor
+
+    def _header(self, name: str) -> tuple[tuple[int, ...], str]:
+        if (file := self._files.get(name)) and file not in self._headers:
+            with self._opened(file, name) as opened:
+                parts = ((key, opened.get_slice(key)) for key in opened.keys())  # noqa: SIM118, it is no dict
+                self._headers[file] = {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in parts}
+        if not file or name not in self._headers[file]:
+            raise ValueError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        return self._headers[file][name]
 
     def _read_index(self) -> dict[str, str]:
         try:

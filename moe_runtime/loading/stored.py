@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.formats import BLOCK, FLOATS, FP8, Operand
+from moe_runtime.loading.finite import check_finite
 from moe_runtime.loading.shards import Shards
 
 SCALE_SUFFIXES = "_scale_inv", "_scale"  # both multiply
@@ -20,13 +21,17 @@ def block_size_of(quantization: dict[str, Any] | None) -> tuple[int, int]:
     if method not in _METHODS or (method == "compressed-tensors" and form != "float-quantized"):
         name = f"{method} ({form})" if method in _METHODS else method
         raise ValueError(f"the checkpoint is quantised with {name}; its weights must be BF16, FP16, FP32 or FP8")
-    groups = quantization.get("config_groups", {}).values()
+    groups = (quantization.get("config_groups") or {}).values()
     sizes = [
         quantization.get("weight_block_size"),
-        *(group.get("weights", {}).get("block_structure") for group in groups),
+        # A group may quantise only activations, or be the list of targets of a scheme that it names.
+        *((group.get("weights") or {}).get("block_structure") for group in groups if isinstance(group, dict)),
     ]
-    rows, columns = next(filter(None, sizes), (BLOCK, BLOCK))
-    return rows, columns
+    match next(filter(None, sizes), (BLOCK, BLOCK)):
+        case (int(rows), int(columns)) if min(rows, columns) > 0:
+            return rows, columns
+        case size:
+            raise ValueError(f"config.json gives the scales' block as {size!r}; it must be two positive integers")
 
 
 class Stored(NamedTuple):
@@ -54,15 +59,23 @@ class Stored(NamedTuple):
         return self.scales[rows][:, columns]
 
 
-def read_matrix(shards: Shards, name: str, block: tuple[int, int], index: int | None = None) -> Stored:
-    """With `index`, that entry of a stack of matrices."""
+def scale_name_of(shards: Shards, name: str) -> str | None:
+    return next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in shards), None)
+
+
+def read_matrix(
+    shards: Shards, name: str, block: tuple[int, int], index: int | None = None, device: torch.device | None = None
+) -> Stored:
+    """With `index`, that entry of a stack of matrices. It is checked on `device`, by default the CPU."""
     values = shards.read(name, index)
-    if values.dtype in FLOATS:
-        return Stored(values)
+    if values.dtype not in (*FLOATS, FP8):
+        raise ValueError(f"{name} has dtype {values.dtype}; it must be BF16, FP16, FP32 or E4M3 ({FP8})")
+    values = check_finite(name if index is None else f"{name}[{index}]", values.to(device))
     if values.dtype != FP8:
-        raise ValueError(f"{name} has dtype {values.dtype}; it must be BF16, FP16, FP32 or E4M3")
-    scale_name = next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in shards), None)
-    if scale_name is None:
+        return Stored(values)
+    if values.dim() != 2:
+        raise ValueError(f"{name} is FP8 of shape {list(shards.shape(name))}; only matrices may be")
+    if (scale_name := scale_name_of(shards, name)) is None:
         raise ValueError(f"{name} is FP8, but the checkpoint lacks the tensor {name}{SCALE_SUFFIXES[0]}")
     shape, (rows, columns) = shards.shape(scale_name), values.shape
     is_stack = index is not None and shape[:1] == shards.shape(name)[:1]
@@ -77,7 +90,8 @@ def read_matrix(shards: Shards, name: str, block: tuple[int, int], index: int | 
     scales = shards.read(scale_name, index if is_stack else None)
     if not scales.is_floating_point():
         raise ValueError(f"{scale_name} has dtype {scales.dtype}; it must be a float type")
-    return Stored(values, scales.float().reshape(-(-rows // forms[own][0]), -1), forms[own])
+    scales = check_finite(scale_name, scales.float()).to(device)
+    return Stored(values, scales.reshape(-(-rows // forms[own][0]), -1), forms[own])
 
 
 def as_operand(parts: list[Stored]) -> Operand:

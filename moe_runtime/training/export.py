@@ -5,7 +5,9 @@ from pathlib import Path
 from torch import Tensor
 from transformers.utils import logging
 
-from moe_runtime.loading.checkpoint import Checkpoint, read_model
+from moe_runtime.loading.checkpoint import Checkpoint
+from moe_runtime.loading.finite import first_not_finite
+from moe_runtime.loading.whole import read_model
 from moe_runtime.training import tensors
 from moe_runtime.training.settings import Settings
 
@@ -25,6 +27,8 @@ def export(source: Checkpoint, settings: Settings, checkpoint: Path, target: Pat
             if settings.trains(name):
                 trained |= tensors.entries("weights", name, weight, range(len(weight)) if name in stacked else None)
         tensors.load(trained, checkpoint)
+        if bad := first_not_finite(trained):  # FP16 ends at 65504
+            raise RuntimeError(f"{bad} of {checkpoint} is not finite as {trained[bad].dtype}, so it was not exported")
         # transformers loads generation settings that it refuses to save, such as a temperature without sampling.
         generation, model.generation_config = model.generation_config, type(model.generation_config)()
         model.save_pretrained(target, max_shard_size="5GB")

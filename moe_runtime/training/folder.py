@@ -1,28 +1,29 @@
 """A run's output folder. Whatever must not be seen half written gets its name only when it is whole and on disk.
 
 run.json                  the format's version, the settings, and digests of the model and the data
-checkpoints/step-N/       torch.distributed.checkpoint's files, and their sizes in sizes.json
+checkpoints/step-N/       a file of tensors from each rank, and their places and checksums in manifest.json
 losses.jsonl, loss.png    a line for each step, and its plot
-model/                    the export
+model/                    the export, with its files' checksums in export.json
 """
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
 
+from moe_runtime.training import files
+from moe_runtime.training.manifest import Place, read_manifest, write_manifest
 from moe_runtime.training.settings import Settings
 
-FORMAT = 1
-_UNFINISHED = ".unfinished-"
+_EXPORTED = "export.json"
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,21 @@ class Origin:
     model_digest: str
     data: str
     data_digest: str
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)  # in each of its checkpoints too
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), int | float) for key in ("step", "loss"))
+
+
+def _exported_files(folder: Path) -> list[str]:
+    """Those that are still as an export wrote them."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+        checksums = dict(files.read_record(folder / _EXPORTED)["files"])
+    except (ValueError, KeyError, TypeError):
+        return []
+    listed = [path for path in folder.iterdir() if path.name in checksums and path.is_file()]
+    return [_EXPORTED, *(path.name for path in listed if files.file_checksum(path) == checksums[path.name])]
 
 
 class RunFolder:
@@ -78,7 +75,7 @@ class RunFolder:
             return self._read_origin()
         if resume:
             raise ValueError(f"{self._shown}, which has no run.json, so no run to resume; start one without --resume")
-        if self.path.exists() and any(not name.startswith(_UNFINISHED) for name in os.listdir(self.path)):
+        if self.path.exists() and not all(map(files.is_draft, self.path.iterdir())):
             raise ValueError(f"{self._shown}, which is not empty; it must be a new or empty folder")
         return None
 
@@ -106,61 +103,42 @@ class RunFolder:
                 raise ValueError(f"{self._shown}, which another run is using; wait for it to end") from None
 
     def _read_origin(self) -> Origin:
+        fields = files.read_record(self._origin, (1, files.FORMAT))
         try:
-            fields = json.loads(self._origin.read_bytes())
-            if (version := fields.pop("format")) == FORMAT:
-                return Origin(Settings(**fields.pop("settings")), date.fromisoformat(fields.pop("day")), **fields)
+            return Origin(Settings(**fields.pop("settings")), date.fromisoformat(fields.pop("day")), **fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._origin} is damaged, or another program's: {error!r}") from None
-        raise ValueError(
-            f"{self._shown}, whose run has format {version!r}; this release reads format {FORMAT}, "
-            "so resume with the release that wrote it"
-        )
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step}"
 
-    def _saved(self) -> dict[int, Path]:
-        matches = {path: re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*")}
-        return {int(match[1]): path for path, match in matches.items() if match}
+    def _last_saved(self) -> int:
+        matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*"))
+        return max((int(match[1]) for match in matches if match), default=0)
 
     def latest(self) -> tuple[int, Path | None]:
-        """The last saved step and its checkpoint, or 0 and None."""
-        if not (saved := self._saved()):
+        """The last saved step and its checkpoint, or 0 and None if the run has yet to save one."""
+        if not self._origin.exists():
             return 0, None
-        step, folder = max(saved.items())
-        found, damaged = _sizes(folder), f"the checkpoint {folder} is damaged"
-        try:
-            expected = dict(json.loads((folder / "sizes.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise ValueError(f"{damaged}: its sizes.json cannot be read") from None
-        for name, size in expected.items():
-            if found.get(name) != size:
-                state = f"has {found[name]} bytes" if name in found else "is missing"
-                raise ValueError(f"{damaged}: {name} {state}; it was saved with {size} bytes")
+        origin, step = self._read_origin(), self._last_saved()
+        if not step:
+            self._check_never_saved(origin.settings)
+            return 0, None
+        manifest = read_manifest(folder := self.checkpoint(step))
+        if manifest.places is not None and (manifest.run, manifest.step) != (origin.run, step):
+            owner = "this run" if manifest.run == origin.run else "another run"
+            raise ValueError(
+                f"the checkpoint {folder} holds step {manifest.step} of {owner}; move it out of the folder"
+            )
         return step, folder
 
-    def _unfinished(self, beside: Path) -> Path:
-        # The name is new each time, because a rank of a killed run may still be writing to the last one.
-        return beside.with_name(f"{_UNFINISHED}{uuid.uuid4().hex}{beside.suffix}")
-
-    def _discard(self, folder: Path) -> None:
-        _remove(folder.rename(self._unfinished(folder)))
-
-    @contextlib.contextmanager
-    def replacing(self, target: Path) -> Iterator[Path]:
-        """Yields a path at which to write a file or a folder. It becomes `target` if the block succeeds."""
-        draft = self._unfinished(target)
-        try:
-            yield draft
-            for path in (*draft.rglob("*"), draft):
-                _sync(path)
-            if target.is_dir():
-                self._discard(target)
-            draft.replace(target)
-            _sync(target.parent)
-        finally:
-            _remove(draft)
+    def _check_never_saved(self, settings: Settings) -> None:
+        signs = [path.name for path in (self.export, self.plot) if os.path.lexists(path)]
+        if signs or any(entry["step"] > settings.save_every for entry in self.losses()):
+            raise ValueError(
+                f"{self._shown}, whose checkpoint is gone: {[*signs, self.log.name][0]} shows that one was saved. "
+                "Put checkpoints/ back, or start a new run in another folder, from this one's model/ if it has one"
+            )
 
     def losses(self) -> list[dict[str, Any]]:
         """The log's entries, without a line that a crash has torn."""
@@ -168,32 +146,58 @@ class RunFolder:
         for line in self.log.read_bytes().splitlines() if self.log.exists() else ():
             with contextlib.suppress(ValueError):
                 entries.append(json.loads(line))
-        return [entry for entry in entries if isinstance(entry, dict) and {"step", "loss"} <= entry.keys()]
+        return list(filter(_is_entry, entries))
 
     def begin(self, origin: Origin, done: int) -> None:
         """Stores the origin, and removes what an interrupted run wrote after its checkpoint at step `done`."""
         for folder in (self.path, self._checkpoints):
-            for path in list(folder.glob(f"{_UNFINISHED}*")):
-                _remove(path)
-        with self.replacing(self._origin) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(origin), "day": str(origin.day)}, indent=1) + "\n")
-        with self.replacing(self.log) as draft:
+            files.remove_drafts(folder)
+        with files.replacing(self._origin) as draft:
+            files.write_record(draft, {**asdict(origin), "day": str(origin.day)})
+        with files.replacing(self.log) as draft:
             draft.write_text("".join(json.dumps(entry) + "\n" for entry in self.losses() if entry["step"] <= done))
 
     def append(self, entry: dict[str, Any]) -> None:
         with self.log.open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
-    @contextlib.contextmanager
-    def saving(self, step: int) -> Iterator[Path]:
-        """Yields a folder for this step's checkpoint. The one before is removed once this one is whole."""
+    def save(self, origin: Origin, step: int, write: Callable[[Path], dict[str, Place]]) -> None:
+        """`write` puts this step's tensors in a folder. The checkpoint before is removed once this one is whole."""
         self._checkpoints.mkdir(exist_ok=True)
-        earlier = self._saved()
-        _sync(self.log)
-        _sync(self.path)
-        with self.replacing(self.checkpoint(step)) as draft:
+        before = self.checkpoint(self._last_saved())  # any older one is there because the user has put it there
+        files.sync(self.log)
+        files.sync(self.path)
+        with files.replacing(self.checkpoint(step)) as draft:
+            draft.mkdir()
+            write_manifest(draft, origin.run, step, write(draft))
+        with contextlib.suppress(ValueError):  # there is none, or nothing says any more which files are its own
+            files.discard(before, read_manifest(before).files)
+
+    @contextlib.contextmanager
+    def exporting(self, on_kept: Callable[[Path], object]) -> Iterator[Path]:
+        """Yields a folder that becomes model/ if the block succeeds.
+
+        What the user has put in the old one moves into it. A file that would replace or add to the new weights and
+        settings stays in a folder beside it, which `on_kept` is told.
+        """
+        names = (self.path / f"model-kept-{number}" for number in itertools.count(1))
+        old = next(path for path in names if not os.path.lexists(path))
+        with files.drafting(self.export) as draft:
             draft.mkdir()
             yield draft
-            (draft / "sizes.json").write_text(json.dumps(_sizes(draft), indent=1) + "\n")
-        for folder in earlier.values():
-            self._discard(folder)
+            checksums = {path.name: files.file_checksum(path) for path in sorted(draft.iterdir()) if path.is_file()}
+            files.write_record(draft / _EXPORTED, {"files": checksums})
+            files.sync_all(draft)
+            if os.path.lexists(self.export):
+                self.export.rename(old)
+            draft.rename(self.export)
+            files.sync(self.path)
+        if old.is_dir() and not old.is_symlink():
+            ours = _exported_files(old)
+            for path in list(old.iterdir()):
+                is_free = not os.path.lexists(self.export / path.name) and not path.match("model*.safetensors*")
+                if is_free and path.name not in ours:
+                    path.rename(self.export / path.name)
+            files.discard(old, ours)
+        if os.path.lexists(old):
+            on_kept(old)

@@ -14,6 +14,7 @@ from moe_runtime.cluster.watch import RankError
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.training.data import Sequence, batches, digest, tokenize
 from moe_runtime.training.export import export
+from moe_runtime.training.files import replacing
 from moe_runtime.training.folder import Origin, RunFolder
 from moe_runtime.training.plot import plot
 from moe_runtime.training.ranks import RayTrainer
@@ -55,7 +56,7 @@ def _prepare(
 
 
 def _plot(folder: RunFolder) -> None:
-    with folder.replacing(folder.plot) as draft:
+    with replacing(folder.plot) as draft:
         plot(folder.losses(), draft)
 
 
@@ -78,8 +79,8 @@ def _take_steps(
         folder.append({**entry, "seconds": round(seconds, 4)})
         note = f"loss {entry['loss']:.4f}, {seconds:.2f} s"
         if step % settings.save_every == 0 or step == last:
-            with folder.saving(step) as draft:
-                trainer.save(draft)
+            trainer.check(batch)
+            folder.save(origin, step, trainer.save)
             _plot(folder)
             note += ", saved"
         report("Training", step, last, note)
@@ -87,6 +88,7 @@ def _take_steps(
 
 def _train_through_faults(
     trainer: Trainer | RayTrainer,
+    source: Checkpoint,
     folder: RunFolder,
     origin: Origin,
     sequences: list[Sequence],
@@ -99,7 +101,8 @@ def _train_through_faults(
         done, checkpoint = folder.latest()
         try:
             if faults and isinstance(trainer, RayTrainer):
-                trainer.start_anew()
+                with source.unchanged():
+                    trainer.start_anew()
             if checkpoint:
                 trainer.load(checkpoint, done)
             return _take_steps(trainer, folder, origin, sequences, range(done + 1, last + 1), report)
@@ -108,6 +111,16 @@ def _train_through_faults(
             if not error.lost or faults[saved] > _RETRIES:
                 raise
             report("Training", saved, last, f"{error}; going on after step {saved}")
+
+
+def _export(source: Checkpoint, settings: Settings, folder: RunFolder, step: int, report: Report) -> None:
+    def on_kept(path: Path) -> None:
+        report("Exporting", 1, 1, f"{path} has what model/ held that this run may not have written")
+
+    report("Exporting", 0, 1)
+    with folder.exporting(on_kept) as draft, source.unchanged():
+        export(source, settings, folder.checkpoint(step), draft)
+    report("Exporting", 1, 1)
 
 
 def train(
@@ -126,16 +139,15 @@ def train(
         folder.claim()
 
         if steps > done:
-            with start(source.folder_with_weights(), settings) as trainer:
-                _train_through_faults(trainer, folder, origin, sequences, steps, report)
+            with contextlib.ExitStack() as ranks:
+                with source.unchanged():
+                    trainer = ranks.enter_context(start(source.folder_with_weights(), settings))
+                _train_through_faults(trainer, source, folder, origin, sequences, steps, report)
         else:  # it was stopped after its last save, or has ended
             folder.begin(origin, done)
             _plot(folder)
 
-        report("Exporting", 0, 1)
-        with folder.replacing(folder.export) as draft:
-            export(source, settings, folder.checkpoint(steps), draft)
-        report("Exporting", 1, 1)
+        _export(source, settings, folder, steps, report)
         losses = {entry["step"]: entry["loss"] for entry in folder.losses()}
         return {
             "steps": steps,

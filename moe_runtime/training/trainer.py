@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,18 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import moe_runtime
+from moe_runtime.loading.finite import first_not_finite
 from moe_runtime.models.parallelize import layers_of, parallelize
 from moe_runtime.training import tensors
 from moe_runtime.training.data import Sequence
+from moe_runtime.training.manifest import Place
 from moe_runtime.training.settings import Settings
 from moe_scheduling import Workspace
 
 _IGNORED = -100
 _MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_ADVICE = "a new run with a lower --learning-rate may do better"
 
 
 @contextlib.contextmanager
@@ -80,9 +83,12 @@ class Trainer:
         trained: dict[str, Any] = {}
         for name, weight in model.named_parameters():
             if name not in stacked:
-                weight.data = weight.data.to(self._device, torch.float32)
+                # Always a copy: transformers may have mapped the source's file, and would show a later write to it.
+                weight.data = weight.data.to(self._device, torch.float32, copy=True)
                 if weight.requires_grad_(settings.trains(name)).requires_grad:
                     trained[name] = weight, None
+        for buffer in model.buffers():
+            buffer.data = buffer.data.clone()
         for name, (module, part) in stacked.items():
             if not layers_of(module):  # one by one, so that frozen experts keep nothing but FP8
                 parallelize(module, self._group, **options, **(masters if settings.trains(name) else {}))
@@ -95,13 +101,15 @@ class Trainer:
         x, ids, *others = inputs
         return x, ids.masked_fill(self._padding.view(-1, 1), -1), *others
 
-    def _backward(self, sequences: list[Sequence], count: int) -> Tensor:
-        """Adds these sequences' part of the mean loss over `count` tokens to the gradients, and returns it."""
+    def _total_loss(self, sequences: list[Sequence]) -> Tensor:
         inputs, targets, self._padding = _padded(sequences, self._device)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
             logits = self._model(input_ids=inputs, use_cache=False).logits
-        total = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
-        del logits
+        return cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
+
+    def _backward(self, sequences: list[Sequence], count: int) -> Tensor:
+        """Adds these sequences' part of the mean loss over `count` tokens to the gradients, and returns it."""
+        total = self._total_loss(sequences)
         (total / count).backward()
         return total.detach().double() / count
 
@@ -125,7 +133,7 @@ class Trainer:
         if not math.isfinite(float(loss) + norm):
             raise RuntimeError(
                 f"step {step} has a loss of {float(loss):.4g} and a gradient norm of {norm:.4g}, so it was not taken; "
-                "a new run with a lower --learning-rate may do better"
+                f"{_ADVICE}"
             )
         self._optimizer.param_groups[0]["lr"] = rate = settings.learning_rate_at(step)
         self._optimizer.step()
@@ -133,25 +141,46 @@ class Trainer:
         self._advance_to(step)
         return {"step": step, "loss": float(loss), "gradient_norm": norm, "learning_rate": rate, "tokens": count}
 
+    @torch.no_grad()
+    def check(self, batch: list[Sequence]) -> None:
+        """Raises if the last step has ruined the model. Otherwise only the next step would show it, after a save."""
+        loss = self._total_loss(batch[self._rank :: self._ranks][: self._settings.micro_batch_size])
+        for layer in self._layers:
+            layer.check()
+        state = {f"{kind}/{name}": tensor for name in self._trained for kind, tensor in self._tensors_of(name).items()}
+        if ruined := first_not_finite(state | {"the loss": loss}):
+            raise RuntimeError(f"after step {self._done}, {ruined} is not finite, so it was not saved; {_ADVICE}")
+
     def _advance_to(self, step: int) -> None:
         self._done = step
         for layer in self._layers:
             layer.refresh_weights()
 
-    def _state(self) -> dict[str, Tensor]:
+    def _tensors_of(self, name: str) -> dict[str, Tensor]:
+        weight, _ = self._trained[name]
+        return {"weights": weight, **{kind: self._optimizer.state[weight][kind] for kind in _MOMENTS}}
+
+    def _state(self, names: Iterable[str]) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
-        for name, (weight, experts) in self._trained.items():
-            state |= tensors.entries("weights", name, weight, experts)
-            for kind in _MOMENTS:
-                state |= tensors.entries(kind, name, self._optimizer.state[weight][kind], experts)
+        for name in names:
+            for kind, tensor in self._tensors_of(name).items():
+                state |= tensors.entries(kind, name, tensor, self._trained[name][1])
         return state
 
-    def save(self, folder: Path) -> None:
-        tensors.save(self._state(), folder, self._group)
+    def save(self, folder: Path) -> dict[str, Place]:
+        """Writes this rank's experts, and its share of the weights that all ranks have. Returns where they are."""
+        names, written = [], [0] * self._ranks
+        for name, (weight, experts) in self._trained.items():
+            writer = self._rank
+            if experts is None:
+                written[writer := written.index(min(written))] += weight.numel()
+            if writer == self._rank:
+                names.append(name)
+        return tensors.save(self._state(names), folder, self._rank)
 
     def load(self, folder: Path, step: int) -> None:
         """Goes on from the checkpoint that any number of ranks saved after `step`."""
-        tensors.load(self._state(), folder)
+        tensors.load(self._state(self._trained), folder)
         for state in self._optimizer.state.values():
             state["step"].fill_(step)
         self._advance_to(step)

@@ -1,5 +1,6 @@
 """Training runs without Ray: their losses, resuming, the export, and what is refused."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.folder import RunFolder
+from moe_runtime.training.manifest import write_manifest
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 from ranks import run_ranks
@@ -101,7 +103,10 @@ def start(group, device, micro_batch_size=1):
 def on_three_ranks_then_two(group, device, folder, expected):
     whole, resumed, pair = start(group, device), start(group, device), dist.new_group([0, 1])
     first = steps_of(whole, [1, 2])
-    whole.save(folder)
+    dist.all_gather_object(parts := [None] * 3, whole.save(folder))
+    if group.rank() == 0:
+        write_manifest(folder, "run", 2, {name: place for part in parts for name, place in part.items()})
+        assert sum(map(len, parts)) == len(set().union(*parts)) and all(parts)  # each tensor once, by all three
     rest = steps_of(whole, [3, 4])
     np.testing.assert_allclose(first + rest, expected, rtol=0.02)
     resumed.load(folder, 2)
@@ -118,12 +123,16 @@ def test_ranks_with_no_tokens_or_no_experts_match_one_rank_and_resume_on_any_cou
     np.testing.assert_allclose(steps_of(alone, [3, 4]), expected[2:], rtol=0.02)
 
 
-def test_a_stored_run_of_format_1_goes_on_as_it_did(tmp_path):
-    """Two ranks wrote it, and the log goes three steps past the checkpoint. Never write it anew."""
-    run = shutil.copytree(STORED / "run", tmp_path / "run")
-    assert train(STORED / "model", STORED / "data.jsonl", run, 6, resume=True)["resumed_from"] == 3
-    assert logged(run, "tokens") == logged(STORED / "run", "tokens")
-    assert logged(run) == pytest.approx(logged(STORED / "run"), rel=2e-3)
+@pytest.mark.parametrize("stored", [STORED / "run", STORED.with_name("stored_run_2")], ids=["format 1", "format 2"])
+def test_a_stored_run_goes_on_as_it_did(stored, tmp_path):
+    """Two ranks wrote each, and its log goes three steps past the checkpoint. Never write them anew."""
+    run = shutil.copytree(stored, tmp_path / "run")
+    assert train(STORED / "model", STORED / "data.jsonl", run, 5, resume=True)["resumed_from"] == 3
+    assert train(STORED / "model", STORED / "data.jsonl", run, 6, resume=True)["resumed_from"] == 5
+    assert logged(run, "tokens") == logged(stored, "tokens")
+    assert logged(run) == pytest.approx(logged(stored), rel=2e-3)
+    assert sorted(contents(run / "checkpoints")) == ["step-6", "step-6/manifest.json", "step-6/rank-0.safetensors"]
+    assert sorted(os.listdir(run)) == ["checkpoints", "loss.png", "losses.jsonl", "model", "run.json"]
 
 
 def no_ranks(*_):
@@ -138,9 +147,11 @@ def test_resuming_a_finished_run_exports_it_again_without_ranks(model, data, run
     assert contents(run) == before
 
 
-def test_a_run_without_a_checkpoint_resumes_from_its_start_with_its_settings(model, data, run):
+def test_a_run_stopped_before_its_first_save_resumes_from_its_start_with_its_settings(model, data, run):
     losses = logged(run)
     shutil.rmtree(run / "checkpoints")
+    shutil.rmtree(run / "model")
+    (run / "loss.png").unlink()
     with open(run / "losses.jsonl", "a") as log:
         log.write('{"step": 3, "lo')
     assert train(model, data, run, 2, resume=True)["resumed_from"] == 0 and logged(run) == losses
@@ -161,16 +172,18 @@ def edit(path, old, new):
         (None, {"data": "run/model/config.json"}, "must be one JSON object"),
         (None, {"data": "run/model/chat_template.jinja"}, "whose tokens differ from those that the run started with"),
         (None, {"output": "absent"}, "no run to resume"),
-        (lambda run: edit(run / "run.json", b'"format": 1', b'"format": 2'), {}, "has format 2; .* reads format 1"),
+        (lambda run: edit(run / "run.json", b'"format": 2', b'"format": 3'), {}, "has format 3; .* up to 2"),
+        (lambda run: edit(run / "run.json", b"0.003", b"0.007"), {}, "run.json is damaged, or was edited"),
         (lambda run: edit(run / "run.json", b"{", b""), {}, "run.json is damaged"),
-        (lambda run: (run / "checkpoints/step-2/.metadata").unlink(), {}, "damaged: .metadata is missing"),
-        (lambda run: (run / "checkpoints/step-2/__0_0.distcp").write_text("cut"), {}, "distcp has 3 bytes"),
+        (lambda run: (run / "checkpoints/step-2/manifest.json").unlink(), {}, "manifest.json is missing"),
+        (lambda run: (run / "checkpoints/step-2/rank-0.safetensors").write_text("cut"), {}, "has 3 bytes"),
+        (lambda run: (run / "checkpoints/step-2").rename(run / "checkpoints/step-3"), {}, "holds step 2 of this run"),
     ],
 )
-def test_a_refused_resume_changes_nothing(model, data, run, monkeypatch, mark_not_replayable, changes, message):
+def test_a_refused_resume_changes_nothing(model, data, run, monkeypatch, damage, changes, message):
     monkeypatch.chdir(run.parent)
-    if mark_not_replayable:
-        mark_not_replayable(run)
+    if damage:
+        damage(run)
     before = contents(run.parent)
     with pytest.raises(ValueError, match=message):
         train(**{"model": model, "data": data, "output": run, "steps": 3, "resume": True, **changes}, start=no_ranks)
@@ -206,14 +219,7 @@ def test_two_runs_cannot_share_a_folder(model, data, run):
     first.close()
 
 
-def test_a_step_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(model, data, tmp_path):
+def test_a_step_that_is_not_finite_ends_the_run(model, data, tmp_path):
     with pytest.raises(RuntimeError, match=r"step 2 has a loss of .* so it was not taken"):
-        train(model, data, tmp_path, 5, learning_rate=1e30, save_every=1)
-    assert logged(tmp_path, "step") == [1] and RunFolder(tmp_path).latest()[0] == 1
-
-
-def test_a_checkpoint_that_cannot_be_read_is_one_line_of_error(model, data, run):
-    path = run / "checkpoints/step-2/__0_0.distcp"
-    path.write_bytes(bytes(path.stat().st_size))
-    with pytest.raises(RuntimeError, match=r"^the checkpoint \S+step-2 could not be read: a file in it is damaged$"):
-        train(model, data, run, 3, resume=True)
+        train(model, data, tmp_path, 5, learning_rate=1e30)
+    assert logged(tmp_path, "step") == [1] and RunFolder(tmp_path).latest()[0] == 0

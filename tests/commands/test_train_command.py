@@ -25,17 +25,20 @@ from training_runs import logged, write_data
 # Replaces a checkpoint, and is killed just before its Nth operation on a file.
 KILLED_SAVE = """
 import itertools, os, sys
+from datetime import date
 from pathlib import Path
-from moe_runtime.training.folder import RunFolder
+from moe_runtime.training.folder import Origin, RunFolder, Settings
+from moe_runtime.training.manifest import Place
+
+origin = Origin(Settings(), date.today(), "", "", "", "")
 
 def save(folder, step):
-    with folder.saving(step) as draft:
-        for name in "ab":
-            (draft / name).write_text(str(step))
+    folder.save(origin, step, lambda draft: {n: Place(n, 0, [(draft / n).write_text(str(step))], 0) for n in "ab"})
 
 for moment in itertools.count():
     folder, events = RunFolder(Path(sys.argv[1], str(moment))), itertools.count()
     folder.claim()
+    folder.begin(origin, 0)
     folder.append({"step": 1, "loss": 1})
     save(folder, 1)
     if not os.fork():
@@ -63,7 +66,7 @@ def kill_while_saving(command, checkpoints):
         with contextlib.suppress(FileNotFoundError):
             return any(checkpoints.glob("step-*")) and any(
                 path.stat().st_mtime_ns > min(old.stat().st_mtime_ns for old in checkpoints.glob("step-*"))
-                for path in checkpoints.glob(".unfinished-*/*.distcp")
+                for path in checkpoints.glob(".unfinished-*/*.safetensors")
             )
 
     while command.poll() is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from moe_runtime.loading.checkpoint import read_model
+from moe_runtime.loading.whole import read_model
 from moe_runtime.training import run
 from moe_runtime.training.trainer import Trainer
 
