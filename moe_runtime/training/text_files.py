@@ -1,11 +1,16 @@
 """Reads the text files that users bring, and says where a bad one is wrong."""
 
+import itertools
 import json
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_KEYS = {"text", "messages", "prompt"}
+_RECORD_START = re.compile(rf"""\{{\s*["'\u201c]?({"|".join(_KEYS)})["'\u201d]?\s*:""")
+_LINE, _LINES_TO_JUDGE = re.compile(r"\S.*"), 10
 _A_PROMPT = 'each line must be one JSON object with a string "prompt"'
 
 
@@ -22,12 +27,19 @@ def read_text(path: Path, option: str) -> str:
     return text
 
 
-def is_json_lines(path: Path, text: str) -> bool:
-    """By its name, or else by its first line."""
+def _fields(line: str) -> dict[str, Any] | None:
     try:
-        return path.suffix.lower() in _JSON_SUFFIXES or isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+        return fields if isinstance(fields := json.loads(line), dict) else None
     except (ValueError, RecursionError):
-        return False
+        return None
+
+
+def is_json_lines(path: Path, text: str) -> bool:
+    """By its name, or else by its first lines. One that is broken must not turn the file into prose."""
+    first, *others = [line[0] for line in itertools.islice(_LINE.finditer(text), _LINES_TO_JUDGE)] or [""]
+    if path.suffix.lower() in _JSON_SUFFIXES or _fields(first) is not None or _RECORD_START.match(first):
+        return True
+    return 2 * sum(not _KEYS.isdisjoint(_fields(line) or ()) for line in others) > len(others)
 
 
 def numbered_lines(path: Path, text: str) -> list[tuple[str, str]]:
@@ -41,7 +53,9 @@ def json_object(line: str, place: str, expected: str) -> dict[str, Any]:
         fields = json.loads(line)
         json.dumps(fields, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place}, column {error.colno}: {error.msg}; {expected}") from None
+        raise ValueError(f"{place}, column {error.colno}: {error.msg}; in JSON Lines, {expected}") from None
+    except RecursionError:
+        raise ValueError(f"{place} is nested too deeply; {expected}") from None
     except UnicodeEncodeError as error:
         half = error.object[error.start]
         raise ValueError(f"{place}: {half!a} is half a character; strings must be Unicode") from None

@@ -27,3 +27,27 @@ def test_a_bad_line_is_named_by_its_number(content, message, tmp_path):
     (path := tmp_path / "prompts").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"prompt": "cut\n{"prompt": "b"}\n{"prompt": "c"}\n',
+        '\n\nompt": "a"}\n{"prompt": "b"}\n',
+        'My prompts\n{"id": 1, "prompt": "b"}\n{"id": 2, "prompt": "c"}\n',
+        "{'prompt': 'a'}\n{'prompt': 'b'}\n",
+        '{"prompt": "a"},',
+    ],
+)
+def test_json_lines_whose_first_line_is_broken_are_not_taken_for_prose(content, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(content)
+    with pytest.raises(ValueError, match=r"line [13], column \d+: .*; in JSON Lines, each line must be"):
+        read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    "lines", [["{name} went home", "and slept"], ["Explain:", '{"a": 1}'], ["{", '"text": 1', "}"]]
+)
+def test_prose_with_braces_stays_prose(lines, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("\n".join(lines))
+    assert read_prompts(path) == lines

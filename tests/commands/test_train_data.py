@@ -99,6 +99,8 @@ def test_a_templates_date_is_the_runs_first_day(read, tokenizer):
         (gzip.compress(LINES.encode(), mtime=0), {"name": "data.jsonl.gz"}, "must be uncompressed"),
         (LINES + '{"text": "cut', {}, "line 3, column 10: Unterminated string"),
         (LINES + "words", {"name": "data.txt"}, "line 3, column 1: Expecting value"),
+        ('{"text": "cut\n' + LINES, {"name": "data.txt"}, "line 1, column 10: Unterminated string.* JSON Lines"),
+        pytest.param('{"text": ' + "[" * 100_000, {}, "line 1 is nested too deeply", id="nested"),
         ('[{"text": "a"}]', {"name": "data.json"}, "is a JSON array; each line must be one JSON object"),
         ('"words"', {}, "line 1 is 'words'; each line must be one JSON object"),
         ('{"prompt": "a"}', {}, 'line 1 is .*prompt.* either "text" or "messages"'),
