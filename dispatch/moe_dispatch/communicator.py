@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_dispatch.tags import Mismatch
 from moe_dispatch.watchdog import Watchdog
 
 _GATHER_BYTES = 1024
 
 
 class PeerError(RuntimeError):
-    """Another rank refused its input, died or did not answer in time."""
+    """Another rank refused its input, is out of step, died or did not answer in time."""
 
 
 def refusal(rank: int) -> PeerError:
@@ -43,19 +44,27 @@ class Communicator:
         self.group, self._timeout = group, timeout
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._watchdog: Watchdog | None = None
+        self.mismatches: dict[torch.device, Mismatch] = {}  # where ranks that are out of step are recorded
+
+    def is_nccl(self, device: torch.device) -> bool:
+        return self._backends[device.type] == "nccl"
 
     def check_device(self, device: torch.device) -> None:
         if device.type not in self._backends:
             raise ValueError(f"the experts are on {device}; the group carries only {' and '.join(self._backends)}")
-        if self._backends[device.type] == "nccl" and self._watchdog is None:
+        if self.is_nccl(device) and self._watchdog is None:
             nccl: Any = self.group._get_backend(device)
-            self._watchdog = Watchdog(
-                device, self._timeout, weakref.WeakMethod(self._abort), lambda: nccl.get_error().name != "SUCCESS"
-            )
+            mismatches = self.mismatches  # the thread must not keep the communicator alive
+
+            def has_failed() -> bool:
+                return nccl.get_error().name != "SUCCESS" or any(list(mismatches.values()))
+
+            self._watchdog = Watchdog(device, self._timeout, weakref.WeakMethod(self._abort), has_failed)
 
     def fail(self, detail: str = "") -> PeerError:
         message = f"a peer of rank {self.rank} is gone, or did not answer within {self._timeout:g} s{detail}"
-        self.failure = self.failure or PeerError(message)
+        cause = next(filter(None, list(self.mismatches.values())), message)  # a rank that is out of step falls silent
+        self.failure = self.failure or PeerError(str(cause))
         return self.failure
 
     def _abort(self) -> None:
@@ -71,7 +80,7 @@ class Communicator:
         """
         if self.failure:
             raise self.failure
-        watchdog = self._watchdog if self._backends[inbox.device.type] == "nccl" else None
+        watchdog = self._watchdog if self.is_nccl(inbox.device) else None
         with self._failing():
             if watchdog and not overlapped:
                 with watchdog.watching():
@@ -130,6 +139,13 @@ class Communicator:
             device = torch.device("cpu")
         elif device.type not in self._backends:
             device = torch.device("cuda", torch.cuda.current_device())
+        self.check_device(device)
+        return device
+
+    def device_near(self, device: torch.device) -> torch.device:
+        """This device if the group carries it, and otherwise one that it does."""
+        if device.type not in self._backends:
+            return self._device_for_metadata(device)
         self.check_device(device)
         return device
 

@@ -1,5 +1,7 @@
 """What the layers of a model share on an expert-parallel group."""
 
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -28,6 +30,9 @@ class EPGroup:
         # The ranks make these together. They last as long as the process group, since ranks drop their layers at
         # different moments: some would make a buffer again, and some not.
         self._resources = _resources.setdefault(group, {})
+        # Threads take turns with whole calls, so that no exchange is mixed with another's on the way.
+        self.lock = self._resources.setdefault("lock", threading.RLock())
+        self.layer_numbers = self._resources.setdefault("layer numbers", itertools.count())
 
     @classmethod
     def of(cls, group: ProcessGroup, timeout: float) -> "EPGroup":

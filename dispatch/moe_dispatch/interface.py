@@ -43,6 +43,8 @@ class Outgoing:
     keeps: bool = False  # in a backward pass, or saving for one. If the host may wait, T then has no limit.
     memo: Sequence[int] | None = None  # if x is a gradient: the forward pass's `Arrived.memo`, zero-padded
     _arena: Arena = field(repr=False)
+    _tag: int = field(default=0, repr=False)  # what the exchange is: see `moe_dispatch.tags`
+    _sequence: Tensor | None = field(default=None, repr=False)  # if x is a gradient: int32 [1], its forward exchange's
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """2-D or 3-D scratch memory that lasts until the combine ends. Its rows start on 16 bytes."""
@@ -60,6 +62,7 @@ class Arrived:
     more: bool = False  # some rank has further chunks
     places: Tensor | None = None  # int32 [N]: each token's row in `tokens`, or -1. None: token n is in row n.
     memo: Sequence[int] = ()  # handed back in the backward pass; at most 2 * ranks + 2 numbers
+    _sequence: Tensor | None = field(default=None, repr=False)  # int32 [1]: the exchange's number, if the device counts
 
 
 @dataclass(kw_only=True)
@@ -78,6 +81,8 @@ class Dispatcher(ABC):
     An exchange is `start_dispatch`, `finish_dispatch`, `start_combine` and `finish_combine`, which share a handle.
     Others may start before it ends. A backward pass is one more exchange, of the output's gradient.
     """
+
+    _compares_tags = False  # or else the layer does, where the host waits
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

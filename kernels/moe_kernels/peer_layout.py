@@ -3,7 +3,8 @@
 Each rank has one block of a symmetric buffer, which all the others write. An exchange has two phases: dispatch sends
 the tokens, and combine brings the replies. Token t of rank r has the place `r * capacity + t` on every rank, so a
 sender needs no count from anyone; a mask says which places are filled. Each phase ends in a barrier: after its stores
-a rank writes a header to every rank, and then the exchange's number, its epoch.
+a rank writes a header to every rank, and then the exchange's number, its epoch. The header's tag says what the exchange
+is. If any two tags differ, every rank sees one that is not its own, so all stop at the same barrier.
 
 One block is enough for any sequence of exchanges, if each runs both phases. A rank sends its next tokens only after
 all have replied, so after all have read its previous tokens. It gets its next replies only after it has sent those
@@ -21,7 +22,8 @@ from moe_kernels.formats import FP8, ROW_ALIGNMENT, Quantized, blocks, round_up
 
 MOST_RANKS = 32
 MOST_EXPERTS = 1 << 15  # on a rank: their indices travel in 16 bits
-HEADER_BYTES = 2048
+HEADER_BYTES = 4096
+SEQUENCE_BITS = 24  # the lowest of a tag, which come from a number on the device
 TOTALS = 5  # the state's first words: the epoch; the tokens, rows and flags that arrived; a mask of refusing ranks
 STATE_WORDS = TOTALS + 4 * MOST_RANKS
 DISPATCH, COMBINE = 0, 1  # the phases
@@ -88,6 +90,17 @@ class PhaseEnd(NamedTuple):
     timeout: float
     missing: Tensor  # an int64 on the host: gets a mask of the ranks that missed the barrier
     report: Tensor  # likewise: gets `flag << 40 | rank << 32 | rows` from a header that reports an error
+    tag: int = 0  # what the exchange is, which has to be the same on every rank
+    sequence: Tensor | None = None  # an int32 on the device, whose low bits are added to the tag
+    mismatch: Tensor | None = None  # as in `TagCheck`
+
+
+class TagCheck(NamedTuple):
+    """Tags that another transport has brought, for `sum_rows` to compare on its way."""
+
+    tags: Tensor  # int64 [ranks], with any stride
+    mismatch: Tensor  # int64 [ranks] on the host. If they differ and it holds zeros it gets them, with -1 for a 0.
+    stamp: int = 0  # if not 0, an int64 that is written after each row of sums and its padding
 
 
 class BufferLayout:
@@ -114,9 +127,11 @@ class BufferLayout:
         return self.memory[rank][start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     def headers_of(self, rank: int) -> tuple[Tensor, Tensor]:
-        """The headers [phase, writer, 4] and the epochs [phase, writer] in a rank's block.
+        """The headers [phase, writer, 8] and the epochs [phase, writer] in a rank's block.
 
-        A header holds the writer's number of tokens, how many it has sent here, their rows, and its flags.
+        A header holds the writer's number of tokens, how many it has sent here, their rows, its flags, and in two
+        words its tag.
         """
-        headers, epochs = self.memory[rank][: 40 * MOST_RANKS].view(torch.int32).split([8 * MOST_RANKS, 2 * MOST_RANKS])
-        return headers.view(2, MOST_RANKS, 4), epochs.view(2, MOST_RANKS)
+        words = self.memory[rank][: 72 * MOST_RANKS].view(torch.int32)
+        headers, epochs = words.split([16 * MOST_RANKS, 2 * MOST_RANKS])
+        return headers.view(2, MOST_RANKS, 8), epochs.view(2, MOST_RANKS)

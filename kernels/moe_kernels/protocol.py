@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_kernels.activations import Activation
 from moe_kernels.formats import GateUp, Quantized
-from moe_kernels.peer_layout import BufferLayout, PhaseEnd
+from moe_kernels.peer_layout import BufferLayout, PhaseEnd, TagCheck
 from moe_kernels.records import KBlocks, PermutedRows, Ranges, Routing, Runs, SwigluGradients
 from moe_kernels.reference.router import Rule
 
@@ -197,7 +197,7 @@ class Kernels(Protocol):
         routing: tuple[Tensor, Tensor, PermutedRows] | None = None,
     ) -> None: ...
 
-    def sum_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...
+    def sum_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None: ...
 
     # The peer transport
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.checks import check_arrivals
-from moe_dispatch.collective.message import message_bytes
-from moe_dispatch.communicator import Communicator, is_capturing
+from moe_dispatch.collective.message import TAG_BYTES, message_bytes
+from moe_dispatch.communicator import is_capturing
 from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing
+from moe_dispatch.steps import Header, StepCheck
+from moe_dispatch.tags import Kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.formats import PROGRESS_WORDS, SORTED_CHUNK, has_aligned_rows
@@ -28,8 +30,15 @@ from moe_scheduling.workspace import Arena, dense_bytes, rows_bytes
 class GroupExchange(Exchange):
     outgoing: Outgoing
     handle: Any  # the dispatcher's
+    header: Header | None  # if the dispatcher does not compare the ranks' tags itself
+    counted: bool = False
     owes_replies: bool = False  # the tokens have arrived, and their combine has not started
     all_rows: Tensor | None = None  # if `out_rows` is only a part of what the transport takes back
+
+
+def _addresses_and_sequence(saved: SavedActivations) -> tuple[Tensor, Tensor]:
+    """One more row of addresses holds the exchange's sequence number: under graph replay only the device knows it."""
+    return saved.addresses[:-1], saved.addresses[-1, :1]
 
 
 class GroupPipeline(Pipeline):
@@ -39,15 +48,19 @@ class GroupPipeline(Pipeline):
         self,
         config: LayerConfig,
         placement: Placement,
-        communicator: Communicator,
+        steps: StepCheck,
+        tag: int,
         dispatcher: Dispatcher,
         name: str,
         load: Tensor,
     ) -> None:
-        device = dispatcher.setup.device
+        """`tag` has the bits that name the layer."""
+        device, communicator = dispatcher.setup.device, steps.communicator
         super().__init__(config, len(placement.experts_by_rank[communicator.rank]), device, Fault(device), load)
         group_kernels_for(device)
         self.name, self._communicator, self._dispatcher = name, communicator, dispatcher
+        self._steps, self._tag = steps, tag
+        self._sequence = 0  # counts the exchanges in which the host waits: no rank can replay those
         self._table = self._table_of(placement).to(device)
         self.in_flight: weakref.WeakSet[Exchange] = weakref.WeakSet()
 
@@ -55,19 +68,22 @@ class GroupPipeline(Pipeline):
     def workspace_bytes(config: LayerConfig, ranks: int, has_own_memory: bool) -> int:
         """The masked layout's worst case, and the contiguous layout's needs for `max_rows` or an even share."""
 
-        def total(tokens: int, messages: int, rows: int) -> int:
+        def total(tokens: int, messages: int, rows: int, tag_bytes: int) -> int:
             own, arrived = tokens * max(ranks, config.slots), messages * config.slots
             tables = sum(map(dense_bytes, (own, own, own, own, arrived, arrived, messages, ranks, ranks)))
             chunks = -(-max(own, arrived) // SORTED_CHUNK)
             tables += 3 * dense_bytes(chunks * max(config.num_experts + config.shared, ranks))
-            wire = rows_bytes(messages, message_bytes(config.hidden, config.slots, torch.int32), torch.uint8)
-            wire += rows_bytes(rows if config.batch_invariant else messages, config.hidden, torch.bfloat16)
+            wire = rows_bytes(
+                messages, message_bytes(config.hidden, config.slots, torch.int32) + tag_bytes, torch.uint8
+            )
+            wire += rows_bytes(rows if config.batch_invariant else messages, 2 * config.hidden + tag_bytes, torch.uint8)
             return tables + (0 if has_own_memory else 2 * wire) + experts_bytes(messages, rows, config)
 
         prefill, decode, slots = config.max_tokens, config.max_decode_tokens, config.slots
         rows = min(config.max_rows or prefill * slots, prefill * ranks * slots)
         return max(
-            total(prefill, min(prefill * ranks, rows), rows), total(decode, decode * ranks, decode * ranks * slots)
+            total(prefill, min(prefill * ranks, rows), rows, 0),
+            total(decode, decode * ranks, decode * ranks * slots, TAG_BYTES),
         )
 
     def place(self, placement: Placement) -> None:
@@ -104,7 +120,11 @@ class GroupPipeline(Pipeline):
 
     def take_error(self) -> Exception | None:
         bad_id, theirs = super().take_error(), self._dispatcher.take_error()
-        return self._communicator.failure or bad_id or theirs
+        return self._steps.failure() or bad_id or theirs
+
+    def meet(self, kind: Kind) -> None:
+        """Waits for all ranks, and raises unless they are here for the same."""
+        Header(self._steps, self._tag | kind, waits=True)
 
     def start_dispatch(self, batch: Batch, arena: Arena, saved: SavedActivations | None = None) -> GroupExchange:
         shape, rank = (len(batch.x), self.config.slots), self._communicator.rank
@@ -121,15 +141,19 @@ class GroupPipeline(Pipeline):
             overlapped=batch.overlapped,
             keeps=batch.saves,
             _arena=arena,
+            _tag=self._tag | (Kind.RECOMPUTATION if batch.unanswered else Kind.CALL),
         )
-        exchange = GroupExchange(arena, outgoing=outgoing, handle=self._dispatcher.start_dispatch(outgoing))
+        exchange = self._start(outgoing)
+        exchange.counted = batch.counted
         self.in_flight.add(exchange)
         return exchange
 
     def finish_dispatch(self, exchange: Any) -> None:
         arrived, outgoing, expected = self._await_arrivals(exchange), exchange.outgoing, None
         exchange.more = arrived.more
-        if not self.waits(outgoing.masked):
+        if self.waits(outgoing.masked):
+            self._sequence += 1
+        else:
             # Such a call has capacity for every rank's slots, but with even routing gets as many as one rank sends.
             tokens = len(outgoing.x) or self.token_limit(outgoing.masked)
             expected = -(-tokens * self.config.slots // max(self._experts, 1))
@@ -140,19 +164,30 @@ class GroupPipeline(Pipeline):
 
     def start_gradient_dispatch(self, grad_output: Tensor, saved: SavedActivations, arena: Arena) -> GroupExchange:
         mark_not_replayable()
-        weights = torch.zeros(saved.addresses.shape, dtype=torch.float32, device=self.device)
+        addresses, sequence = _addresses_and_sequence(saved)
         outgoing = Outgoing(
-            x=grad_output, addresses=saved.addresses, weights=weights, keeps=True, memo=saved.traffic.memo, _arena=arena
+            x=grad_output,
+            addresses=addresses,
+            weights=torch.zeros(addresses.shape, dtype=torch.float32, device=self.device),
+            keeps=True,
+            memo=saved.traffic.memo,
+            _arena=arena,
+            _tag=self._tag | Kind.BACKWARD,
+            _sequence=sequence,
         )
-        handle = self._dispatcher.start_dispatch(outgoing)
-        return GroupExchange(arena, saved, slot_to_row=saved.slot_to_row, outgoing=outgoing, handle=handle)
+        exchange = self._start(outgoing)
+        exchange.saved, exchange.slot_to_row = saved, saved.slot_to_row
+        return exchange
 
     def finish_gradient_dispatch(self, exchange: Any) -> None:
         arrived: Any = self._await_arrivals(exchange)
         exchange.rows = arrived.tokens
         if arrived.places is not None or not has_aligned_rows(arrived.tokens[0]):
             exchange.rows = exchange.arena.quantized((len(arrived.ids), self.config.hidden))
+            exchange.rows[1].fill_(torch.nan)  # if the gradients fail to arrive, so are those of the weights
             self.kernels.place_rows(arrived.tokens, arrived.places, exchange.rows)
+        if exchange.header:
+            exchange.header.spoil(exchange.rows[1])
 
     def start_combine(self, exchange: Any, y: Tensor, slot_values: Tensor | None = None) -> None:
         exchange.owes_replies = False
@@ -160,7 +195,10 @@ class GroupPipeline(Pipeline):
         self._dispatcher.start_combine(exchange.handle, y, exchange.slot_to_row, slot_values)
 
     def finish_combine(self, exchange: Any, out: Tensor) -> Tensor | None:
-        return self._dispatcher.finish_combine(exchange.handle, out)
+        slot_values = self._dispatcher.finish_combine(exchange.handle, out)
+        if exchange.header:
+            exchange.header.spoil(out)
+        return slot_values
 
     def close(self, exchange: Any) -> None:
         """If the experts have failed, as for lack of memory, the transport may still tell the other ranks."""
@@ -173,7 +211,16 @@ class GroupPipeline(Pipeline):
         table = placement.address_table(self._communicator.rank, self.config.shared)
         return torch.tensor(table, dtype=torch.int32, device="cpu")
 
+    def _start(self, outgoing: Outgoing) -> GroupExchange:
+        header = None
+        if not self._dispatcher._compares_tags and self.waits(outgoing.masked):
+            header = Header(self._steps, outgoing._tag, outgoing, overlapped=outgoing.overlapped)
+        handle = self._dispatcher.start_dispatch(outgoing)
+        return GroupExchange(outgoing._arena, outgoing=outgoing, handle=handle, header=header)
+
     def _await_arrivals(self, exchange: GroupExchange) -> Arrived | ExpertRows:
+        if exchange.header:
+            exchange.header.finish()
         arrived = self._dispatcher.finish_dispatch(exchange.handle)
         exchange.owes_replies = True
         if not type(self._dispatcher).__module__.startswith("moe_dispatch."):
@@ -185,15 +232,21 @@ class GroupPipeline(Pipeline):
         if outgoing.keeps:
             mark_not_replayable()
             sizes = len(arrived.ids), config.slots, arrived.rows, self._experts, config.hidden, config.intermediate
-            traffic = Traffic(len(outgoing.x), Traffic.padded(arrived.memo, self._communicator.size))
+            traffic = Traffic(len(outgoing.x) + 1, Traffic.padded(arrived.memo, self._communicator.size))
             exchange.saved = saved = SavedActivations(SavedSizes(*sizes), self.device, traffic=traffic)
-            saved.addresses.copy_(outgoing.addresses)
+            addresses, sequence = _addresses_and_sequence(saved)
+            addresses.copy_(outgoing.addresses)
+            if arrived._sequence is None:
+                sequence.fill_(self._sequence % (1 << 31))
+            else:
+                sequence.copy_(arrived._sequence)
             rows, slot_to_row = saved.permuted_rows(arena), saved.slot_to_row
         else:
             tokens = arrived.tokens if self._gathers(arrived.rows, expected) else None
             rows, slot_to_row = self._new_rows(arrived.rows, tokens, arena, expected), arena.dense(arrived.ids.shape)
+        load = self._load if exchange.counted else None
         self.kernels.sort_many_by_expert(
-            arena.dense, arrived.ids, slot_to_row, rows.counts, 0, self._bad_id.word, self._load, rows.progress
+            arena.dense, arrived.ids, slot_to_row, rows.counts, 0, self._bad_id.word, load, rows.progress
         )
         self.kernels.place_rows(arrived.tokens, arrived.places, rows.rows, (slot_to_row, arrived.weights, rows))
         exchange.rows, exchange.slot_to_row = rows, slot_to_row
@@ -207,5 +260,6 @@ class GroupPipeline(Pipeline):
             values, scales, weights = values[:experts], scales[:experts], None if weights is None else weights[:experts]
             exchange.out_rows = exchange.all_rows[:experts]
         mark_not_replayable()
-        self._load += counts
+        if exchange.counted:
+            self._load += counts
         exchange.rows = PermutedRows((values, scales), counts, weights, arena.dense((PROGRESS_WORDS,)), expected)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_dispatch.communicator import PeerError
 from moe_kernels.checks import is_tracked
 from moe_runtime.layer.operators import attach_backward
-from moe_runtime.layer.runner import Call, Runner
+from moe_runtime.layer.runner import Call, Runner, backward_pass_id
 from moe_runtime.layer.store import MasterPair
 from moe_runtime.mlp.pipeline import Batch, Exchange, compute
 from moe_runtime.mlp.saved import SavedActivations
@@ -26,7 +26,7 @@ class PendingCall:
         self._runner, self._batch, self._masters, self._device = runner, batch, masters, runner.store.device
         self._is_tracked = is_tracked(batch.x, batch.weights, batch.shared_weights, *masters)
         batch.saves, batch.overlapped = runner.store.trainable and self._is_tracked, True
-        batch.masked = runner.is_masked(layout) and not batch.saves
+        batch.masked, batch.counted = runner.is_masked(layout) and not batch.saves, backward_pass_id() < 0
         self._stream, self._held = self._current_stream(), ExitStack()
         self._computed = False
         self._refusal: Exception | None = None
@@ -85,7 +85,7 @@ class PendingCall:
         if self._current_stream() != self._stream:
             raise RuntimeError(f"the current stream is {self._current_stream()}; the call began on {self._stream}")
         try:
-            with torch.no_grad():
+            with self._runner.sharding.lock, torch.no_grad():
                 yield
         except Exception as error:
             self._error = (self._refusal or error) if isinstance(error, PeerError) else error

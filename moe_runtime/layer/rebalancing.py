@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.communicator import Communicator, PeerError, is_capturing
+from moe_dispatch.tags import Kind
 from moe_runtime.layer.byte_packing import fields_of, packed_bytes
 from moe_runtime.layer.group import GroupPipeline
 from moe_runtime.layer.runner import Runner
@@ -17,9 +18,16 @@ from moe_scheduling.planning import plan_placement
 
 
 def expert_load(runner: Runner, reset: bool) -> Tensor:
-    sharding, device = runner.sharding, runner.pipeline().device
-    if is_capturing(device):
+    with runner.sharding.lock:
+        return _load_on_all_ranks(runner, reset)
+
+
+def _load_on_all_ranks(runner: Runner, reset: bool) -> Tensor:
+    sharding, pipeline = runner.sharding, runner.pipeline()
+    if is_capturing(device := pipeline.device):
         raise RuntimeError("a CUDA graph is being captured; the load can only be read outside it")
+    if isinstance(pipeline, GroupPipeline):
+        pipeline.meet(Kind.LOAD)
     load = torch.zeros(runner.config.num_experts, dtype=torch.int64, device=device)
     load[sharding.local_experts] = sharding.load
     if reset:
@@ -72,8 +80,13 @@ class _Transfer:
                 part.copy_(field)
 
 
-@torch.inference_mode()  # the caller's shards may have been made in it
 def rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
+    with runner.sharding.lock:
+        _rebalance(runner, weights, placement)
+
+
+@torch.inference_mode()  # the caller's shards may have been made in it
+def _rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
     sharding, device, load = runner.sharding, runner.pipeline().device, expert_load(runner, reset=False)
     if sharding.ep_group is None:  # every expert is here, and their order does not matter
         _checked(runner, placement)

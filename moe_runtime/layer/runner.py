@@ -27,6 +27,7 @@ from moe_scheduling.workspace import Workspace
 
 _runners: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass. Checkpointing repeats calls inside.
 
 
 def runner_of(handle: Tensor) -> "Runner":
@@ -91,12 +92,20 @@ class Runner:
 
     def run(self, batch: Batch, masters: MasterPair) -> tuple[Tensor, SavedActivations | None]:
         """A whole call: its output, and what it has saved if the batch asks for that."""
+        batch.counted = backward_pass_id() < 0
+        if (ep_group := self.sharding.ep_group) is None:
+            return self._run(batch, masters)
+        with ep_group.lock:
+            return self._run(batch, masters)
+
+    def _run(self, batch: Batch, masters: MasterPair) -> tuple[Tensor, SavedActivations | None]:
         pipeline, out, cached, saved = self.pipeline(masters), None, None, None
         key = None if self.store.trainable else pipeline.replay_key(batch.masked)
         if key and isinstance(x := batch.x, Tensor):
             out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)  # the first is quicker
             shared = () if batch.shared_weights is None else (batch.shared_weights,)
-            cached = CachedCall((key, self.store.replay_key()), (), (x, batch.ids, batch.weights, out, *shared))
+            options = key, self.store.replay_key(), batch.counted
+            cached = CachedCall(options, (), (x, batch.ids, batch.weights, out, *shared))
             if warm.replay(cached, self.workspace, pipeline.device):
                 return out, None
 
@@ -123,7 +132,8 @@ class Runner:
         except (TypeError, ValueError) as refusal:
             if not self.sharding.ranks:
                 raise
-            batch = replace(self.no_tokens(), masked=batch.masked, refused=True, overlapped=batch.overlapped)
+            manner = {name: getattr(batch, name) for name in ("masked", "overlapped", "counted")}
+            batch = replace(self.no_tokens(), refused=True, **manner)
             error, out = refusal, None
         batch.expert_map, weights = self.sharding.expert_map, self.store.for_call(masters)
         weights = weights if batch.saves else weights.as_fp8(pipeline.kernels)
@@ -155,7 +165,7 @@ class Runner:
 
     def serve_other_ranks(self, call: Call) -> None:
         """A batch that saves is one exchange, but a rank without gradients may have further chunks."""
-        batch = self.no_tokens()
+        batch = replace(self.no_tokens(), counted=call.batch.counted)
         self.serve(Call(call.pipeline, batch, call.weights.as_fp8(call.pipeline.kernels), batch.x, None))
 
     @staticmethod
@@ -165,8 +175,9 @@ class Runner:
             raise error
 
     def warm_up(self, masters: MasterPair) -> None:
-        pipeline, batch = self.pipeline(masters), replace(self.no_tokens(), masked=True)
-        self.serve(Call(pipeline, batch, self.store.for_call(masters).as_fp8(pipeline.kernels), batch.x, None))
+        with self.sharding.lock:
+            pipeline, batch = self.pipeline(masters), replace(self.no_tokens(), masked=True)
+            self.serve(Call(pipeline, batch, self.store.for_call(masters).as_fp8(pipeline.kernels), batch.x, None))
 
     def recompute_saved(self, batch: Batch) -> SavedActivations:
         """What an earlier call of a layer that is not trainable would have saved."""
@@ -176,8 +187,9 @@ class Runner:
             )
         pipeline = self.pipeline()
         training_kernels_for(pipeline.device)
-        batch = replace(batch, saves=True, expert_map=self.sharding.expert_map)
-        return recompute_saved(pipeline, batch, self.store.for_call((None, None)))
+        batch = replace(batch, saves=True, expert_map=self.sharding.expert_map, counted=False, unanswered=True)
+        with self.sharding.lock:
+            return recompute_saved(pipeline, batch, self.store.for_call((None, None)))
 
     def backward(
         self,
@@ -190,7 +202,14 @@ class Runner:
     ) -> tuple[Tensor, Tensor]:
         """The gradients of x and of the slots' weights. Those of the master weights go to their targets."""
         targets = WeightGradients(gate_up, down, self.gradient_scale)
-        return backward(self.pipeline(masters), grad_output, saved, self.store.for_call(masters), targets, wants_x)
+        pipeline, weights = self.pipeline(masters), self.store.for_call(masters)
+        if (ep_group := self.sharding.ep_group) is None:
+            return backward(pipeline, grad_output, saved, weights, targets, wants_x)
+        with ep_group.lock:
+            gradients = backward(pipeline, grad_output, saved, weights, targets, wants_x)
+        if not grad_output.is_cuda and (error := pipeline.take_error()):
+            raise error
+        return gradients
 
     def no_tokens(self) -> Batch:
         x = torch.empty(0, self.config.hidden, dtype=torch.bfloat16, device=self.store.device)

@@ -1,8 +1,11 @@
 """How one layer's experts are spread over a group, and which transport reaches them."""
 
+import copy
 import hashlib
+import itertools
+from contextlib import nullcontext
 from dataclasses import fields
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -14,6 +17,8 @@ from moe_dispatch.communicator import Communicator, brief, is_capturing
 from moe_dispatch.deepep.normal import deep_ep
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Dispatcher, Setup
+from moe_dispatch.steps import StepCheck
+from moe_dispatch.tags import layer_tag
 from moe_kernels.checks import Fault, check_choice, check_seconds
 from moe_runtime import version
 from moe_runtime.layer.group import GroupPipeline
@@ -80,6 +85,24 @@ class Sharding:
         self.ep_group = EPGroup.of(group, timeout) if exchanges else None
         self.ranks = ranks if exchanges else 0  # that exchange tokens: none for the local dispatcher
         self.transport = name_of(wanted) if exchanges else "local"  # "auto" until there is a pipeline
+        self._number = self._copy = 0  # among the group's layers, and among this layer's copies
+        self._copies = itertools.count(1) if exchanges else None  # shared with them
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "load"}  # a copy has done no work
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy on the same group. It takes no collective, so a rank may copy a layer that it never calls."""
+        memo.update({id(shared): shared for shared in (self.group, self.ep_group, self._copies) if shared is not None})
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo))
+        twin._copy = next(self._copies) if self._copies else 0
+        return twin
+
+    @property
+    def lock(self) -> Any:
+        """Held during a call, or a step of one, so that threads take turns on the group."""
+        return nullcontext() if self.ep_group is None else self.ep_group.lock
 
     @property
     def local_experts(self) -> list[int]:
@@ -108,7 +131,9 @@ class Sharding:
             "dispatcher": self.transport[:100],
             **digest_of(self.placement),
         }
-        self.ep_group.communicator.agree(settings, device)
+        with self.lock:
+            self.ep_group.communicator.agree(settings, device)
+            self._number = next(self.ep_group.layer_numbers)
         if self._wanted in DEEPEP:
             self._check_deepep(self.ep_group.communicator, device)
 
@@ -117,6 +142,8 @@ class Sharding:
         if self.ep_group and is_capturing(device):
             raise RuntimeError("a CUDA graph is being captured in the layer's first call; call warmup() before")
         load = torch.zeros(experts + config.shared, dtype=torch.int64, device=device)
+        if hasattr(self, "load"):  # the layer has moved to another device
+            load[:experts] = self.load
         self.load = load[:experts]
         if self.ep_group is None:
             if not self._is_in_order():
@@ -131,7 +158,8 @@ class Sharding:
             **{name: getattr(config, name) for name in names},
         )
         self.transport, dispatcher = make_dispatcher(self._wanted, setup)
-        return GroupPipeline(config, self.placement, self.ep_group.communicator, dispatcher, self.transport, load)
+        steps, tag = StepCheck(self.ep_group, device), layer_tag(self._number, self._copy)
+        return GroupPipeline(config, self.placement, steps, tag, dispatcher, self.transport, load)
 
     def _is_in_order(self) -> bool:
         return self.local_experts == sorted(self.local_experts)

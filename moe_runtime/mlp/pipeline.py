@@ -41,6 +41,8 @@ class Batch:
     refused: bool = False  # this rank's input was bad: it brings no tokens, and tells the others
     saves: bool = False  # a backward pass follows. Such a batch is never masked, and does not run in chunks.
     overlapped: bool = False  # the caller has other work between a start and its finish
+    counted: bool = True  # its rows add to the load. Those of a call that is repeated for a backward pass do not.
+    unanswered: bool = False  # it is dispatched only for what that saves, and no outputs come back
 
 
 @dataclass(eq=False)
@@ -90,7 +92,7 @@ def forward_saving(pipeline: "Pipeline", batch: Batch, weights: MlpWeights, out:
     if saved and pipeline.has_warm_calls:
         inputs = [tensor for tensor in (batch.x, batch.ids, batch.weights, batch.shared_weights) if tensor is not None]
         fixed = saved.block, batch.expert_map, *weights.tensors()
-        call = CachedCall((pipeline.identity, "forward"), fixed, [*inputs, out])
+        call = CachedCall((pipeline.identity, "forward", batch.counted), fixed, [*inputs, out])
         if warm.replay(call, None, pipeline.device):
             return saved, False
     arena = Arena(call.scratch_bytes if call else 0, pipeline.device)
@@ -274,7 +276,8 @@ class LocalPipeline(Pipeline):
             quantized = arena.quantized((tokens, self.config.hidden)) if gathers else None
             rows, slot_to_row = self._new_rows(tokens * slots, quantized, arena, expected), arena.dense((tokens, slots))
         routing = Routing(ids, batch.weights, shared, batch.shared_weights)
-        self.kernels.permute(batch.x, routing, rows, slot_to_row, self._bad_id.word, self._load)
+        load = self._load if batch.counted else None
+        self.kernels.permute(batch.x, routing, rows, slot_to_row, self._bad_id.word, load)
         return Exchange(arena, saved, rows, slot_to_row, more=batch.more)
 
     def finish_dispatch(self, exchange: Exchange) -> None:

@@ -8,7 +8,7 @@ import torch
 
 import deep_ep_stand_in
 from moe_dispatch.deepep import normal as deepep
-from moe_runtime import Experts
+from moe_runtime import Experts, PeerError
 from moe_runtime.bench import dispatch as bench
 from moe_runtime.testing import conform
 from ranks import run_ranks
@@ -27,6 +27,19 @@ def _over_the_stand_in(group, device, dispatcher):
 @pytest.mark.parametrize("dispatcher", MODES)
 def test_each_mode_conforms_over_a_stand_in_with_the_real_signatures(dispatcher):
     run_ranks(_over_the_stand_in, 2, CPU, dispatcher)
+
+
+def _out_of_step(group, device):
+    sys.modules["deep_ep"], deepep.require_gpu = deep_ep_stand_in.module(SOURCE), lambda device: None
+    weights = torch.ones(4, 256, 256), torch.ones(4, 256, 128)
+    layers = [Experts.from_weights(*weights, group, dispatcher="deepep") for _ in range(2)]
+    with pytest.raises(PeerError, match="rank 0 calls layer 0, and rank 1 calls layer 1"):
+        layers[group.rank()].warmup()
+
+
+@needs_source
+def test_ranks_that_call_different_layers_are_told():
+    run_ranks(_out_of_step, 2, CPU)
 
 
 def _timed_over_the_stand_in(group, device):

@@ -52,7 +52,7 @@ def _bytes_stored_here(layer, batch, layout, communicator):
         communicator.gather(None, block.device)
         layer(*batch, layout)
         changed = changed | (block != filling)
-    return int(changed.sum()) + 20 * communicator.size  # and each rank's header and epoch
+    return int(changed.sum()) + 36 * communicator.size  # and each rank's header and epoch
 
 
 def _traffic(group, device):

@@ -27,6 +27,7 @@ from moe_kernels.peer_layout import (
     BufferSizes,
     Flag,
     PhaseEnd,
+    TagCheck,
 )
 from moe_kernels.records import KBlocks, PermutedRows, Ranges, Routing, Runs, SwigluGradients
 from moe_kernels.reference.router import Rule
@@ -199,6 +200,15 @@ def sum_rows(t):
     return "tokens=7 columns=3000 slots=4 pieces=3"
 
 
+@case((0,), (7,))
+def sum_rows_with_tags(t, tokens):
+    check = TagCheck(t("tags", 5, 11, dtype=torch.int64)[:, 0], t("mismatch", 5), stamp=13)
+    native.sum_rows(
+        t("y", 28, 3000, dtype=BF16), t("slot_to_row", tokens, 4), t("out", tokens, 3000, dtype=BF16), check
+    )
+    return f"{tokens=} columns=3000 slots=4 pieces=3 ranks=5 tag_stride=11 stamp=13"
+
+
 def buffers_of(t, by_slot=1):
     sizes = BufferSizes(ranks=MOST_RANKS, capacity=40, hidden=2100, slots=6, by_slot=by_slot)
     start = HEADER_BYTES + sizes.nbytes(DISPATCH)
@@ -221,7 +231,8 @@ def send_rows(t, by_slot):
 def barrier(t, phase, signals, waits):
     buffers, numbers = buffers_of(t)
     end = PhaseEnd(phase, Flag.FIXED, 7, t("reply_rows", 7), 11, 13, 2.0, t("missing_on_host", 1), t("report", 1))
-    native.barrier(buffers, end, signals, waits)
+    native.barrier(buffers, end._replace(tag=17, sequence=t("sequence", 1), mismatch=t("mismatch", 32)), signals, waits)
+    numbers += "tag=17 "
     return numbers + f"timeout_ns=2e9 {phase=} {signals=} {waits=} flags=8 tokens=7 most_tokens=11 most_rows=13"
 
 

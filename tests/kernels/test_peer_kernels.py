@@ -10,7 +10,7 @@ from helpers import CUDA, error, same_bits, strided
 from moe_kernels import quantize, reference
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import PROGRESS_WORDS
-from moe_kernels.peer_layout import COMBINE, DISPATCH, BufferSizes, Flag, PhaseEnd
+from moe_kernels.peer_layout import COMBINE, DISPATCH, BufferSizes, Flag, PhaseEnd, TagCheck
 from moe_runtime.bench.packing_trial import Rehearsal
 
 
@@ -49,6 +49,41 @@ def test_the_kernels_give_the_references_bits(seed):
     got, want = Rehearsal(sizes, each, on_gpu), Rehearsal(sizes, each, batches)
     assert [name for name in want.steps if not same_bits(got.steps[name].out, want.steps[name].out)] == []
     assert all(map(same_bits, got.outs, want.outs))
+
+
+def host_words(count, device):
+    return torch.zeros(count, dtype=torch.int64, pin_memory=device.type == "cuda")
+
+
+@pytest.mark.parametrize("ranks, odd", [(1, None), (3, None), (3, 0), (32, 31)])
+def test_a_barrier_stops_every_rank_if_one_has_another_sequence_number(device, ranks, odd):
+    kernels, tag, x = group_kernels_for(device), 5 << 60, torch.ones(2, 40, device=device)
+    batch = x, torch.zeros(2, 1, dtype=torch.int32, device=device), x[:, :1].clone()
+    all_buffers, ends = Rehearsal(BufferSizes(ranks, 2, 40, 1, False), 1, [batch] * ranks).all_buffers, []
+    for rank, buffers in enumerate(all_buffers):
+        reply_rows, sequence = batch[1].new_empty(2, ranks), batch[1].new_full((1,), (1 << 30) + 6 + (rank == odd))
+        words = *host_words(2, device).split(1), tag, sequence, host_words(ranks, device)
+        ends.append(PhaseEnd(DISPATCH, Flag.FIXED, 2, reply_rows, 64, 64, 5.0, *words))
+        kernels.send_rows(buffers, *batch, 1, reply_rows)
+        kernels.barrier(buffers, ends[-1], waits=False)
+    for rank, (buffers, end) in enumerate(zip(all_buffers, ends, strict=True)):
+        kernels.barrier(buffers, end, signals=False)
+        assert int(buffers.state[1]) == (2 * ranks if odd is None and rank == 0 else 0)  # the tokens that it takes
+        assert bool(buffers.missing) == bool(end.missing) == (odd is not None)
+        assert end.mismatch.tolist() == [0 if odd is None else tag + 6 + (r == odd) for r in range(ranks)]
+
+
+@pytest.mark.parametrize("ranks, odd, tokens", [(1, None, 9), (40, None, 9), (2, 0, 9), (40, 39, 9), (3, 1, 0)])
+def test_sums_are_stamped_and_are_nan_if_a_tag_differs(device, ranks, odd, tokens):
+    y, rows = (torch.full((9, width), 2.0, dtype=torch.bfloat16, device=device) for width in (1104, 1112))
+    slot_to_row, mismatch = torch.arange(tokens, dtype=torch.int32, device=device)[:, None], host_words(ranks, device)
+    for tag in (1 << 60, 2 << 60):  # the first mismatch stays
+        tags = torch.tensor([[tag * (rank != odd), rank] for rank in range(ranks)], device=device)[:, 0]
+        check, sums = TagCheck(tags, mismatch, stamp=tag + 1), rows[:tokens, :1100]
+        group_kernels_for(device).sum_rows(y[:, :1100], slot_to_row, sums, check)
+        assert rows.view(torch.int64)[:tokens, -2].tolist() == [tag + 1] * tokens
+        assert (sums == 2 if odd is None else sums.isnan()).all() and (rows[:, -4:] == 2).all()
+        assert mismatch.tolist() == [0 if odd is None else -1 if r == odd else 1 << 60 for r in range(ranks)]
 
 
 @pytest.mark.gpu

@@ -5,22 +5,28 @@ experts' outputs or, for `batch_invariant`, with one row for each slot.
 
 The contiguous layout sends exact sizes, which the host has to wait for. The masked layout sends
 `max_decode_tokens` messages to every rank and marks the unused ones with addresses of -1, so it captures.
+
+Tags travel in the header that brings the sizes, or in the masked layout's own rows. A backward pass has a header for
+its tag alone. Replies can only be mistaken for others if some rank overlaps the call, so only then are theirs compared.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_dispatch.collective.message import Messages, address_type, message_bytes
+from moe_dispatch.collective.message import TAG_BYTES, Messages, address_type, message_bytes
 from moe_dispatch.communicator import refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
+from moe_dispatch.steps import Header, Says, StepCheck, spoil
+from moe_dispatch.tags import Kind, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.formats import ROW_ALIGNMENT, round_up
+from moe_kernels.peer_layout import TagCheck
 
 
 class _Sizes(NamedTuple):
@@ -35,14 +41,18 @@ class _Handle:
     outgoing: Outgoing
     messages: _Sizes
     slots: _Sizes  # in a backward pass these are not counted, and equal `messages`
-    more: bool
+    header: Header | None  # of the step that is under way
     inbox: Messages
     reply_rows: Tensor  # [T, any]: the replies that make up each token
     wait: Callable[[], None]
     replies: Any = None
+    has_values: bool = False
+    ticket: object = field(default_factory=object)  # stands for it among the unanswered, and holds no memory
 
 
 class CollectiveDispatcher(Dispatcher):
+    _compares_tags = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._ep_group = EPGroup.of(setup.group, setup.timeout)
@@ -54,35 +64,44 @@ class CollectiveDispatcher(Dispatcher):
         indices = addresses - communicator.rank * each
         self._local_indices = indices.where((indices >= 0) & (indices < each), -1)
         self._ranks = torch.arange(communicator.size, dtype=torch.int32, device=setup.device)
+        self._no_rank = torch.full_like(self._ranks, -1)
         self._refusing_peer = Fault(setup.device)  # a rank that refuses sends -2 - rank as an address
+        self._steps = StepCheck(self._ep_group, setup.device)
+        self._unanswered: list[object] = self._ep_group.shared("unanswered", list)  # of all layers, oldest first
 
     def take_error(self) -> Exception | None:
         marker = self._refusing_peer.take()
-        return refusal(-2 - marker) if marker else None
+        return self._steps.failure() or (refusal(-2 - marker) if marker else None)
 
     def start_dispatch(self, outgoing: Outgoing) -> _Handle:
         setup, ranks = self.setup, self._communicator.size
         capacity = setup.max_decode_tokens if outgoing.masked else 0
         owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
-        destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, -1)
+        destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, self._no_rank)
         positions, counts = self._sort_by_rank(destinations, capacity, outgoing)
-        reply_rows, more = positions, False
+        reply_rows, header, tag, width = positions, None, outgoing._tag, message_bytes(*self._format)
         if outgoing.memo is not None:
+            header = Header(self._steps, tag, outgoing)
             messages = slots = _Sizes(list(outgoing.memo[:ranks]), list(outgoing.memo[ranks : 2 * ranks]))
         elif outgoing.masked:
+            tag, width = with_kind(tag, Kind.MASKED_CALL), width + TAG_BYTES
+            if self._steps.host_waits:
+                header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped)
             messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
             reply_rows = self._padded_slot_positions(owners, positions) if setup.batch_invariant else positions
         else:
             slot_positions, slot_counts = self._sort_by_rank(owners, 0, outgoing)
-            messages, slots, more = self._exchange_sizes(counts, slot_counts, outgoing)
+            header = Header(self._steps, tag, outgoing, (counts, slot_counts), waits=True)  # the layout's one wait
+            header.raise_refusal()
+            messages, slots = _Sizes(*header.sizes(0)), _Sizes(*header.sizes(1))
             reply_rows = slot_positions if setup.batch_invariant else positions
 
         outbox, inbox = (
-            Messages(outgoing.empty((sum(sizes), message_bytes(*self._format)), torch.uint8), *self._format)
-            for sizes in messages
+            Messages(outgoing.empty((sum(sizes), width), torch.uint8), *self._format) for sizes in messages
         )
         if outgoing.masked:
             outbox.addresses.fill_(-1)
+            self._tags_in(outbox.buffer).fill_(tag)
             if outgoing.refused:
                 rank = self._communicator.rank
                 outbox.addresses[::capacity, 0] = torch.where(self._ranks == rank, -1, -2 - rank)
@@ -91,11 +110,13 @@ class CollectiveDispatcher(Dispatcher):
         wait = self._communicator.start(
             inbox.buffer, outbox.buffer, messages.received, messages.sent, outgoing.overlapped
         )
-        return _Handle(outgoing, messages, slots, more, inbox, reply_rows, wait)
+        handle = _Handle(outgoing, messages, slots, header, inbox, reply_rows, wait)
+        self._unanswered.append(handle.ticket)
+        return handle
 
     def finish_dispatch(self, handle: _Handle) -> Arrived:
-        handle.wait()
-        inbox, messages = handle.inbox, handle.messages
+        inbox, messages, header = handle.inbox, handle.messages, handle.header
+        self._await(handle, inbox.rows[1])
         ids = inbox.addresses.new_empty(inbox.addresses.shape, dtype=torch.int32)
         self._kernels.look_up(inbox.addresses.int(), self._local_indices, ids, self._refusing_peer.word)
         return Arrived(
@@ -103,30 +124,65 @@ class CollectiveDispatcher(Dispatcher):
             ids=ids,
             weights=inbox.weights,
             rows=sum(handle.slots.received) if handle.outgoing.memo is None else inbox.weights.numel(),
-            more=handle.more,
+            more=header is not None and header.any_rank(Says.MORE),
             memo=[*messages.sent, *messages.received],
         )
 
     def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
-        """A reply is a row in BF16, then any slot values in FP32. Rows travel whole, so both buffers are contiguous."""
+        """A reply is a row in BF16, then any slot values in FP32, or a tag. Both buffers are contiguous."""
         sizes, outgoing, width = handle.messages, handle.outgoing, self._row_width()
+        tag, check = with_kind(outgoing._tag, Kind.REPLIES) | self._answer(handle), None
+        if handle.header and handle.header.any_rank(Says.OVERLAPPED):
+            # A masked call's sizes are fixed, so on gloo too it need not hear from the others before it sends.
+            overlapped = outgoing.overlapped and (outgoing.masked or not self._steps.host_waits)
+            handle.header = Header(self._steps, tag, overlapped=overlapped)
+        if outgoing.masked:
+            width += TAG_BYTES // 2
+            check = TagCheck(self._tags_in(handle.inbox.buffer), self._steps.mismatch.words, stamp=tag)
+        handle.has_values = slot_values is not None
         if slot_values is not None:
             width += round_up(2 * self.setup.slots, ROW_ALIGNMENT // 2)
         elif self.setup.batch_invariant:
             sizes, positions = handle.slots, (positions if outgoing.masked else positions[positions >= 0]).view(-1, 1)
         outbox = outgoing.empty((sum(sizes.received), width), torch.bfloat16)
         inbox = handle.replies = outgoing.empty((sum(sizes.sent) + (slot_values is not None), width), torch.bfloat16)
-        self._kernels.sum_rows(y, positions, outbox[:, : self.setup.hidden])
+        self._kernels.sum_rows(y, positions, outbox[:, : self.setup.hidden], check)
         if slot_values is not None:
             self._slot_values_in(outbox).copy_(slot_values)
             inbox[-1].zero_()  # the reply at position -1
         handle.wait = self._communicator.start(inbox[: sum(sizes.sent)], outbox, *sizes, outgoing.overlapped)
 
     def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
-        handle.wait()
+        self._await(handle)
         self._kernels.combine_rows(handle.replies[:, : self.setup.hidden], handle.reply_rows, out)
-        has_values = handle.replies.shape[1] > self._row_width()
-        return self._slot_values_in(handle.replies)[handle.reply_rows].sum(1) if has_values else None
+        if handle.header:
+            handle.header.spoil(out)
+        elif handle.outgoing.overlapped:
+            self._steps.compare(tags := self._tags_in(handle.replies))
+            spoil(tags, out)
+        return self._slot_values_in(handle.replies)[handle.reply_rows].sum(1) if handle.has_values else None
+
+    def release(self, handle: _Handle) -> None:
+        self._answer(handle)
+
+    def _answer(self, handle: _Handle) -> int:
+        """Takes an exchange off the unanswered, and returns how many of those began after it."""
+        index = self._unanswered.index(handle.ticket)
+        del self._unanswered[index]
+        return len(self._unanswered) - index
+
+    @staticmethod
+    def _await(handle: _Handle, scales: Tensor | None = None) -> None:
+        """The header comes first: if the ranks are out of step, the rows may never arrive."""
+        if handle.header:
+            handle.header.finish()
+        handle.wait()
+        if handle.header and scales is not None:
+            handle.header.spoil(scales)
+
+    def _tags_in(self, rows: Tensor) -> Tensor:
+        """Of a masked call: the tag after the first row for each rank."""
+        return rows.view(torch.int64)[:: rows.shape[0] // self._communicator.size, -TAG_BYTES // 8]
 
     def _row_width(self) -> int:
         return round_up(self.setup.hidden, ROW_ALIGNMENT // 2)
@@ -144,14 +200,3 @@ class CollectiveDispatcher(Dispatcher):
         messages = message_positions.gather(1, owners.clamp(min=0).long())
         slots = torch.arange(owners.shape[1], dtype=torch.int32, device=owners.device)
         return torch.where(owners < 0, -1, messages * self.setup.slots + slots)
-
-    def _exchange_sizes(self, messages: Tensor, slots: Tensor, outgoing: Outgoing) -> tuple[_Sizes, _Sizes, bool]:
-        """Tells each rank what is coming. The contiguous layout's one wait for the device."""
-        flags = torch.full_like(messages, outgoing.more), torch.full_like(messages, outgoing.refused)
-        mine, theirs = self._communicator.exchange_lists(torch.stack([messages, slots, *flags], 1))
-        (messages_out, slots_out, _, _), (messages_in, slots_in, more, refused) = (
-            [list(column) for column in zip(*rows, strict=True)] for rows in (mine, theirs)
-        )
-        if any(refused):
-            raise refusal(refused.index(1))
-        return _Sizes(messages_out, messages_in), _Sizes(slots_out, slots_in), any(more)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from moe_kernels.formats import FP8, ROW_ALIGNMENT, blocks, round_up
 
+TAG_BYTES = ROW_ALIGNMENT  # what follows each message and reply of a masked call. The tag is in the first 8.
+
 
 def address_type(addresses: int) -> torch.dtype:
     """With 32-bit addresses, routing would add over 5% to a row of 1024 values."""

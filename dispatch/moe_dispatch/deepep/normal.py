@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch.communicator import refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, ExpertRows, Outgoing, Setup
+from moe_dispatch.steps import Header, Says, StepCheck
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import Quantized
 from moe_scheduling.config import LayerConfig
@@ -64,6 +64,8 @@ class DeepEPHandle:
 
 
 class DeepEPBase(Dispatcher):
+    _compares_tags = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         require_gpu(setup.device)
@@ -71,6 +73,7 @@ class DeepEPBase(Dispatcher):
         self._ep_group = EPGroup.of(setup.group, setup.timeout)
         self._communicator = self._ep_group.communicator
         self._communicator.check_device(setup.device)
+        self._steps = StepCheck(self._ep_group, setup.device)
         self._experts = self._communicator.size * setup.experts_per_rank
         self._id_type = getattr(self._deep_ep, "topk_idx_t", torch.int64)
         self._buffer = self._ep_group.shared((type(self), setup.device, *self._buffer_sizes()), self._checked_buffer)
@@ -109,7 +112,7 @@ class DeepEPBase(Dispatcher):
             handle.event.current_stream_wait()
 
     def _exchange_flags(self, outgoing: Outgoing) -> bool:
-        """Exchanges `more` and `refused`, and returns whether any rank has further chunks.
+        """Exchanges the tag, `more` and `refused`, and returns whether any rank has further chunks.
 
         DeepEP carries no such flags, and its own waits end the process when they expire.
         """
@@ -119,12 +122,9 @@ class DeepEPBase(Dispatcher):
             )
         if not self.waits(outgoing.masked):
             return False
-        own = [outgoing.more, outgoing.refused]
-        flags = torch.tensor([own] * self._communicator.size, device=self.setup.device).int()
-        more, refused = zip(*self._communicator.exchange_lists(flags)[1], strict=True)
-        if any(refused):
-            raise refusal(refused.index(1))
-        return any(more)
+        header = Header(self._steps, outgoing._tag, outgoing, waits=True)
+        header.raise_refusal()
+        return header.any_rank(Says.MORE)
 
     def _quantized(self, outgoing: Outgoing) -> Quantized:
         tokens = outgoing._arena.quantized(outgoing.x.shape)

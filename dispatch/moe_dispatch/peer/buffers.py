@@ -19,6 +19,7 @@ class SymmetricBuffer:
         self._rank, self._missing = communicator.rank, missing
         self._room = sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)  # the capacity in bytes, by phase
         self._state = torch.zeros(STATE_WORDS, dtype=torch.int32, device=missing.device)
+        self.epoch = self._state[:1]  # the number of its latest exchange, graph replays included
         self._memory = share(communicator, missing.device, HEADER_BYTES + sum(self._room))
         self._layouts: dict[BufferSizes, BufferLayout] = {}
 
@@ -45,6 +46,9 @@ class BufferPool:
         self._buffers: list[SymmetricBuffer] = []
         self._failure: str | None = None
 
+    def number_of(self, buffer: SymmetricBuffer) -> int:
+        return self._buffers.index(buffer)
+
     def idle_buffer(self, communicator: Communicator, sizes: BufferSizes) -> SymmetricBuffer:
         """All ranks call it together, since it may have to allocate."""
         for buffer in self._buffers:
@@ -59,7 +63,7 @@ class BufferPool:
         return self._buffers[-1]
 
     def failure(self, communicator: Communicator) -> PeerError | None:
-        """The communicator's failure, if any. A barrier that has timed out fails the communicator too."""
+        """The communicator's failure, if any. A barrier that has timed out or met another tag fails it too."""
         if mask := self.missing_on_host.take():
             *others, last = (str(rank) for rank in range(communicator.size) if mask >> rank & 1)
             self._failure = f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"

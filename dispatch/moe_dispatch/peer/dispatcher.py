@@ -18,9 +18,10 @@ from moe_dispatch.communicator import PeerError, is_capturing, refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
 from moe_dispatch.peer.buffers import BufferPool
+from moe_dispatch.steps import StepCheck
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.peer_layout import COMBINE, DISPATCH, TOTALS, BufferSizes, Flag, PhaseEnd
+from moe_kernels.peer_layout import COMBINE, DISPATCH, SEQUENCE_BITS, TOTALS, BufferSizes, Flag, PhaseEnd
 
 _NO_LIMIT = 2**31 - 1
 _OWN = -1  # starts the memo of an exchange that did not fall back to `collective`
@@ -43,6 +44,8 @@ def _clash() -> PeerError:
 
 
 class PeerDispatcher(Dispatcher):
+    _compares_tags = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._ep_group = EPGroup.of(setup.group, setup.timeout)
@@ -53,7 +56,7 @@ class PeerDispatcher(Dispatcher):
         self._largest = max(self._sizes, self._summing, key=lambda sizes: sizes.replies_a_token)
         self._pool = self._ep_group.shared((BufferPool, setup.device), lambda: BufferPool(setup.device))
         self._pool.idle_buffer(self._communicator, self._largest)
-        self._report = Fault(setup.device)
+        self._report, self._mismatch = Fault(setup.device), StepCheck(self._ep_group, setup.device).mismatch
         self._collective = CollectiveDispatcher(setup)  # for a call with gradients that the memory cannot hold
 
     def waits(self, masked: bool) -> bool:
@@ -62,6 +65,8 @@ class PeerDispatcher(Dispatcher):
     def take_error(self) -> Exception | None:
         report = self._report.take()
         flags, rank, rows = report >> 40, report >> 32 & 255, report & 0x7FFFFFFF
+        if self._mismatch:  # the fallback may have met it
+            return self._communicator.fail()
         if (failure := self._pool.failure(self._communicator)) or not report:
             return failure
         if flags & Flag.CLASH:
@@ -88,7 +93,12 @@ class PeerDispatcher(Dispatcher):
         reply_rows = outgoing._arena.dense((len(x), sizes.replies_a_token))
         capacity = self._capacity(outgoing) if fixed else (_NO_LIMIT, _NO_LIMIT)
         words = self._pool.missing_on_host.word, self._report.word
-        phase_end = PhaseEnd(DISPATCH, Flag(flags), len(x), reply_rows, *capacity, self.setup.timeout, *words)
+        # Each buffer counts its own exchanges, so a backward pass also names its forward pass's buffer.
+        tag = outgoing._tag | (0 if outgoing.memo is None else outgoing.memo[3] % 16 << SEQUENCE_BITS)
+        identity = tag, outgoing._sequence, self._mismatch.words
+        phase_end = PhaseEnd(
+            DISPATCH, Flag(flags), len(x), reply_rows, *capacity, self.setup.timeout, *words, *identity
+        )
         handle = _Handle(outgoing, buffer, buffer.layout_for(sizes), phase_end)
         buffer.order.follow()
         buffer.busy = True
@@ -122,7 +132,8 @@ class PeerDispatcher(Dispatcher):
             rows=rows,
             more=bool(flags & Flag.MORE),
             places=handle.places,
-            memo=(_OWN, tokens, rows),
+            memo=(_OWN, tokens, rows, self._pool.number_of(handle.buffer)),
+            _sequence=handle.buffer.epoch,
         )
 
     def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
@@ -145,9 +156,10 @@ class PeerDispatcher(Dispatcher):
         return slot_values.where(handle.outgoing.addresses >= 0, 0)
 
     def release(self, handle: _Handle) -> None:
-        if not handle.fallback:
-            self._kernels.barrier(handle.buffer_layout, handle.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
-            handle.buffer.busy = False
+        if handle.fallback:
+            return self._collective.release(handle.fallback)
+        self._kernels.barrier(handle.buffer_layout, handle.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
+        handle.buffer.busy = False
 
     def _replay_key(self, masked: bool) -> Hashable:
         if type(self) is not PeerDispatcher:  # a subclass may do more than launch our kernels
@@ -193,4 +205,4 @@ class PeerDispatcher(Dispatcher):
     def _fall_back(self, handle: _Handle) -> Arrived:
         warnings.warn("a call with gradients exceeds max_tokens, so it goes over 'collective'", stacklevel=1)
         handle.fallback = self._collective.start_dispatch(replace(handle.outgoing, overlapped=False))
-        return self._collective.finish_dispatch(handle.fallback)
+        return replace(self._collective.finish_dispatch(handle.fallback), _sequence=handle.buffer.epoch)

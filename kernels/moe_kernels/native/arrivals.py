@@ -6,6 +6,7 @@ from moe_kernels.formats import Quantized, contiguous, with_aligned_rows
 from moe_kernels.jit.launch import loaded
 from moe_kernels.jit.params.comm import AddressParams, PackParams, PlaceParams, SumParams
 from moe_kernels.native.routing import pack_ids
+from moe_kernels.peer_layout import TagCheck
 from moe_kernels.records import PermutedRows, Routing
 
 PIECE_COLUMNS = 1024
@@ -85,10 +86,21 @@ def place_rows(
     _launch("place_rows", params, values, 32 * tokens * pieces)
 
 
-def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
-    tokens, columns = out.shape
+def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None:
+    (tokens, columns), (tags, mismatch, stamp) = out.shape, check or (None, None, 0)
     pieces = -(-columns // PIECE_COLUMNS)
     params = SumParams(
-        y=y, out=out, slot_to_row=slot_to_row, tokens=tokens, columns=columns, slots=slot_to_row.shape[1], pieces=pieces
+        y=y,
+        out=out,
+        slot_to_row=slot_to_row,
+        tags=tags,
+        mismatch=mismatch,
+        tag_stride=0 if tags is None else tags.stride(0),
+        stamp=stamp,
+        tokens=tokens,
+        columns=columns,
+        slots=slot_to_row.shape[1],
+        pieces=pieces,
+        ranks=0 if tags is None else tags.shape[0],
     )
-    _launch("sum_rows", params, out, 32 * tokens * pieces)
+    _launch("sum_rows", params, out, 32 * max(tokens * pieces, check is not None))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import Quantized
+from moe_kernels.formats import ROW_ALIGNMENT, Quantized, round_up
+from moe_kernels.peer_layout import TagCheck
 from moe_kernels.records import PermutedRows, Routing
 from moe_kernels.reference.routing import with_shared
 from moe_kernels.reference.rows import combine_rows, quantize_scatter
@@ -64,6 +65,19 @@ def place_rows(
         out[1][targets] = x[1][places[tokens]]
 
 
-def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
-    """`combine_rows`, for tokens with few rows and a BF16 `out` with aligned rows."""
-    combine_rows(y, slot_to_row, out)
+def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None:
+    """`combine_rows`, for tokens with few rows and a BF16 `out` with aligned rows.
+
+    If the tags of `check` differ, it records them and all sums are NaN. It compares them even if there is no token.
+    """
+    if len(out):
+        combine_rows(y, slot_to_row, out)
+    if check is None:
+        return
+    if check.stamp:
+        end = out.storage_offset() + round_up(out.shape[1], ROW_ALIGNMENT // 2)
+        out.as_strided((len(out), 4), out.stride(), end).view(torch.int64).fill_(check.stamp)
+    if (check.tags != check.tags[0]).any():
+        out.fill_(torch.nan)
+        if not check.mismatch[0]:
+            check.mismatch.copy_(check.tags.where(check.tags != 0, -1))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_kernels.peer_layout import DISPATCH, MOST_RANKS, TOTALS, BufferLayout, Flag, PhaseEnd
+from moe_kernels.peer_layout import DISPATCH, MOST_RANKS, SEQUENCE_BITS, TOTALS, BufferLayout, Flag, PhaseEnd
 from moe_kernels.reference.quantization import encode
 from moe_kernels.reference.rows import combine_rows
 
@@ -44,13 +44,19 @@ def send_rows(
         _tables(buffers)[2:, rank] = torch.tensor([len(tokens), int(here.sum())])
 
 
+def _tag(phase_end: PhaseEnd) -> int:
+    return phase_end.tag + (0 if phase_end.sequence is None else int(phase_end.sequence) & (1 << SEQUENCE_BITS) - 1)
+
+
 def _signal(buffers: BufferLayout, phase_end: PhaseEnd) -> None:
     epoch, _, rows, flags, _ = buffers.state[:TOTALS].tolist()
+    tag = _tag(phase_end) if phase_end.phase == DISPATCH else 0
     for rank, sent in enumerate(_tables(buffers)[2:].T.tolist()):
         headers, epochs = buffers.headers_of(rank)
         reply = [0, 0, rows, phase_end.flags | flags & (Flag.OVER_CAPACITY | Flag.CLASH)]
         header = [phase_end.tokens, *sent, phase_end.flags] if phase_end.phase == DISPATCH else reply
-        headers[phase_end.phase, buffers.rank] = torch.tensor(header)
+        headers[phase_end.phase, buffers.rank, :4] = torch.tensor(header)
+        headers.view(torch.int64)[phase_end.phase, buffers.rank, 2] = tag
         epochs[phase_end.phase, buffers.rank] = epoch
     _tables(buffers)[2:] = 0
 
@@ -68,6 +74,15 @@ def _await(buffers: BufferLayout, phase_end: PhaseEnd) -> None:
             phase_end.missing.fill_(missing)
             return
         time.sleep(2e-4)
+
+
+def _compare_tags(buffers: BufferLayout, phase_end: PhaseEnd, headers: Tensor) -> None:
+    tags, own = headers.view(torch.int64)[:, 2].tolist(), _tag(phase_end)
+    if others := sum(1 << rank for rank, tag in enumerate(tags) if tag != own):
+        if phase_end.mismatch is not None:
+            phase_end.mismatch.copy_(torch.tensor([tag or -1 for tag in tags]))
+        buffers.missing.fill_(1)
+        phase_end.missing.fill_(others)
 
 
 def _report(phase_end: PhaseEnd, headers: list[list[int]], wanted: Flag) -> bool:
@@ -97,7 +112,7 @@ def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, wa
     """Tells every rank that this one's stores of a phase are done, and waits to hear the same from all.
 
     After dispatch the state holds the totals. If they exceed the capacity, no token is taken. After combine,
-    `reply_rows` leads to NaN if any rank's replies are missing.
+    `reply_rows` leads to NaN if any rank's replies are missing. A rank with another tag counts as missing.
     """
     if signals and not buffers.missing:
         _signal(buffers, phase_end)
@@ -105,7 +120,10 @@ def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, wa
         return
     if not buffers.missing:
         _await(buffers, phase_end)
-    headers = buffers.headers_of(buffers.rank)[0][phase_end.phase, : buffers.sizes.ranks] * (not buffers.missing)
+    headers = buffers.headers_of(buffers.rank)[0][phase_end.phase, : buffers.sizes.ranks]
+    if phase_end.phase == DISPATCH and not buffers.missing:
+        _compare_tags(buffers, phase_end, headers)
+    headers = headers[:, :4] * (not buffers.missing)
     if phase_end.phase == DISPATCH:
         _count_arrivals(buffers, phase_end, headers)
     elif Flag.ABANDONED not in phase_end.flags and (

@@ -126,15 +126,35 @@ struct SumParams {
   View<const u8> y;
   View<u8> out;
   const int* slot_to_row;
-  int tokens, columns, slots, pieces;
+  const i64* tags;         // one from each of `ranks`, which may be 0
+  volatile i64* mismatch;  // on the host
+  i64 tag_stride, stamp;   // the stride is in tags
+  int tokens, columns, slots, pieces, ranks;
 };
+
+// Whether the ranks' tags differ. The first time, the warp that `records` copies them to the host.
+DEVICE bool tags_differ(const SumParams& p, bool records) {
+  bool differs = false;
+  for (int rank = lane_index(); rank < p.ranks; rank += 32) differs |= p.tags[rank * p.tag_stride] != p.tags[0];
+  if (!__any_sync(kAllLanes, differs)) return false;
+  if (records && __all_sync(kAllLanes, *p.mismatch == 0))
+    for (int rank = lane_index(); rank < p.ranks; rank += 32) {
+      const i64 tag = p.tags[rank * p.tag_stride];
+      p.mismatch[rank] = tag ? tag : -1;
+    }
+  return true;
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ SumParams p) {
   const int unit = warp_number(), token = unit / p.pieces;
   pdl_wait();
+  const bool spoiled = p.ranks && tags_differ(p, unit == 0);
   if (token >= p.tokens) return;
+  if (p.stamp && unit % p.pieces == 0 && lane_index() == 0)
+    *reinterpret_cast<i64*>(p.out.at(0, token) + ceil_div(p.columns, 8) * 16) = p.stamp;
   const int* slot_to_row = p.slot_to_row + i64(token) * p.slots;
   PieceSum piece(unit % p.pieces, p.columns);
+  if (spoiled) piece.spoil();
   for_each_row(slot_to_row, p.slots, lane_index() < p.slots ? slot_to_row[lane_index()] : -1,
                [&](int, int row) { piece.add(p.y.at(0, row)); });
   piece.move_to(p.out.at(0, token));

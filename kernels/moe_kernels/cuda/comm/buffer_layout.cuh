@@ -2,11 +2,11 @@
 #pragma once
 #include "common/base.cuh"
 
-constexpr int kMostRanks = 32;
+constexpr int kMostRanks = 32, kSequenceBits = 24;
 enum Flag : int { kMore = 1, kRefused = 2, kOversize = 4, kFixed = 8, kOverCapacity = 16, kClash = 32, kAbandoned = 64 };
 
-// What one rank tells another at the barrier that ends a phase: dispatch (0) or combine (1).
-struct alignas(16) Header { int brought, tokens, rows, flags; };
+// What one rank tells another at the barrier that ends a phase: dispatch (0) or combine (1). It is one sector.
+struct alignas(16) Header { int brought, tokens, rows, flags; i64 tag, unused; };
 
 // The start of every rank's symmetric buffer. The first index is the phase, and the second the rank that wrote.
 struct Headers {
@@ -26,7 +26,7 @@ struct BufferLayout {
   u8* memory[kMostRanks];
   i64 masks, indices, weights, scales, values, replies, slot_values;  // offsets in a rank's memory
   State* state;
-  u32* missing;  // a bit for each rank that a wait has given up on. From then on nothing is sent.
+  u32* missing;  // a bit for each rank that a wait has given up on, or that is out of step. From then on nothing is sent.
   int rank, ranks, capacity, columns, slots, by_slot;
 
   template <class T> DEVICE T* in(int whose, i64 field) const { return reinterpret_cast<T*>(memory[whose] + field); }

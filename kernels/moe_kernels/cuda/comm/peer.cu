@@ -78,6 +78,9 @@ struct BarrierParams {
   u64 timeout_ns;
   volatile i64* missing_on_host;
   volatile i64* report;  // on the host
+  volatile i64* mismatch;  // on the host, and optional: gets each rank's tag if they differ
+  const u32* sequence;     // optional
+  i64 tag;
   int* reply_rows;
   int phase, signals, waits, flags, tokens, most_tokens, most_rows;
 };
@@ -88,11 +91,11 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
-DEVICE void signal(const BarrierParams& p, int to, u32 epoch) {
+DEVICE void signal(const BarrierParams& p, int to, u32 epoch, i64 tag) {
   State& state = *p.buffers.state;
   Headers& all = *p.buffers.in<Headers>(to, 0);
   all.headers[p.phase][p.buffers.rank] = p.phase ? Header{0, 0, state.rows, p.flags | (state.flags & (kOverCapacity | kClash))}
-                                                 : Header{p.tokens, state.sent_tokens[to], state.sent_rows[to], p.flags};
+                                                 : Header{p.tokens, state.sent_tokens[to], state.sent_rows[to], p.flags, tag};
   state.sent_tokens[to] = state.sent_rows[to] = 0;
   // The kernel before has ended, so its stores are ordered before this one for the whole system too.
   asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&all.epochs[p.phase][p.buffers.rank]), "r"(epoch) : "memory");
@@ -111,6 +114,17 @@ DEVICE bool await(const u32* word, u32 epoch, u64 timeout_ns) {
 DEVICE bool report(const BarrierParams& p, const Header& header, int flags) {
   const u32 ranks = __ballot_sync(kAllLanes, header.flags & flags);
   if (lane_index() == __ffs(ranks) - 1) *p.report = i64(header.flags & flags) << 40 | i64(lane_index()) << 32 | u32(header.rows);
+  return ranks;
+}
+
+// The ranks whose tag is not this one's. Their tokens are for another layer or pass, so they count as missing.
+DEVICE u32 out_of_step(const BarrierParams& p, const Header& header, i64 tag, bool has_header) {
+  const u32 ranks = __ballot_sync(kAllLanes, has_header && header.tag != tag);
+  if (ranks && p.mismatch) {
+    if (has_header) p.mismatch[lane_index()] = header.tag ? header.tag : -1;
+    __threadfence_system();  // the host looks here once it sees that ranks are missing
+    __syncwarp();
+  }
   return ranks;
 }
 
@@ -143,15 +157,19 @@ extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_const
   const int rank = lane_index();
   const u32 epoch = buffers.state->epoch, missing_before = *buffers.missing;
   const bool takes_part = rank < buffers.ranks && !missing_before;
-  if (p.signals && takes_part) signal(p, rank, epoch);
+  const i64 tag = p.tag + (p.sequence ? *p.sequence & ((1u << kSequenceBits) - 1) : 0);
+  if (p.signals && takes_part) signal(p, rank, epoch, tag);
   if (!p.waits) return;
   __syncwarp();
   const Headers& all = *buffers.in<Headers>(buffers.rank, 0);
-  const u32 missing = __ballot_sync(kAllLanes, takes_part && !await(&all.epochs[p.phase][rank], epoch, p.timeout_ns));
+  u32 missing = __ballot_sync(kAllLanes, takes_part && !await(&all.epochs[p.phase][rank], epoch, p.timeout_ns));
   asm volatile("griddepcontrol.launch_dependents;");
+  const bool has_header = takes_part && !missing;
+  Header header = has_header ? all.headers[p.phase][rank] : Header{};
+  if (p.phase == 0) missing |= out_of_step(p, header, tag, has_header);
   if (missing && rank == 0) *buffers.missing = missing, *p.missing_on_host = missing;
   const bool broken = missing | missing_before;
-  const Header header = takes_part && !broken ? all.headers[p.phase][rank] : Header{};
+  if (broken) header = Header{};
   if (p.phase == 0) count_arrivals(p, header, broken);
   else if (!(p.flags & kAbandoned) && (report(p, header, kOverCapacity | kClash | kAbandoned) || broken)) poison_replies(p);
 }

@@ -12,6 +12,11 @@ struct PieceSum {
   DEVICE PieceSum(int piece, int columns) : column(piece * kSumColumns + lane_index() * 8), columns(columns), sum{} {}
   DEVICE bool has(int i) const { return column + i * 256 < columns; }
 
+  DEVICE void spoil() {
+#pragma unroll
+    for (int i = 0; i < kSumVectors * 8; ++i) sum[i / 8][i % 8] = __int_as_float(0x7fffffff);
+  }
+
   // `row` is BF16, starts on 16 bytes and is padded to 16 bytes.
   DEVICE void add(const u8* row) {
     uint4 bits[kSumVectors];

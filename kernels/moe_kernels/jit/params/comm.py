@@ -69,10 +69,15 @@ class SumParams(Struct):
     y: ByteView
     out: ByteView
     slot_to_row: Pointer
+    tags: Pointer
+    mismatch: Pointer
+    tag_stride: Long
+    stamp: Long
     tokens: Int
     columns: Int
     slots: Int
     pieces: Int
+    ranks: Int
 
 
 class BufferLayout(Struct):
@@ -112,6 +117,9 @@ class BarrierParams(Struct):
     timeout_ns: Long
     missing_on_host: Pointer
     report: Pointer
+    mismatch: Pointer
+    sequence: Pointer
+    tag: Long
     reply_rows: Pointer
     phase: Int
     signals: Int
