@@ -7,7 +7,15 @@ from moe_kernels.backend import unsupported_reason
 pytest.register_assert_rewrite("kernel_checks", "moe_runtime.testing")
 
 # These files take minutes each. Started last, they would leave the other core idle.
-SLOW = ["test_serve", "test_cluster", "test_train_command", "test_generate", "test_stacks"]
+SLOW = [
+    "test_serve",
+    "test_serve_clients",
+    "test_serve_endings",
+    "test_cluster",
+    "test_train_command",
+    "test_generate",
+    "test_stacks",
+]
 
 
 def pytest_collection_modifyitems(items):
