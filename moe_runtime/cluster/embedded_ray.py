@@ -15,19 +15,21 @@ from moe_runtime.cluster.descendants import no_process_left
 from moe_runtime.cluster.interrupts import handlers_kept, on_interrupt
 
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 keeps the node at 127.0.0.1, on Linux too
+# A shell or a pod that is set up for another cluster may have these. They would let its clients in, or reach out to it.
+_OTHER_CLUSTERS = "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_K8S_TOKEN_AUTH", "RAY_REDIS_ADDRESS"
 _MIN_OBJECT_STORE = 80 << 20  # Ray carries only control messages
 
 
 @contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+def _environment(values: dict[str, str], without: tuple[str, ...] = ()) -> Iterator[None]:
+    before = {name: os.environ.pop(name, None) for name in (*values, *without)}
     os.environ.update(values)
     try:
         yield
     finally:
         for name, value in before.items():
             if value is None:
-                del os.environ[name]
+                os.environ.pop(name, None)
             else:
                 os.environ[name] = value
 
@@ -42,6 +44,7 @@ def quiet_settings(home: Path) -> dict[str, str]:
         _LOOPBACK_ONLY: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+        "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray would make one too, and announce it on stderr
         "RAY_worker_niceness": "0",  # at Ray's 15, other work on the machine starves the ranks
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
@@ -63,11 +66,13 @@ def embedded_ray() -> Iterator[Path]:
         tempfile.TemporaryDirectory(prefix="moe-", dir=parent) as folder,
         on_interrupt(lambda: shutil.rmtree(folder, ignore_errors=True)),
         no_process_left(),  # Ray waits neither for its agents nor for actors that are busy
-        _environment(quiet_settings(Path(folder))),
+        _environment(quiet_settings(Path(folder)), without=_OTHER_CLUSTERS),
         handlers_kept(),
     ):
         import ray
 
+        if ray._raylet.get_authentication_mode() != ray._raylet.AuthenticationMode.TOKEN:
+            raise RuntimeError("ray was imported with RAY_AUTH_MODE=disabled, so it would take any client; unset that")
         try:
             ray.init(
                 address="local",
@@ -77,7 +82,7 @@ def embedded_ray() -> Iterator[Path]:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                _temp_dir=folder,
+                _temp_dir=f"{folder}/ray",  # Ray opens this one to every user, and ours around it stays closed
             )
             yield Path(folder)
         finally:
