@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivati
 
 from moe_kernels.formats import BLOCK
 from moe_runtime import Workspace, expert_mlp, fused_experts, query_fused_experts
-from moe_runtime.stacks.vllm import features, log_once, support
+from moe_runtime.stacks.vllm import features, leaving_to_vllm, log_once, support
 
 Shape = tuple[int, ...]
 
@@ -49,6 +49,12 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
         line = f"moe-runtime runs the experts, in the {moe_config.activation_format.name} format"
         reason = support.untuned_reason(moe_config, self._activation)
         log_once(logging.INFO, f"{line}, but not on its tuned kernels: {reason}" if reason else line)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with leaving_to_vllm("the router"):
+            from moe_runtime.stacks.vllm import router
+
+            router.take(layer.layer_name)
 
     @staticmethod
     def activation_format() -> Any:

@@ -1,0 +1,47 @@
+"""Our router kernel in the real vLLM's MoE layer, on the CPU. See test_stacks.py."""
+
+import pytest
+import torch
+from vllm import _custom_ops as ops
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm_layers import TOP_K, E, build, checkpoint, configured, in_world, inputs, load, named, oracle, run
+
+from helpers import ACTIVATION_ERROR, error
+
+
+@pytest.fixture
+def config(tmp_path):
+    with in_world(tmp_path / "store"), configured() as config:
+        yield config
+
+
+@pytest.mark.parametrize(("scoring", "renormalize"), [("softmax", True), ("softmax", False), ("sigmoid", True)])
+def test_the_layer_routes_by_its_own_rule_without_vllms_gpu_kernel(config, scoring, renormalize):
+    router, weights, (x, logits), seen = FusedTopKRouter(TOP_K, E, scoring, renormalize), checkpoint(), inputs(9), []
+    layer = load(build(router=router), named(weights))
+    router.set_capture_fn(seen.append)
+    gates, ids = (logits.softmax(1) if scoring == "softmax" else logits.sigmoid()).topk(TOP_K)
+    gates /= gates.sum(1, keepdim=True) if renormalize else 1
+    assert error(run(layer, config, x, logits), oracle(x, ids, gates, weights)) < ACTIVATION_ERROR
+    assert seen[0].tolist() == ids.tolist()
+
+
+def test_rows_that_pad_a_graph_get_no_experts(config, monkeypatch):
+    router, (x, logits), masks = FusedTopKRouter(TOP_K, E), inputs(4), []
+    load(build(router=router), named(checkpoint()))
+    monkeypatch.setattr(ops, "topk_softmax", lambda *args, is_padding: masks.append(is_padding.tolist()))
+    with set_forward_context(None, config, is_padding=torch.tensor([False, False, False, True])):
+        router.select_experts(x, logits)
+        alone = router.select_experts(x[:1], logits[:1], torch.int64)[1]
+    assert masks == [[False, False, False, True]] and torch.equal(alone, logits[:1].topk(TOP_K).indices)
+
+
+def test_a_models_own_router_is_left_alone(config):
+    class Reversed(FusedTopKRouter):
+        def _compute_routing(self, hidden_states, router_logits, indices_type, **options):
+            return torch.ones(len(router_logits), TOP_K), (-router_logits).topk(TOP_K).indices
+
+    router, (x, logits) = Reversed(TOP_K, E), inputs(4)
+    load(build(router=router), named(checkpoint()))
+    assert torch.equal(router.select_experts(x, logits)[1], (-logits).topk(TOP_K).indices)
