@@ -1,0 +1,122 @@
+"""For the vllm_*.py commands: vLLM engines that each have a process, so that they start side by side."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+OURS = "moe_runtime", "moe_runtime+dense"  # the flag; the variable
+UNDER_DEEP_GEMM = "deep_gemm+moe_runtime"  # the variable, with --moe-backend deep_gemm
+LOCAL_ONLY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_SETTINGS = LOCAL_ONLY | {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be compiled first
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # a first pass compiles the few kernels that are used
+    "VLLM_USE_DEEP_GEMM_E8M0": "0",  # it would round the weights again, and only on some sides
+}
+
+
+def selecting(side: str) -> tuple[str, dict[str, str]]:
+    """The `--moe-backend` and the variables for a side that is named above, or for one of vLLM's own backends."""
+    by_variable = {OURS[1]: "auto", UNDER_DEEP_GEMM: "deep_gemm"}
+    return by_variable.get(side, side), _SETTINGS | {"MOE_RUNTIME_KERNELS": str(int(side in by_variable))}
+
+
+def check_log(side: str, log: Path) -> None:
+    """A side of ours that had declined would be measured as vLLM's own."""
+    text = log.read_text(errors="replace")
+    for work, sides in ("the experts", OURS), ("the block-FP8 linear layers", (OURS[1], UNDER_DEEP_GEMM)):
+        if (f"moe-runtime runs {work}" in text) != (side in sides):
+            raise RuntimeError(f"moe-runtime {'does not run' if side in sides else 'runs'} {work}; see {log}")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _work(pipe: Connection, log: Path, variables: dict[str, str], options: dict[str, Any], prepare: Any) -> None:
+    file = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    os.environ.update(variables, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    began = time.perf_counter()
+    import vllm
+
+    if prepare:
+        prepare()
+    llm = vllm.LLM(**options)
+    pipe.send(time.perf_counter() - began)
+    while True:
+        function, args = pipe.recv()
+        try:
+            pipe.send(function(llm, *args))
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send(RuntimeError(f"{error!r}; see {log}"))
+
+
+class Engine:
+    """A `vllm.LLM(**options)`. Its first answer is the seconds that it took to start."""
+
+    def __init__(
+        self,
+        side: str,
+        log: Path,
+        variables: dict[str, str],
+        prepare: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> None:
+        self.side, self.log = side, log
+        backend, settings = selecting(side)
+        # With this much for the cache and so small a share, an engine does not mind what others take of the GPU.
+        options = {"gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 1 << 28, "moe_backend": backend} | options
+        options |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
+        log.write_text("")
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(theirs, log, settings | variables, options, prepare))
+        self._process.start()
+        theirs.close()
+
+    def ask(self, function: Callable[..., Any], *args: Any) -> None:
+        """Has the engine call `function(llm, *args)`, after what it was asked before."""
+        try:
+            self._pipe.send((function, args))
+        except OSError:
+            raise RuntimeError(f"the engine has ended; see {self.log}") from None
+
+    def answer(self, deadline: float) -> Any:
+        """The next one, by a time of `time.monotonic`."""
+        if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            self.stop()
+            raise RuntimeError(f"the engine has not answered in time; see {self.log}")
+        try:
+            result = self._pipe.recv()
+        except (EOFError, OSError):
+            raise RuntimeError(f"the engine has ended; see {self.log}") from None
+        if isinstance(result, RuntimeError):
+            raise result
+        return result
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def generate(llm: Any, prompts: Iterable[list[int]], tokens: int, **options: Any) -> list[Any]:
+    """Exactly `tokens` greedy tokens after each prompt."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **options)
+    return list(llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False))

@@ -1,0 +1,158 @@
+"""For the vllm_*.py commands: block-FP8 models with random weights."""
+
+import copy
+import dataclasses
+import functools
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+_GATES = [f"model.layers.{index}.mlp.{name}" for index in range(48) for name in ("gate", "shared_expert_gate")]
+_QWEN3_30B = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", *_GATES],
+    },
+}
+_SHARED = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-30b-a3b": _QWEN3_30B,
+    "shared-expert": _QWEN3_30B | _SHARED | {"num_experts": 256, "num_hidden_layers": 24},
+}
+SMALL: dict[str, Any] = _QWEN3_30B | {"vocab_size": 2048, "hidden_size": 1024, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 8, "num_experts": 16, "num_experts_per_tok": 4, "shared_expert_intermediate_size": 768}
+
+_VALUES = 140  # the FP8 values' standard deviation, which keeps nearly all of them under 448
+
+
+def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
+    generator = random.Random(0)
+    return [generator.choices(range(vocabulary), k=length) for _ in range(count)]
+
+
+def save_config(config: dict[str, Any], folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def save_small_checkpoint(folder: Path) -> str:
+    """Each matrix keeps its input's scale, and the routed experts are scaled up to decide most of the result."""
+    import torch
+    from safetensors.torch import save_file
+
+    from moe_kernels import quantize_weights
+
+    torch.manual_seed(0)
+    hidden, width, vocabulary = SMALL["hidden_size"], SMALL["moe_intermediate_size"], SMALL["vocab_size"]
+    keys = SMALL["num_key_value_heads"] * SMALL["head_dim"]
+    tensors = {"model.embed_tokens.weight": torch.randn(vocabulary, hidden), "model.norm.weight": torch.ones(hidden)}
+
+    def add(name: str, rows: int, columns: int, gain: float = 1, in_fp8: bool = True) -> None:
+        tensors[f"{name}.weight"] = matrix = torch.randn(rows, columns) * gain / columns**0.5
+        if in_fp8:
+            tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"] = quantize_weights(matrix)
+
+    add("lm_head", vocabulary, hidden, in_fp8=False)
+    for layer in (f"model.layers.{index}" for index in range(SMALL["num_hidden_layers"])):
+        for name, rows in {"q": hidden, "k": keys, "v": keys, "o": hidden}.items():
+            add(f"{layer}.self_attn.{name}_proj", rows, hidden)
+        for name in "input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm":
+            tensors[f"{layer}.{name}.weight"] = torch.ones(SMALL["head_dim"] if "self_attn" in name else hidden)
+        add(f"{layer}.mlp.gate", SMALL["num_experts"], hidden, gain=2, in_fp8=False)
+        add(f"{layer}.mlp.shared_expert_gate", 1, hidden, in_fp8=False)
+        for name in "shared_expert", *(f"experts.{expert}" for expert in range(SMALL["num_experts"])):
+            add(f"{layer}.mlp.{name}.gate_proj", width, hidden)
+            add(f"{layer}.mlp.{name}.up_proj", width, hidden)
+            add(f"{layer}.mlp.{name}.down_proj", hidden, width, gain=2)
+    floats = [name for name, tensor in tensors.items() if tensor.dtype == torch.float32 and "scale" not in name]
+    tensors |= {name: tensors[name].bfloat16() for name in floats}
+    save_config(SMALL, folder)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return str(folder)
+
+
+def prepare_dummy_model() -> None:
+    """Changes this process's `load_format="dummy"`, whose own weights are too small to spread tokens over experts.
+
+    So that several engines fit on one GPU, the layers also alternate between two sets of expert weights, and share
+    one KV cache. A set is over ten times the L2 cache, so each layer still reads its weights from memory.
+    """
+    from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod as Method
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+    from vllm.v1.worker.gpu import attn_utils
+
+    create, convert, allocate = (
+        Method.create_weights,
+        Method.process_weights_after_loading,
+        attn_utils.allocate_kv_cache,
+    )
+    created: list[tuple[Any, Any]] = []
+    converted: list[tuple[Any, Any]] = []
+
+    def create_shared(method: Any, layer: Any, *args: Any, **options: Any) -> None:
+        create(method, layer, *args, **options)
+        _alternate(layer, created)
+
+    def convert_shared(method: Any, layer: Any) -> None:
+        """A backend may convert the weights in place, or into new tensors."""
+        created.clear()
+        layer.w13_weight.data, layer.w2_weight.data = layer.w13_weight.data.clone(), layer.w2_weight.data.clone()
+        convert(method, layer)
+        _alternate(layer, converted)
+
+    Method.create_weights, Method.process_weights_after_loading = create_shared, convert_shared
+    DummyModelLoader.load_weights = lambda loader, model, model_config: _fill(model, model_config.get_hidden_size())
+    attn_utils.allocate_kv_cache = functools.partial(_allocate_one_cache, allocate)
+
+
+def _alternate(layer: Any, sets: list[tuple[Any, Any]]) -> None:
+    if len(sets) >= 2:
+        layer.w13_weight.data, layer.w2_weight.data = sets[-2]
+    sets.append((layer.w13_weight.data, layer.w2_weight.data))
+
+
+def _allocate_one_cache(allocate: Any, config: Any, /, *args: Any, **options: Any) -> dict[str, Any]:
+    tensor, *others = config.kv_cache_tensors
+    if others or tensor.layer_stride * len(tensor.layers) != tensor.size:  # a layer's part is not in one piece
+        return dict(allocate(config, *args, **options))
+    config = copy.copy(config)
+    config.kv_cache_tensors = [dataclasses.replace(tensor, size=tensor.layer_stride, layers=tensor.layers[:1])]
+    return dict.fromkeys(tensor.layers, *allocate(config, *args, **options).values())
+
+
+def _fill(model: Any, hidden: int) -> None:
+    """A layer adds little to its input, so a token's embedding decides its routing, which then stays even."""
+    import torch
+
+    torch.manual_seed(0)
+    for name, tensor in {p.data_ptr(): (name, p.data) for name, p in model.named_parameters()}.values():
+        if tensor.dtype == torch.float8_e4m3fn:
+            for matrix in tensor.view(-1, *tensor.shape[-2:]):
+                matrix.copy_(torch.randn(matrix.shape, device=matrix.device).mul_(_VALUES).clamp_(-448, 448))
+        elif "scale_inv" in name:
+            gain = 0.1 if any(part in name for part in ("o_proj", "down_proj", "w2_")) else 1
+            tensor.uniform_(0.5, 1.5).mul_(gain / _VALUES / hidden**0.5)
+        elif "norm" in name:
+            tensor.fill_(1)
+        elif tensor.dim() == 2:
+            tensor.normal_(std=1 if "embed" in name else 0.02)

@@ -1,0 +1,240 @@
+"""Tokens a second of whole vLLM engines, with and without moe-runtime: python benchmarks/vllm_speed.py.
+
+The engines start side by side, and then take turns on the GPU. Their weights are random.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from vllm_engines import OURS, Engine, check_log, generate
+from vllm_models import SHAPES, prepare_dummy_model, random_prompts, save_config
+
+BATCHES = 1, 16, 64, 256
+POINTS = "Prefill", *(f"Decode {batch}" for batch in BATCHES)
+LEAD, STEPS = 8, 32  # decode is timed after the steps that read the prompts
+ANSWER_SECONDS = 120
+
+
+@dataclass
+class Side:
+    shape: str
+    name: str
+    engine: Engine
+    start_seconds: float = 0
+    first_tokens: list[int] = field(default_factory=list)
+    rounds: list[list[float]] = field(default_factory=list)
+
+    @property
+    def rates(self) -> list[float]:
+        return [statistics.median(point) for point in zip(*self.rounds, strict=True)]
+
+
+def _prompts(llm: Any, count: int, length: int) -> list[list[int]]:
+    return random_prompts(count, length, llm.llm_engine.model_config.get_vocab_size())
+
+
+def _seconds(llm: Any, count: int, length: int, tokens: int) -> float:
+    prompts, began = _prompts(llm, count, length), time.perf_counter()
+    generate(llm, prompts, tokens)
+    return time.perf_counter() - began
+
+
+def _decode(llm: Any, batch: int, steps: int, mark: Callable[[], None]) -> None:
+    """Calls `mark` before and after `steps` steps of the engine, in each of which every prompt gets a token."""
+    step, count = llm.llm_engine.step, itertools.count(1)
+
+    def counted() -> Any:
+        outputs = step()
+        if next(count) in (LEAD, LEAD + steps):
+            mark()
+        return outputs
+
+    with patch.object(llm.llm_engine, "step", counted):
+        generate(llm, _prompts(llm, batch, 64), LEAD + steps + 2)
+
+
+def _decode_rate(llm: Any, batch: int) -> float:
+    times: list[float] = []
+    _decode(llm, batch, STEPS, lambda: times.append(time.perf_counter()))
+    return batch * STEPS / (times[1] - times[0])
+
+
+def measure(llm: Any) -> list[float]:
+    """For each of `POINTS`."""
+    return [32 * 1024 / _seconds(llm, 32, 1024, 1), *(_decode_rate(llm, batch) for batch in BATCHES)]
+
+
+def warm_up(llm: Any) -> list[int]:
+    """Meets every size that is timed, and returns the token after each of 64 prompts."""
+    _seconds(llm, 32, 1024, 1)
+    for batch in BATCHES:
+        _seconds(llm, batch, 64, LEAD)
+    return [answer.outputs[0].token_ids[0] for answer in generate(llm, _prompts(llm, 64, 64), 1)]
+
+
+def profile(llm: Any, batch: int, steps: int = 4) -> list[str]:
+    """The kernels of a decode step."""
+    import torch
+
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    actions = [profiler.start, profiler.stop]
+
+    def mark() -> None:
+        torch.cuda.synchronize()
+        actions.pop(0)()
+
+    _decode(llm, batch, steps, mark)
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return step_lines([(e.time_range.end, e.time_range.start, e.name) for e in events], steps)
+
+
+def step_lines(kernels: list[tuple[float, float, str]], steps: int) -> list[str]:
+    """From each kernel's end, start and name. A kernel adds the time from the end of the one before to its own.
+
+    That includes any gap, and leaves out what a kernel that starts early, as ours do, spends waiting.
+    """
+    totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
+    kernels = sorted(kernels)
+    for (before, _, _), (end, start, name) in itertools.pairwise(kernels):
+        totals[name] = [a + b / steps for a, b in zip(totals[name], (end - before, end - start, 1), strict=True)]
+    lines = [" adds, us  lasts, us  calls"]
+    for name, (adds, lasts, calls) in sorted(totals.items(), key=lambda item: -item[1][0])[:20]:
+        lines.append(f"{adds:9.0f} {lasts:10.0f} {calls:6.0f}  {name[:80]}")
+    return lines
+
+
+def lend_tiles(folder: Path) -> str:
+    """vLLM has tuned Triton's tiles for more shapes on the H200 than on the H100, which is the same processor."""
+    tuned = Path(str(distribution("vllm").locate_file("vllm/model_executor/layers/fused_moe/configs")))
+    folder.mkdir()
+    for file in tuned.glob("*NVIDIA_H200,*"):
+        if not (tuned / (name := file.name.replace("H200", "H100_80GB_HBM3"))).exists():
+            (folder / name).write_text(file.read_text())
+    return str(folder)
+
+
+def start(shape: str, name: str, folder: Path, logs: Path, tiles: str) -> Side:
+    engine = Engine(
+        name,
+        logs / f"{shape}-{name}.log",
+        {"VLLM_TUNED_CONFIG_FOLDER": tiles, "VLLM_CACHE_ROOT": str(folder / f"{shape}-{name}")},
+        prepare_dummy_model,
+        model=str(folder / shape),
+        load_format="dummy",
+        max_model_len=2048,
+        max_num_seqs=max(BATCHES),
+        max_num_batched_tokens=8192,
+        kv_cache_memory_bytes=SHAPES[shape]["num_hidden_layers"] * 88 << 20,  # 45,056 tokens
+        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+    )
+    engine.ask(warm_up)
+    return Side(shape, name, engine)
+
+
+def surviving(sides: list[Side], step: Callable[[Side], None]) -> list[Side]:
+    """Takes each side through a step, and reports and drops those that fail."""
+    left = []
+    for side in sides:
+        try:
+            step(side)
+            left.append(side)
+        except RuntimeError as error:
+            print(f"{side.shape} with {side.name} fails: {error}", flush=True)
+            side.engine.stop()
+    return left
+
+
+def await_start(side: Side, deadline: float) -> None:
+    side.start_seconds, side.first_tokens = side.engine.answer(deadline), side.engine.answer(deadline)
+    check_log(side.engine.side, side.engine.log)
+    print(f"{side.shape} with {side.name} has started in {side.start_seconds:.0f} s", flush=True)
+
+
+def time_round(side: Side) -> None:
+    side.engine.ask(measure)
+    side.rounds.append(side.engine.answer(time.monotonic() + ANSWER_SECONDS))
+    print(f"{side.shape} with {side.name}:", *map(round, side.rounds[-1]), flush=True)
+
+
+def print_profile(side: Side, batch: int) -> None:
+    side.engine.ask(profile, batch)
+    lines = side.engine.answer(time.monotonic() + ANSWER_SECONDS)
+    print(f"\nA decode step of {side.shape} with {side.name}, at batch {batch}", *lines, sep="\n", flush=True)
+
+
+def table(sides: list[Side]) -> str:
+    """Of one shape. Each speed-up is over the fastest of vLLM's own backends at that point."""
+    theirs = [side.rates for side in sides if OURS[0] not in side.engine.side]
+    best = [max(point) for point in zip(*theirs, strict=True)]
+    rows = [["Experts", *POINTS, "Decode, mean", "Start, s", f"First tokens as {sides[0].name}'s"]]
+    rows.append(["---"] * len(rows[0]))
+    for side in sides:
+        cells, mean = [f"{rate:,.0f}" for rate in side.rates], ""
+        if theirs and OURS[0] in side.engine.side:
+            gains = [rate / rival for rate, rival in zip(side.rates, best, strict=True)]
+            cells = [f"{cell} ({gain:.2f}x)" for cell, gain in zip(cells, gains, strict=True)]
+            mean = f"{statistics.geometric_mean(gains[1:]):.2f}x"
+        same = sum(a == b for a, b in zip(side.first_tokens, sides[0].first_tokens, strict=True))
+        rows.append([side.name, *cells, mean, f"{side.start_seconds:.0f}", f"{same}/{len(side.first_tokens)}"])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:1])
+    sides = ["triton", "deep_gemm", *OURS]
+    parser.add_argument("--sides", nargs="+", default=sides, help=f"names for --moe-backend, or {OURS[1]}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", nargs="+", type=int, default=[], metavar="BATCH", help="list a step's kernels")
+    parser.add_argument("--start-seconds", type=float, default=900, help="leave out an engine that takes longer")
+    parser.add_argument("--logs", type=Path, help="a folder for the engines' logs; by default a new one")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
+    return arguments
+
+
+def compare(
+    pairs: list[tuple[str, str]], arguments: argparse.Namespace, before_timing: Callable[[], None] = lambda: None
+) -> bool:
+    """Of (shape, side) pairs. Returns whether all of them ran."""
+    logs, shapes = arguments.logs or Path(tempfile.mkdtemp(prefix="vllm-logs-")), dict.fromkeys(s for s, _ in pairs)
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folder, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        tiles, deadline = lend_tiles(folder / "tiles"), time.monotonic() + arguments.start_seconds
+        for shape in shapes:
+            save_config(SHAPES[shape], folder / shape)
+        for shape, name in pairs:
+            sides.append(start(shape, name, folder, logs, tiles))
+            stack.callback(sides[-1].engine.stop)
+        sides = surviving(sides, lambda side: await_start(side, deadline))
+        before_timing()
+        timed: list[Side] = []
+        for shape in shapes:
+            rivals = [side for side in sides if side.shape == shape]
+            for _ in range(arguments.rounds):
+                rivals = surviving(rivals, time_round)
+            if rivals:
+                print(f"\n{shape}, vLLM {distribution('vllm').version}\n\n{table(rivals)}\n", flush=True)
+            timed += rivals
+        for batch in arguments.profile:
+            timed = surviving(timed, lambda side, batch=batch: print_profile(side, batch))  # type: ignore[misc]
+    return len(timed) == len(pairs)
+
+
+if __name__ == "__main__":
+    given = parse()
+    sys.exit(not compare([(shape, side) for shape in given.shapes for side in given.sides], given))
