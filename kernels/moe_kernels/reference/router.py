@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_SMALL = -30.0  # a logit
+
 
 class Rule(NamedTuple):
     top_k: int
@@ -20,7 +22,11 @@ def _scores(logits: Tensor, rule: Rule) -> Tensor:
     if not rule.sigmoid:
         return logits.softmax(1)
     # The CPU's own sigmoid rounds differently at different positions in a batch. The limit keeps the gradient finite.
-    return 1 / (1 + (-logits.clamp(min=-87)).exp())
+    scores = 1 / (1 + (-logits.clamp(min=-87)).exp())
+    if not scores.requires_grad:
+        return scores
+    # The quotient's gradient goes through its square, which underflows. Down there the sigmoid is exp to the last bit.
+    return torch.where(logits < _SMALL, logits.clamp(max=_SMALL).exp(), scores)
 
 
 def _order(values: Tensor) -> Tensor:
