@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -14,14 +14,15 @@ from moe_dispatch.choice import Wanted
 from moe_kernels.activations import Activation, Gate, activation_of
 from moe_kernels.checks import check_choice, check_size, is_tracked, values_of
 from moe_kernels.formats import FLOATS, Operand
-from moe_runtime.layer import rebalancing
-from moe_runtime.layer.masters import NAMES, Masters, as_floats, check_training_options, local
+from moe_runtime.layer import rebalancing, wrappers
+from moe_runtime.layer.masters import Masters, as_floats, check_training_options, local
+from moe_runtime.layer.module import LayerModule
 from moe_runtime.layer.operators import call_operator
 from moe_runtime.layer.pending import PendingCall
 from moe_runtime.layer.runner import Runner
 from moe_runtime.layer.sharding import Sharding, rank_and_size
 from moe_runtime.layer.shared_expert import check_shared, pieces_of
-from moe_runtime.layer.store import Biases, Exported, MasterPair, WeightStore
+from moe_runtime.layer.store import Biases, Exported, MasterPair
 from moe_runtime.layer.weights import Fp8Store, check_biases, check_weights, select
 from moe_runtime.mlp.pipeline import Batch
 from moe_scheduling.config import LayerConfig
@@ -54,7 +55,7 @@ def _making_current(device: torch.device) -> contextlib.AbstractContextManager[A
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-class Experts(nn.Module):
+class Experts(LayerModule):
     """The experts of one MoE layer, spread over the ranks of a group.
 
     With a group, every rank builds its layers, warms them up and calls them in the same order and layout.
@@ -82,15 +83,10 @@ class Experts(nn.Module):
         timeout: Seconds to wait for a peer before raising `PeerError`.
         device: Where the weights live; "meta" allocates nothing until they are loaded.
         trainable: Hold master weights, as the parameters `gate_up` and `down`. On a mesh they are DTensors.
-        cache_weights: Keep their FP8 copies until `refresh_weights()`. By default each pass makes its own.
+        cache_weights: Keep their FP8 copies until they change. By default each pass makes its own.
         dtype: The master weights' type: by default that of the given weights, or torch's.
         gradient_scale: Multiplies their gradients, which are otherwise those of the sum of the ranks' losses.
     """
-
-    gate_up: nn.Parameter  # these three only if the layer is trainable
-    down: nn.Parameter
-    _masters: Masters
-    _weights: Fp8Store  # and this only if it is not
 
     def __init__(
         self,
@@ -143,6 +139,7 @@ class Experts(nn.Module):
         self._runner = Runner(config, self._sharding, self._masters if trainable else self._weights, workspace, layout)
         self.gradient_scale = gradient_scale
         self.reset_parameters()
+        wrappers.guard(self)
 
     @classmethod
     def from_weights(
@@ -256,10 +253,6 @@ class Experts(nn.Module):
         self._runner.workspace = check_workspace(value)
 
     @property
-    def _store(self) -> WeightStore:
-        return self._runner.store
-
-    @property
     def gradient_scale(self) -> float:
         return self._runner.gradient_scale
 
@@ -285,12 +278,13 @@ class Experts(nn.Module):
         self._runner.warm_up(self._local_masters())
 
     def check(self) -> None:
-        """Waits for the device, and raises what it has recorded: a bad id, or a peer's refusal or silence."""
+        """Waits for the device, and raises what it has recorded: a bad id, stale weights or a peer's failure."""
         if pipeline := self._runner.current_pipeline:
             if pipeline.device.type == "cuda":
                 torch.cuda.synchronize(pipeline.device)
             if error := pipeline.take_error():
                 raise error
+        self._store.check(wait=True)
 
     def forward(
         self,
@@ -334,8 +328,10 @@ class Experts(nn.Module):
         """
         if self.trainable and self._forward_pre_hooks:
             raise RuntimeError("the layer has a forward hook, as from FSDP, which start() would skip; call the layer")
-        batch = Batch(x, expert_ids, router_weights, shared_weights)
-        return PendingCall(self._runner, batch, layout, self._local_masters())
+        batch, masters = Batch(x, expert_ids, router_weights, shared_weights), self._local_masters()
+        self._store.check()
+        self._store.before_forward(masters)
+        return PendingCall(self._runner, batch, layout, masters)
 
     def expert_load(self, reset: bool = False) -> Tensor:
         """Each expert's rows on all ranks since the last reset or rebalance: int64 [E], on the CPU.
@@ -357,6 +353,7 @@ class Experts(nn.Module):
         """Loads all experts' weights, or just this rank's, in place: captured graphs stay valid."""
         own, total = self.local_experts, self._config.num_experts
         gate_up, down = self._prepare_load(gate_up, down, biases, *dict.fromkeys([(total,), (len(own),)]))
+        self._store.missing.update(own)  # a load that fails half-way must not leave a mix that serves
         for index, source in enumerate(own if len(values_of(down)) == total else range(len(own))):
             own_biases = None if biases is None else (biases[0][source], biases[1][source])
             self._store.load(index, select(gate_up, source), select(down, source), own_biases)
@@ -369,6 +366,7 @@ class Experts(nn.Module):
             raise ValueError(f"expert is {expert}; it must be from 0 to {self._config.num_experts - 1}")
         gate_up, down = self._prepare_load(gate_up, down, biases, ())
         if expert in self.local_experts:
+            self._store.missing.add(expert)
             self._store.load(self.local_experts.index(expert), gate_up, down, biases)
             self._store.finish_load()
 
@@ -379,6 +377,7 @@ class Experts(nn.Module):
             raise ValueError("the layer has no shared expert; build it with shared_intermediate")
         pair = check_shared(gate_up, down, sizes.hidden, sizes.intermediate, sizes.shared_intermediate)
         gate_up, down = self._prepare_load(*pieces_of(*pair, sizes.intermediate), None, (sizes.shared,))
+        self._store.missing.update(self._store.shared)
         for piece in range(sizes.shared):
             self._store.load(len(self.local_experts) + piece, select(gate_up, piece), select(down, piece))
 
@@ -398,7 +397,7 @@ class Experts(nn.Module):
             self._masters.reset()
 
     def refresh_weights(self) -> None:
-        """With `cache_weights`, quantises the master weights anew, in place. Call it after each optimiser step."""
+        """With `cache_weights`, quantises the master weights anew, in place. Needed after a write to `.data`."""
         if self.trainable:
             self._masters.refresh()
 
@@ -429,16 +428,3 @@ class Experts(nn.Module):
 
     def _local_masters(self) -> MasterPair:
         return (local(self.gate_up), local(self.down)) if self.trainable else _NO_MASTERS
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        if self.trainable:
-            self._masters.after_move()
-        return self
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
-        errors_before = len(args[-1])
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        if self.trainable and len(args[-1]) == errors_before and all(prefix + name in state_dict for name in NAMES):
-            self._masters.missing.clear()
-        self._store.finish_load()

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_kernels import dequantize_weights, quantize_weights
-from moe_kernels.backend import training_kernels_for
 from moe_kernels.checks import check_choice, check_flag, check_out, check_tensor
-from moe_kernels.formats import BLOCK, FLOATS, FloatWeight, Operand, Quantized, empty_quantized
+from moe_kernels.formats import FLOATS, FloatWeight, Operand
+from moe_runtime.layer.cache import WeightCache, address_of, follow_optimizers
 from moe_runtime.layer.store import Biases, Exported, MasterPair
-from moe_runtime.mlp.backward import transposed_down, transposed_gate_up
 from moe_runtime.mlp.compute import MlpWeights
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.placement import chunk_of
@@ -62,23 +61,36 @@ class Masters:
     def __init__(
         self, config: LayerConfig, experts: list[int], group: Any, caches: bool, table: dict[str, Any]
     ) -> None:
-        self.experts, self.caches, self._table = experts, caches, table
+        self.experts, self._table = experts, table
         self.missing: set[int] = set()  # those that a load expert by expert has yet to bring
-        self._total, self._mesh = config.num_experts, group if isinstance(group, DeviceMesh) else None
+        self._total, self.mesh = config.num_experts, group if isinstance(group, DeviceMesh) else None
         hidden, intermediate = config.hidden, config.intermediate
         self._shapes = (len(experts), 2 * intermediate, hidden), (len(experts), hidden, intermediate)
-        self._cache: MlpWeights | None = None
-        self._stale = True
+        self._cache = WeightCache() if caches else None
+        self._shards: dict[str, Any] = {}  # FSDP2's, which are out of the table during a call
+        self._refreshed_by_hand: bool | None = None  # since the last optimiser step, if there has been one
         self._buffers: tuple[Tensor, Tensor] | None = None
         # A leaf while there are buffers. torch.compile drops a backward pass that gives no leaf a gradient.
         self.anchor: Tensor | None = None
+        if caches:
+            follow_optimizers(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None, "_stale": True, "_buffers": None, "anchor": None}
+        return {**self.__dict__, "_cache": self._cache and WeightCache(), "_buffers": None, "anchor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._cache is not None:
+            follow_optimizers(self)
 
     @property
     def _parameters(self) -> tuple[Any, Any]:
         return self._table["gate_up"], self._table["down"]
+
+    @property
+    def _updated(self) -> list[Any]:
+        """The tensors that an optimiser is given."""
+        return [self._shards[name] if name in self._shards else self._table.get(name) for name in NAMES]
 
     @property
     def device(self) -> torch.device:
@@ -89,16 +101,14 @@ class Masters:
 
     def parameters_over(self, *shards: Tensor) -> list[nn.Parameter]:
         """Parameters that share the shards' memory. On a mesh they are DTensors of all experts."""
-        if self._mesh is None:
+        if self.mesh is None:
             return [shard if isinstance(shard, nn.Parameter) else nn.Parameter(shard.detach()) for shard in shards]
         from torch.distributed.tensor import DTensor, Shard
 
         parameters = []
         for shard in shards:
             whole = torch.empty(self._total, *shard.shape[1:], device="meta")
-            tensor = DTensor.from_local(
-                shard.detach(), self._mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
-            )
+            tensor = DTensor.from_local(shard.detach(), self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
             parameters.append(nn.Parameter(tensor))
         return parameters
 
@@ -109,8 +119,19 @@ class Masters:
     def _further_shards(self, parameter: Any) -> dict[int, int]:
         """For each mesh axis along which FSDP2 has sharded this rank's experts, the dimension that it cuts."""
         placements = getattr(parameter, "placements", ())
-        outer = placements if self._mesh is None else placements[:-1]
+        outer = placements if self.mesh is None else placements[:-1]
         return {axis: placement.dim for axis, placement in enumerate(outer) if hasattr(placement, "dim")}
+
+    def is_new_shard(self, name: str, value: Any) -> bool:
+        """Whether FSDP2 has made it for an optimiser. Those that it keeps between two passes are on a smaller mesh."""
+        if not is_dtensor(value) or value is (known := self._shards.get(name)):
+            return False
+        shape = self._shapes[NAMES.index(name)]
+        cuts_further = value.device_mesh.ndim > 1 if self.mesh is not None else value.shape == shape
+        return cuts_further and (known is None or value.device_mesh == known.device_mesh)
+
+    def note_shard(self, name: str, shard: Any) -> None:
+        self._shards[name] = shard
 
     def _window(self, parameter: Any, shape: tuple[int, ...]) -> list[range]:
         """The part of this rank's experts that it holds."""
@@ -155,7 +176,8 @@ class Masters:
         self.missing.discard(self.experts[index])
 
     def finish_load(self) -> None:
-        self.refresh(only_if_filled=True)
+        if self._cache is not None and self._cache.weights is not None:
+            self._refill()
 
     def reset(self) -> None:
         """One draw from torch's generator seeds all experts, so that neither placement nor sharding changes them."""
@@ -175,47 +197,59 @@ class Masters:
                 raise ValueError(
                     f"{name} has the local shape {list(master.shape)}; a call needs it whole, {list(shape)}"
                 )
-        if not self.caches:
+        if (cache := self._cache_for(masters)) is None:
             return MlpWeights((FloatWeight(masters[0]),), FloatWeight(masters[1]))
-        if self._stale or self._cache is None:
-            return self._fill(*masters)
+        return cache.for_call(self._updated, masters)
+
+    def _are_whole(self, masters: Sequence[Tensor]) -> bool:
+        pairs = zip(masters, self._shapes, strict=True)
+        return all(master.shape == shape and not master.is_meta for master, shape in pairs)
+
+    def _cache_for(self, masters: MasterPair) -> WeightCache | None:
+        """None for tensors other than the parameters, as a parametrisation or `functional_call` gives."""
+        if self._cache is not None:
+            for master, parameter in zip(masters, map(self._table.get, NAMES), strict=True):
+                if not isinstance(parameter, nn.Parameter) or address_of(parameter) != master.data_ptr():
+                    return None
         return self._cache
 
-    def refresh(self, only_if_filled: bool = False) -> None:
-        masters = tuple(local(parameter.detach()) for parameter in self._parameters)
-        whole = all(master.shape == shape for master, shape in zip(masters, self._shapes, strict=True))
-        if self.caches and whole and not masters[0].is_meta and not (only_if_filled and self._cache is None):
-            self._fill(*masters)
+    def before_forward(self, masters: MasterPair) -> None:
+        if (cache := self._cache_for(masters)) is not None and self._are_whole(masters):
+            cache.notice_changes(self._updated, masters)
+
+    def check(self, wait: bool = False) -> None:
+        if self._cache is not None:
+            self._cache.raise_if_missed(wait)
+
+    def after_step(self, stepped: set[int]) -> None:
+        """The next call quantises again, unless `refresh` comes first. A graph's replay is no call, so a captured
+        layer does it now, but not in a loop that has refreshed it after its last step.
+        """
+        if self._cache is None or stepped.isdisjoint(map(id, self._updated)):
+            return
+        self._cache.after_step()
+        if self._cache.is_captured and not self._refreshed_by_hand:
+            self._refill()
+        self._refreshed_by_hand = False
+
+    def refresh(self) -> None:
+        self._refill()
+        if self._refreshed_by_hand is not None:
+            self._refreshed_by_hand = True
+
+    def _refill(self) -> None:
+        if self._cache is None:
+            return
+        masters = [local(parameter.detach()) for parameter in self._parameters]
+        if self._are_whole(masters):
+            self._cache.fill(self._updated, masters)
         else:
-            self._stale = True  # FSDP2's shards are whole only in a call, so the next one does it
+            self._cache.is_stale = True  # FSDP2's shards are whole only in a call, so the next one does it
 
     def after_move(self) -> None:
         """The parameters were moved or cast."""
-        self._stale = True
-        if self._cache is not None and self._cache.down.values.device != self.device:
-            self._cache = None
-
-    @torch.inference_mode(False)
-    def _fill(self, *masters: Tensor) -> MlpWeights:
-        """In place where there are copies already, so that captured graphs stay valid."""
-        device = masters[0].device
-        old: Any = self._cache if self._cache and self._cache.down.values.device == device else None
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if capturing and not old:
-            raise RuntimeError("the weight cache is empty in a CUDA graph's capture; call refresh_weights() before it")
-        places = iter((old.gate_up[0], old.down, *old.transposed) if old else ())
-
-        def allocate(shape: tuple[int, ...]) -> Quantized:
-            return next(places, None) or empty_quantized(shape, device, BLOCK)
-
-        kernels, floats = training_kernels_for(device), [FloatWeight(master.detach()) for master in masters]
-        gate_up, down = (weight.as_fp8(kernels, allocate(weight.copy_shape)) for weight in floats)
-        # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
-        source = MlpWeights((floats[0] if masters[1].shape[2] % BLOCK else gate_up,), down)
-        transposed = transposed_gate_up(kernels, source, allocate), transposed_down(kernels, source, allocate)
-        self._cache = MlpWeights((gate_up,), down, transposed=transposed)
-        self._stale &= capturing  # a capture runs nothing
-        return self._cache
+        if self._cache is not None:
+            self._cache.after_move(self.device)
 
     def accumulate_into(self, buffers: tuple[Any, Any]) -> None:
         device = self.device

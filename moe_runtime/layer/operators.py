@@ -45,7 +45,11 @@ def _hold_runner(ctx: Any, handle: Tensor) -> None:
 def _run(runner: Runner, given: _Arguments, saves: bool) -> tuple[Tensor, Any]:
     masked = runner.is_masked(given.layout) and not saves
     batch = Batch(given.x, given.ids, given.router_weights, given.shared_weights, masked=masked, saves=saves)
-    return runner.run(batch, (given.gate_up, given.down))
+    masters = given.gate_up, given.down
+    runner.store.before_forward(masters)
+    results = runner.run(batch, masters)
+    runner.store.check()  # after the exchange, for which the other ranks are waiting
+    return results
 
 
 # A call that saves nothing but its inputs. Its backward pass repeats the dispatch and the first GEMM.

@@ -34,6 +34,12 @@ class WeightStore(Protocol):
     def for_call(self, masters: MasterPair) -> MlpWeights:
         """What the experts multiply by."""
 
+    def before_forward(self, masters: MasterPair) -> None:
+        """Comes before a forward pass's `for_call`, so that copies of the weights follow any change."""
+
+    def check(self, wait: bool = False) -> None:
+        """Raises if calls have used weights that were out of date. With `wait`, graph replays count too."""
+
     def replay_key(self) -> Hashable:
         """Changes when a recorded launch could no longer find the weights."""
 

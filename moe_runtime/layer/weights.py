@@ -65,6 +65,7 @@ class Fp8Store(nn.Module):
         self.shared = list(range(config.num_experts, config.num_experts + config.shared))
         self.experts = experts = experts + self.shared
         self.missing = set(experts)  # those with no weights yet
+        self._is_invalid = False
         self._activation = config.activation
         self._shapes = {
             "gate_up": (len(experts), config.activation.halves * config.intermediate, config.hidden),
@@ -86,6 +87,19 @@ class Fp8Store(nn.Module):
 
     def for_call(self, masters: MasterPair = (None, None)) -> MlpWeights:
         return MlpWeights((self._pair("gate_up"),), self._pair("down"), self._activation, self._biases())
+
+    def before_forward(self, masters: MasterPair) -> None:
+        pass
+
+    def check(self, wait: bool = False) -> None:
+        if wait and self._is_invalid:
+            raise RuntimeError("sync_weights has failed half-way, so the layer has no weights; sync or load them again")
+
+    @torch.inference_mode()  # the buffers may have been made in it
+    def invalidate(self) -> None:
+        """Calls raise until every expert is loaded again. A graph's replay cannot, so it gets NaN."""
+        self.missing, self._is_invalid = set(self.experts), True
+        self.down_scales.fill_(torch.nan)
 
     def _biases(self) -> Biases | None:
         return (self.gate_up_bias, self.down_bias) if _BIASES[0] in self._buffers else None
@@ -118,7 +132,7 @@ class Fp8Store(nn.Module):
         self.missing.discard(self.experts[index])
 
     def finish_load(self) -> None:
-        pass
+        self._is_invalid &= bool(self.missing)
 
     def exporter(self, dtype: torch.dtype | None) -> Callable[[int], Exported]:
         return self._export
@@ -168,3 +182,4 @@ class Fp8Store(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
         if complete and len(errors) == errors_before and self.device.type != "meta":
             self.missing.clear()
+            self.finish_load()

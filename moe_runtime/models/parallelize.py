@@ -9,9 +9,11 @@ from typing import Any, NoReturn, TypeVar
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 
 from moe_kernels.checks import check_choice
 from moe_runtime.layer.experts import Experts
+from moe_runtime.models.adapters import check_not_adapted, is_from_peft, keep_names_for_peft
 from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import drop_shared_expert, shared_weights_of
 from moe_runtime.models.model_experts import Form, check_trainable, form_of, unsupported
@@ -54,6 +56,11 @@ def experts_modules(model: nn.Module) -> list[Any]:
     if layers_of(model):
         raise ValueError(f"{type(model).__name__} is parallelized already")
     modules = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]
+    for parent in model.modules():
+        if isinstance(parent, DistributedDataParallel):
+            raise ValueError("the model is under DistributedDataParallel already; call parallelize before wrapping it")
+        for child in filter(modules.__contains__, parent.children()):
+            check_not_adapted(child, parent)
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     for module in modules:
@@ -122,6 +129,7 @@ def parallelize(
             layer.gate_up.requires_grad_(module.gate_up_proj.requires_grad)
             layer.down.requires_grad_(module.down_proj.requires_grad)
             module._is_hf_initialized = True  # or transformers would look for the weights that go now
+        keep_names_for_peft(module, form.parameters)
         for name in form.parameters:
             delattr(module, name)
         module.parallel = layer
@@ -131,8 +139,9 @@ def parallelize(
             fuse_router_of(block)
     for block in absorbing:  # after the routers, which stay as they are under a replaced `forward`
         drop_shared_expert(block)
-    if hasattr(model, "save_pretrained"):  # transformers would load such a checkpoint with random experts
-        model.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]
+    for part in model.modules():  # transformers would load such a checkpoint with random experts; PEFT saves adapters
+        if hasattr(type(part), "save_pretrained") and not is_from_peft(part) and layers_of(part):
+            part.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]
     if trainable and from_meta and hasattr(model, "initialize_weights"):
         model.initialize_weights = partial(_initialize_weights, model)  # type: ignore[assignment]
     return model

@@ -60,15 +60,20 @@ class ExpertDataParallel(DistributedDataParallel):
     ) -> None:
         own = {tensor for layer in layers_of(model) for tensor in chain(layer.parameters(), layer.buffers())}
         named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *(n for n, t in named if t in own)}
+        theirs = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+        ignored = {*theirs, *(name for name, tensor in named if tensor in own)}
         dense = [tensor for name, tensor in named if name not in ignored]
         syncs_now, has_dense_gradients = options.get("init_sync", True), any(t.requires_grad for t in dense)
         if has_dense_gradients:
             self._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
-            super().__init__(model, process_group=group, **options)
+            try:
+                super().__init__(model, process_group=group, **options)
+            finally:  # or a plain DDP around the same model would pass for one that knows the experts
+                self._set_params_and_buffers_to_ignore_for_model(model, theirs)
         else:  # DDP refuses a model in which only the experts train
             nn.Module.__init__(self)
-            self.module, self.process_group, self.require_backward_grad_sync = model, group, True
+            self.process_group, self.parameters_to_ignore, self.require_backward_grad_sync = group, ignored, True
+            self.module = model
             _broadcast(dense if syncs_now else (), group)
         self._has_dense_gradients = has_dense_gradients
 

@@ -15,13 +15,12 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_a_fused_optimisers_step_shows_at_once_or_after_a_refresh(device, cached):
+def test_a_fused_optimisers_step_shows_at_once(device, cached):
     layer, batch = problem(device, cache_weights=cached)
     before = layer(*batch[:3])
     before.backward(batch[3])
     torch.optim.AdamW(layer.parameters(), 0.01, fused=True).step()
-    assert same_bits(layer(*batch[:3]).detach(), before.detach()) == cached
-    layer.refresh_weights()
+    assert not same_bits(layer(*batch[:3]).detach(), before.detach())
     fresh = Experts.from_weights(layer.gate_up, layer.down, top_k=3, trainable=True)
     assert all_same(gradients(layer, *batch), gradients(fresh, *batch))
 

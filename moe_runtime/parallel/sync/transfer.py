@@ -48,6 +48,16 @@ class _Sync:
         self._message_device = communicator.device_for_bulk() if communicator else _CPU
 
     def run(self) -> None:
+        try:
+            self._sync_all()
+        except BaseException as error:
+            if self._target:  # even a layer that is whole now belongs to a model that is not
+                for layer in self._target.layers.values():
+                    layer._weights.invalidate()
+                error.add_note("The target holds a mix of old and new weights. Its calls raise until a sync completes.")
+            raise
+
+    def _sync_all(self) -> None:
         model = next(iter(self._sources.values()))
         for name in model["experts"]:
             self._sync_layer(name)
