@@ -5,10 +5,10 @@ helpers, schedules and layouts, and only the functions that compute are replaced
 """
 
 import functools
+import inspect
 import logging
 import sys
-from collections.abc import Callable
-from importlib.metadata import version
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from moe_kernels import deep_gemm
 from moe_kernels.backend import unsupported_reason
 from moe_kernels.deep_gemm.real import Unsupported, own
 from moe_kernels.deep_gemm.settings import current
+from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, PAGE_KEYS
 from moe_runtime.mlp.expert_mlp import expert_mlp
 
 Function = Callable[..., Any]
@@ -30,19 +31,22 @@ _log = logging.getLogger("moe_runtime")
 
 
 @functools.cache
-def _obstacle(device: torch.device) -> str | None:
+def device_obstacle(device: torch.device) -> str | None:
     return None if device.type == "cpu" else unsupported_reason(device)
 
 
 def in_front(ours: Function, name: str) -> Function:
-    """A function of (theirs, arguments). `ours` has to refuse a call before it writes anything."""
-    reported = False
+    """A function of (theirs, arguments). They get a call that `ours` refuses with `Unsupported`, before it has written
+    anything, and one that does not fit its signature. Any other exception is a fault, and is raised."""
+    reported, signature = False, inspect.signature(ours)
 
     def call(theirs: Function, /, *args: Any, **options: Any) -> Any:
         nonlocal reported
         try:
             return ours(*args, **options)
-        except (Unsupported, TypeError, ValueError) as refusal:
+        except (Unsupported, TypeError) as refusal:
+            if isinstance(refusal, TypeError) and _fits(signature, args, options):
+                raise
             if not reported:
                 reported = True
                 _log.warning("moe-runtime leaves some calls of %s to the server's own kernels: %s", name, refusal)
@@ -51,13 +55,25 @@ def in_front(ours: Function, name: str) -> Function:
     return call
 
 
+def _fits(signature: inspect.Signature, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    try:
+        signature.bind(*args, **options)
+    except TypeError:
+        return False
+    return True
+
+
+def _values(operand: Any) -> Any:
+    return operand[0] if isinstance(operand, tuple | list) else operand
+
+
 def on_our_devices(function: Function) -> Function:
     """On another GPU the server's kernels are far quicker than our reference."""
 
+    @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        first = args[0] if args else None
-        values = first[0] if isinstance(first, tuple | list) else first
-        if isinstance(values, Tensor) and (reason := _obstacle(values.device)):
+        values = _values(args[0]) if args else None
+        if isinstance(values, Tensor) and (reason := device_obstacle(values.device)):
             raise Unsupported(reason)
         return function(*args, **options)
 
@@ -65,6 +81,34 @@ def on_our_devices(function: Function) -> Function:
 
 
 served_mlp = on_our_devices(expert_mlp)
+
+
+def _in_our_sizes(logits: Function) -> Function:
+    """Our logits raise ValueError for sizes that they have no kernel for, and that a DeepGEMM may take."""
+
+    @functools.wraps(logits)
+    def call(*args: Any, **options: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | options
+        q, cache = _values(given.get("q")), given.get("kv_cache")
+        if isinstance(q, Tensor) and q.dim() > 2:
+            _require("q's number of heads", q.shape[-2], INDEXER_HEADS)
+            _require("q's head size", q.shape[-1], INDEXER_DEPTHS)
+        if isinstance(cache, Tensor) and cache.dim() > 1:
+            _require("the number of keys in a page", cache.shape[1], (PAGE_KEYS,))
+        return logits(*args, **options)
+
+    names = list(inspect.signature(logits).parameters)
+    return call
+
+
+def _require(what: str, size: int, allowed: Sequence[int]) -> None:
+    if size not in allowed:
+        raise Unsupported(f"{what} is {size}; it must be {' or '.join(map(str, allowed))}")
+
+
+def _replacement(name: str, theirs: Function) -> Function:
+    ours = own(getattr(deep_gemm, name))
+    return functools.partial(in_front(on_our_devices(_in_our_sizes(ours) if "logits" in name else ours), name), theirs)
 
 
 def _setting_both(theirs: Function, field: str) -> Function:
@@ -85,10 +129,7 @@ def reroute(module: ModuleType | None, server: str) -> None:
     theirs = {name: getattr(module, name) for name in (*COMPUTING, *_SETTERS) if hasattr(module, name)}
     replaced: dict[int, Function] = {}
     for name, function in theirs.items():
-        if name in _SETTERS:
-            new = _setting_both(function, _SETTERS[name])
-        else:
-            new = functools.partial(in_front(on_our_devices(own(getattr(deep_gemm, name))), name), function)
+        new = _setting_both(function, _SETTERS[name]) if name in _SETTERS else _replacement(name, function)
         setattr(module, name, replaced.setdefault(id(function), new))
     vars(module)["_moe_runtime"] = theirs  # which also keeps the ids above in use
     if hasattr(module, "get_mk_alignment_for_contiguous_layout"):
@@ -96,10 +137,3 @@ def reroute(module: ModuleType | None, server: str) -> None:
     for name, user in list(sys.modules.items()):
         if name.partition(".")[0] == server and isinstance(user, ModuleType):
             vars(user).update({key: replaced[id(value)] for key, value in vars(user).items() if id(value) in replaced})
-
-
-def has_release(server: str, release: str) -> bool:
-    """Another release may have expert options that the adapter would overlook."""
-    if not (fits := f"{version(server)}.".startswith(f"{release}.")):
-        _log.warning("moe-runtime fuses experts only in %s %s; here it takes the GEMMs one by one", server, release)
-    return fits

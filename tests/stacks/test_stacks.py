@@ -42,14 +42,14 @@ def test_with_the_real_package(stack):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("group", "call"), [("vllm.general_plugins", ""), ("sglang.srt.plugins", "()")])
-def test_without_the_variable_a_plugin_imports_nothing(group, call, monkeypatch):
-    """vLLM's has to offer its backend when it is called; on_vllm_selection.py checks what that imports."""
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_without_the_variable_a_plugin_imports_nothing(group, monkeypatch):
+    """Each has to offer its backend when it is called; on_vllm_selection.py and on_sglang.py check that."""
     monkeypatch.delenv(switch.VARIABLE, raising=False)
     program = f"""
 import sys
 from importlib.metadata import entry_points
-entry_points(group="{group}")["moe_runtime"].load(){call}
+entry_points(group="{group}")["moe_runtime"].load()
 print(*{{"torch", "moe_kernels", "deep_gemm", "vllm", "sglang"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
@@ -99,10 +99,13 @@ def test_what_ours_refuse_reaches_theirs_as_it_came(server, caplog):
     assert len(caplog.records) == 3 and "number of heads" in caplog.text and not out.any()
 
 
-def test_experts_are_fused_only_in_the_release_that_was_read(caplog):
-    major, minor = pytest.__version__.split(".")[:2]
-    assert rerouting.has_release("pytest", f"{major}.{minor}") and not caplog.records
-    assert not rerouting.has_release("pytest", f"{major}.{minor}0") and "GEMMs one by one" in caplog.text
+def test_a_fault_is_raised_and_never_left_to_theirs(server):
+    (theirs, _, calls), a, b = server, random_fp8(5, 256), random_fp8(64, 384, block_rows=128)
+    with pytest.raises(ValueError, match="weights"):
+        theirs.fp8_gemm_nt(a, b, torch.zeros(5, 64).bfloat16())
+    with pytest.raises(TypeError, match="d has type NoneType"):
+        theirs.fp8_gemm_nt(a, b, None)
+    assert not calls
 
 
 def test_a_misspelt_switch_is_an_error(monkeypatch):

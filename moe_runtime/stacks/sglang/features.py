@@ -1,0 +1,79 @@
+"""Reads what a release of SGLang asks of a runner. An option that we do not know must have its default."""
+
+import dataclasses
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from moe_kernels.activations import Gate
+from moe_kernels.formats import BLOCK, FP8
+
+_ACTIVATION_OPTIONS = "gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit"
+_CONFIG_FIELDS = {
+    *("num_experts", "num_local_experts", "num_fused_shared_experts", "top_k", "routing_method_type"),
+    *("hidden_size", "intermediate_size_per_partition", "params_dtype", "layer", "layer_id", "runner_backend"),
+    *("activation", "is_gated", "gate_up_interleaved", *_ACTIVATION_OPTIONS, "inplace", "routed_scaling_factor"),
+    "silu_mul_keep_fp32",
+}
+_WEIGHT_FIELDS = {"w13_weight", "w2_weight", "w13_scale", "w2_scale", "block_shape", "use_fp8", "use_fp8_w8a8"}
+_PLAIN = {  # by (activation, is_gated)
+    ("silu", True): "swiglu",
+    ("gelu", True): "geglu",
+    ("gelu_tanh", True): "geglu_tanh",
+    ("relu2", False): "relu2",
+}
+
+
+def _unknown_option(options: Any, known: Container[str]) -> str | None:
+    for field in dataclasses.fields(options):
+        if field.name not in known and (value := getattr(options, field.name)) is not field.default:
+            if isinstance(value, torch.Tensor):
+                return f"the layer has a tensor {field.name}; it must have none"
+            if value != field.default:
+                return f"the layer's {field.name} is {value!r}; it must be {field.default!r}"
+    return None
+
+
+def weights_obstacle(weights: Any) -> str | None:
+    """For the `MoeQuantInfo` of the Triton or the DeepGEMM runner."""
+    if weights.w13_weight.dtype != FP8:
+        return f"the weights' dtype is {weights.w13_weight.dtype}; it must be {FP8}"
+    if list(weights.block_shape or ()) != [BLOCK, BLOCK]:
+        return f"the weights' block shape is {weights.block_shape}; it must be {[BLOCK, BLOCK]}"
+    if weights.w13_scale.dtype != torch.float32:
+        return f"the scales' dtype is {weights.w13_scale.dtype}; it must be torch.float32"
+    if (width := weights.w2_weight.shape[-1]) % BLOCK:  # gate and up would share a block of scales
+        return f"an expert's width on this rank is {width}; it must be a multiple of {BLOCK}"
+    return _unknown_option(weights, _WEIGHT_FIELDS)
+
+
+def config_obstacle(config: Any) -> str | None:
+    """For a `MoeRunnerConfig`."""
+    if _activation(config) is None:
+        options = "".join(f", {name}={value}" for name, value in _activation_options(config).items())
+        return f"the activation is {config.activation!r} with is_gated={config.is_gated}{options}, which it lacks"
+    return _unknown_option(config, _CONFIG_FIELDS)
+
+
+def activation_for(config: Any) -> str | Gate:
+    """Ours for a `MoeRunnerConfig` that has no obstacle."""
+    activation = _activation(config)
+    assert activation is not None
+    return activation
+
+
+def _activation_options(config: Any) -> dict[str, float]:
+    return {name: value for name in _ACTIVATION_OPTIONS if (value := getattr(config, name)) is not None}
+
+
+def _activation(config: Any) -> str | Gate | None:
+    plain, options = _PLAIN.get((config.activation, config.is_gated)), set(_activation_options(config))
+    if not options:
+        return plain
+    if plain == "swiglu" and options == {"swiglu_limit"}:
+        return Gate(limit=config.swiglu_limit)
+    # SGLang reads `gate_up_interleaved` only where there is an alpha.
+    if plain == "swiglu" and options == {"gemm1_alpha", "gemm1_clamp_limit"} and not config.gate_up_interleaved:
+        return Gate(config.gemm1_alpha, config.gemm1_clamp_limit, 1)
+    return None

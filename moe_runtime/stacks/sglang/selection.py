@@ -1,0 +1,60 @@
+"""Hands a loaded model's experts to `Experts`, layer by layer, and logs the outcome."""
+
+import functools
+import logging
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe.ep_moe import layer as deepep_layer
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import deepep
+from sglang.srt.plugins.hook_registry import HookRegistry
+
+from moe_runtime.stacks.sglang import BACKEND, features, hook, log, request, support
+from moe_runtime.stacks.sglang.experts import Experts
+
+
+@functools.cache
+def install() -> None:
+    hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", "AROUND", _load_model)
+    HookRegistry.apply_hooks()
+
+
+def _load_model(theirs: Any, runner: Any, *args: Any, **options: Any) -> Any:
+    """Layers are judged once the model is whole, as some models change a layer's options after building it."""
+    asker = request(runner.server_args, runner.is_draft_worker)
+    if asker and not deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM and get_moe_a2a_backend().is_deepep():
+        _allow_deepep_without_deep_gemm()
+    result = theirs(runner, *args, **options)
+    if asker:
+        take_layers(runner.model, only_tuned=asker != BACKEND)
+    return result
+
+
+def _allow_deepep_without_deep_gemm() -> None:
+    """These two modules call nothing of DeepGEMM's. They ask for it because SGLang's only runner for them does."""
+    as_if_there = SimpleNamespace(**vars(deep_gemm_wrapper) | {"ENABLE_JIT_DEEPGEMM": True})
+    deepep.deep_gemm_wrapper = deepep_layer.deep_gemm_wrapper = as_if_there
+
+
+def take_layers(model: Any, only_tuned: bool) -> None:
+    """The variable asks for speed, and gets only the tuned kernels. The flag gets any, and on a CPU the reference."""
+    outcomes: Counter[tuple[int, str]] = Counter()
+    for layer in model.modules():
+        if isinstance(layer, FusedMoE):
+            outcomes[_take(layer, only_tuned)] += 1
+    for (level, outcome), layers in outcomes.items():
+        log.log(level, "moe-runtime %s (%d of %d MoE layers)", outcome, layers, outcomes.total())
+
+
+def _take(layer: Any, only_tuned: bool) -> tuple[int, str]:
+    if not (reason := support.layer_obstacle(layer)):
+        activation = features.activation_for(layer.moe_runner_config)
+        reason = support.untuned_reason(layer, activation)
+        if not (reason and only_tuned):
+            layer.quant_method.runner.fused_func = Experts(activation)
+            return logging.INFO, "runs the experts" + (f", but not on its tuned kernels: {reason}" if reason else "")
+    return logging.WARNING, f"leaves the experts to SGLang: {reason}"
