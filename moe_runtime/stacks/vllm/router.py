@@ -16,7 +16,7 @@ from moe_kernels import select_experts
 def take(layer_name: str) -> None:
     """Only the choice is replaced. vLLM's router still records it, and maps it to EPLB's replicas."""
     runner = get_current_vllm_config().compilation_config.static_forward_context.get(layer_name)
-    router = getattr(runner, "router", None)
+    router: Any = getattr(runner, "router", None)
     if type(router) is FusedTopKRouter and router.scoring_func in ("softmax", "sigmoid"):
         router._compute_routing = functools.partial(_route, router, FusedTopKRouter._compute_routing)
 
