@@ -63,7 +63,7 @@ def test_the_next_call_follows_a_change(device, change):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name, part", [("gate_up", ...), ("gate_up", (2, slice(128, None))), ("down", 0)])
+@pytest.mark.parametrize("name, part", [("gate_up", ...), ("gate_up", (1, slice(128, None))), ("down", 0)])
 def test_a_write_to_data_is_followed_on_the_cpu_and_reported_on_a_gpu(device, dtype, name, part):
     layer, batch = cached(device, dtype=dtype)
     data = getattr(layer, name).data

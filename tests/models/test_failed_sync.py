@@ -47,7 +47,7 @@ def assert_refuses_until_synced(target, source, batch):
 def _loses_its_trainer(group, device):
     source, target, batch = new_model(device, 0, trainable=True), new_model(device, 1), tokens(9, 128, 4, 2, device)
     if group.rank() == 1:
-        with failing(source[1]._store, "exporter", 0, lambda: os._exit(1)):  # between the two layers
+        with failing(source[1].down, "detach", 0, lambda: os._exit(1)):  # between the two layers
             sync_weights(source, None, group)
     for _ in range(4):  # on a GPU the last of these are replays
         for layer in target[:2]:

@@ -89,7 +89,7 @@ def _refusals(group, device):
             group,
             "layer is 4 experts of 32 x 16 .* 32 x 8 in rank 1's target",
         ),
-        (source, [target, Experts(4, 32, 16, gate=Gate(limit=7))][rank], group, "'limit': 7.0"),
+        (source, [target, Experts(4, 32, 16, gate=Gate(limit=7))][rank], group, "limit=7.0"),
         (source, [target, torch.nn.Linear(2, 2)][rank], group, "missing in rank 1's target"),
         (source, [target, source][rank], group, "is trainable; it must be a serving layer"),
         ([source, "text"][rank], target, group, "source has type str"),
