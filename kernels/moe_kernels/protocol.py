@@ -17,7 +17,15 @@ class Kernels(Protocol):
 
     # Routing and permutation
 
-    def select_experts(self, logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor) -> None: ...
+    def select_experts(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        rule: Rule,
+        ids: Tensor,
+        weights: Tensor,
+        padding: Tensor | None = None,
+    ) -> None: ...
 
     def look_up(self, ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None: ...
 

@@ -149,7 +149,9 @@ def find_runs(t, by_ends):
 def select_experts(t, sigmoid):
     logits, bias, ids = t("logits", 7, 48, dtype=torch.float16), t("bias", 48), t("ids", 7, 6, dtype=torch.int64)
     weights = t("weights", 7, 6, dtype=torch.float32 if sigmoid else BF16)
-    native.select_experts(logits, bias, Rule(6, sigmoid, 3, 5, not sigmoid, 2.5), ids, weights)
+    native.select_experts(
+        logits, bias, Rule(6, sigmoid, 3, 5, not sigmoid, 2.5), ids, weights, t("padding", 7, dtype=torch.bool)
+    )
     return f"""tokens=7 token_stride=96 expert_stride=2 bias_stride=4 logits_type=1 bias_type=2 id_words=2
         weights_type={2 * sigmoid} top_k=6 groups=3 top_groups=5 group_size=16 lane_bits=3 {sigmoid=}
         renormalize={1 - sigmoid} scale=2.5"""

@@ -9,6 +9,8 @@ import moe_kernels
 import moe_runtime
 from helpers import CUDA, capture, same_bits, strided
 from moe_kernels import select_experts
+from moe_kernels.backend import kernels_for
+from moe_kernels.reference.router import Rule
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 V3 = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
@@ -203,3 +205,13 @@ def test_large_strides_reach_past_32_bits():
     for shape, strides in ((3, 8), (2**30, 1)), ((8, 3), (1, 2**30)):
         logits = store.as_strided(shape, strides).copy_(torch.randn(shape))
         assert check(logits, 2) == len(logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("experts, top_k", [(128, 8), (1031, 40)])
+def test_tokens_that_are_padding_get_no_experts(experts, top_k, dtype, device):
+    logits, padding = torch.randn(7, experts, device=device), torch.arange(7, device=device) % 3 == 0
+    want_ids, want = select_experts(logits, top_k, ids_dtype=dtype)
+    ids, weights = torch.zeros_like(want_ids), torch.zeros_like(want)
+    kernels_for(logits.device).select_experts(logits, None, Rule(top_k, False, 1, 1, True, 1.0), ids, weights, padding)
+    assert torch.equal(ids, want_ids.masked_fill(padding[:, None], -1)) and same_bits(weights, want)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from vllm import _custom_ops as ops
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm_layers import TOP_K, E, build, checkpoint, configured, in_world, inputs, load, named, oracle, run
@@ -27,14 +26,12 @@ def test_the_layer_routes_by_its_own_rule_without_vllms_gpu_kernel(config, scori
     assert seen[0].tolist() == ids.tolist()
 
 
-def test_rows_that_pad_a_graph_get_no_experts(config, monkeypatch):
-    router, (x, logits), masks = FusedTopKRouter(TOP_K, E), inputs(4), []
+def test_rows_that_pad_a_graph_get_no_experts(config):
+    router, (x, logits) = FusedTopKRouter(TOP_K, E), inputs(4)
     load(build(router=router), named(checkpoint()))
-    monkeypatch.setattr(ops, "topk_softmax", lambda *args, is_padding: masks.append(is_padding.tolist()))
     with set_forward_context(None, config, is_padding=torch.tensor([False, False, False, True])):
-        router.select_experts(x, logits)
-        alone = router.select_experts(x[:1], logits[:1], torch.int64)[1]
-    assert masks == [[False, False, False, True]] and torch.equal(alone, logits[:1].topk(TOP_K).indices)
+        ids = router.select_experts(x, logits, torch.int64)[1]
+    assert ids.dtype == torch.int64 and ids.tolist() == [*logits[:3].topk(TOP_K).indices.tolist(), [-1] * TOP_K]
 
 
 def test_a_models_own_router_is_left_alone(config):

@@ -23,7 +23,9 @@ def _plan(groups: int, group_size: int) -> tuple[str, int]:
     return "select_any", 0
 
 
-def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor) -> None:
+def select_experts(
+    logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor, padding: Tensor | None = None
+) -> None:
     tokens, experts = logits.shape
     if not tokens:
         return
@@ -34,6 +36,7 @@ def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor,
     params = SelectParams(
         logits=logits,
         bias=bias,
+        padding=padding,
         ids=ids,
         weights=weights,
         tokens=tokens,

@@ -43,11 +43,14 @@ def weigh(logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
 
 
 @torch.no_grad()
-def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor) -> None:
+def select_experts(
+    logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor, weights: Tensor, padding: Tensor | None = None
+) -> None:
     """Fills the contiguous `ids` and `weights`, [T, k], with each token's best expert first.
 
     With a bias, experts compete by score plus bias, and groups by the sum of their two best. Without, both compete by
     their best logit: that is the order of the scores, less the ties that rounding would add.
+    `padding` is a contiguous bool [T], and marks the tokens whose ids are all -1.
     """
     values = logits.float() if bias is None else _scores(logits, rule) + bias.float()
     if rule.groups == 1:
@@ -59,3 +62,5 @@ def select_experts(logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor,
         members = (groups[:, :, None] * size + torch.arange(size, device=values.device)).flatten(1)
         ids.copy_(members.gather(1, _order(values.gather(1, members))[:, : rule.top_k]))
     weights.copy_(weigh(logits, ids, rule))
+    if padding is not None:
+        ids.masked_fill_(padding[:, None], -1)

@@ -6,6 +6,7 @@ constexpr int kWarps = 4;
 struct SelectParams {
   const u8* logits;
   const u8* bias;  // optional
+  const u8* padding;  // optional: not 0 for a token whose ids are to be -1
   int* ids;
   u8* weights;
   i64 tokens, token_stride, expert_stride, bias_stride;  // strides in bytes
@@ -219,11 +220,22 @@ DEVICE void select_in_passes(Token token) {
   });
 }
 
+// Each lane overwrites the slots that it has written.
+DEVICE void clear_ids(const SelectParams& p, i64 token) {
+  for (int slot = lane_index(); slot < p.top_k; slot += 32) {
+    int* id = p.ids + (token * p.top_k + slot) * p.id_words;
+    id[0] = id[p.id_words - 1] = -1;
+  }
+}
+
 #define KERNEL(name, select)                                                                        \
   extern "C" __global__ void __launch_bounds__(32 * kWarps) name(const __grid_constant__ SelectParams p) { \
     pdl_wait();                                                                        \
     const i64 index = i64(blockIdx.x) * kWarps + uniform(threadIdx.x / 32);                         \
-    if (index < p.tokens) select(Token{p, index});                                                  \
+    if (index >= p.tokens) return;                                                                  \
+    const u8 is_padding = p.padding ? p.padding[index] : 0; /* loaded beside the logits */          \
+    select(Token{p, index});                                                                        \
+    if (is_padding) clear_ids(p, index);                                                            \
   }
 
 KERNEL(select_4, select_in_registers<4>)

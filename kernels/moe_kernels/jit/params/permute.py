@@ -134,6 +134,7 @@ class FindRunsParams(Struct):
 class SelectParams(Struct):
     logits: Pointer
     bias: Pointer
+    padding: Pointer
     ids: Pointer
     weights: Pointer
     tokens: Long
