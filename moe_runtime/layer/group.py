@@ -223,6 +223,8 @@ class GroupPipeline(Pipeline):
             exchange.header.finish()
         arrived = self._dispatcher.finish_dispatch(exchange.handle)
         exchange.owes_replies = True
+        if exchange.header and (failure := self._steps.failure()):  # the dispatcher has waited for the comparison
+            raise failure
         if not type(self._dispatcher).__module__.startswith("moe_dispatch."):
             check_arrivals(arrived, self._dispatcher.setup, exchange.outgoing.keeps)
         return arrived

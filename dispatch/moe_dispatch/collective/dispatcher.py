@@ -77,7 +77,7 @@ class CollectiveDispatcher(Dispatcher):
         setup, ranks = self.setup, self._communicator.size
         capacity = setup.max_decode_tokens if outgoing.masked else 0
         owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
-        destinations = torch.where((owners[:, :, None] == self._ranks).any(1), self._ranks, self._no_rank)
+        destinations = torch.where((owners.unsqueeze(2) == self._ranks).any(1), self._ranks, self._no_rank)
         positions, counts = self._sort_by_rank(destinations, capacity, outgoing)
         reply_rows, header, tag, width = positions, None, outgoing._tag, message_bytes(*self._format)
         if outgoing.memo is not None:
@@ -146,15 +146,16 @@ class CollectiveDispatcher(Dispatcher):
             sizes, positions = handle.slots, (positions if outgoing.masked else positions[positions >= 0]).view(-1, 1)
         outbox = outgoing.empty((sum(sizes.received), width), torch.bfloat16)
         inbox = handle.replies = outgoing.empty((sum(sizes.sent) + (slot_values is not None), width), torch.bfloat16)
-        self._kernels.sum_rows(y, positions, outbox[:, : self.setup.hidden], check)
+        self._kernels.sum_rows(y, positions, outbox.narrow(1, 0, self.setup.hidden), check)
         if slot_values is not None:
             self._slot_values_in(outbox).copy_(slot_values)
             inbox[-1].zero_()  # the reply at position -1
-        handle.wait = self._communicator.start(inbox[: sum(sizes.sent)], outbox, *sizes, outgoing.overlapped)
+            inbox = inbox[:-1]
+        handle.wait = self._communicator.start(inbox, outbox, *sizes, outgoing.overlapped)
 
     def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
         self._await(handle)
-        self._kernels.combine_rows(handle.replies[:, : self.setup.hidden], handle.reply_rows, out)
+        self._kernels.combine_rows(handle.replies.narrow(1, 0, self.setup.hidden), handle.reply_rows, out)
         if handle.header:
             handle.header.spoil(out)
         elif handle.outgoing.overlapped:
@@ -182,7 +183,9 @@ class CollectiveDispatcher(Dispatcher):
 
     def _tags_in(self, rows: Tensor) -> Tensor:
         """Of a masked call: the tag after the first row for each rank."""
-        return rows.view(torch.int64)[:: rows.shape[0] // self._communicator.size, -TAG_BYTES // 8]
+        words, ranks = rows.view(torch.int64), self._communicator.size
+        count, width = words.shape  # indexing would take twice as long
+        return words.as_strided((ranks,), (count // ranks * width,), words.storage_offset() + width - TAG_BYTES // 8)
 
     def _row_width(self) -> int:
         return round_up(self.setup.hidden, ROW_ALIGNMENT // 2)

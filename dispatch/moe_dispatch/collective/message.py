@@ -1,6 +1,6 @@
 """What travels for one token and destination rank: its FP8 values, its scales and its routing, in one row of bytes."""
 
-from itertools import accumulate
+import functools
 
 import torch
 from torch import Tensor
@@ -15,19 +15,21 @@ def address_type(addresses: int) -> torch.dtype:
     return torch.int16 if addresses < 1 << 15 else torch.int32
 
 
-def _offsets(hidden: int, slots: int, dtype: torch.dtype) -> list[int]:
-    """Of the scales, the weights, the addresses and the end."""
-    return list(accumulate([round_up(hidden, ROW_ALIGNMENT), 4 * blocks(hidden), 4 * slots, dtype.itemsize * slots]))
+@functools.cache
+def _field_bytes(hidden: int, slots: int, dtype: torch.dtype) -> tuple[int, ...]:
+    """Of the values, their padding, the scales, the weights and the addresses."""
+    return hidden, -hidden % ROW_ALIGNMENT, 4 * blocks(hidden), 4 * slots, dtype.itemsize * slots
 
 
 def message_bytes(hidden: int, slots: int, dtype: torch.dtype) -> int:
-    return round_up(_offsets(hidden, slots, dtype)[-1], ROW_ALIGNMENT)
+    return round_up(sum(_field_bytes(hidden, slots, dtype)), ROW_ALIGNMENT)
 
 
 class Messages:
-    """Views of the fields of a uint8 buffer [messages, message_bytes]."""
+    """Views of the fields of a uint8 buffer [messages, message_bytes or more]."""
 
     def __init__(self, buffer: Tensor, hidden: int, slots: int, dtype: torch.dtype) -> None:
-        values, scales, weights, addresses, _ = buffer.tensor_split(_offsets(hidden, slots, dtype), 1)
-        self.buffer, self.rows = buffer, (values[:, :hidden].view(FP8), scales.view(torch.float32))
+        sizes = _field_bytes(hidden, slots, dtype)
+        values, _, scales, weights, addresses, _ = buffer.split_with_sizes([*sizes, buffer.shape[1] - sum(sizes)], 1)
+        self.buffer, self.rows = buffer, (values.view(FP8), scales.view(torch.float32))
         self.weights, self.addresses = weights.view(torch.float32), addresses.view(dtype)

@@ -49,6 +49,10 @@ class BufferPool:
     def number_of(self, buffer: SymmetricBuffer) -> int:
         return self._buffers.index(buffer)
 
+    def first_buffer(self, sizes: BufferSizes) -> SymmetricBuffer:
+        """The one that `idle_buffer` gives for as long as it is not busy."""
+        return next(buffer for buffer in self._buffers if buffer.fits(sizes))
+
     def idle_buffer(self, communicator: Communicator, sizes: BufferSizes) -> SymmetricBuffer:
         """All ranks call it together, since it may have to allocate."""
         for buffer in self._buffers:

@@ -56,6 +56,7 @@ class PeerDispatcher(Dispatcher):
         self._largest = max(self._sizes, self._summing, key=lambda sizes: sizes.replies_a_token)
         self._pool = self._ep_group.shared((BufferPool, setup.device), lambda: BufferPool(setup.device))
         self._pool.idle_buffer(self._communicator, self._largest)
+        self._first = self._pool.first_buffer(self._largest)  # saves a warm call the search
         self._report, self._mismatch = Fault(setup.device), StepCheck(self._ep_group, setup.device).mismatch
         self._collective = CollectiveDispatcher(setup)  # for a call with gradients that the memory cannot hold
 
@@ -95,9 +96,11 @@ class PeerDispatcher(Dispatcher):
         words = self._pool.missing_on_host.word, self._report.word
         # Each buffer counts its own exchanges, so a backward pass also names its forward pass's buffer.
         tag = outgoing._tag | (0 if outgoing.memo is None else outgoing.memo[3] % 16 << SEQUENCE_BITS)
-        identity = tag, outgoing._sequence, self._mismatch.words
         phase_end = PhaseEnd(
-            DISPATCH, Flag(flags), len(x), reply_rows, *capacity, self.setup.timeout, *words, *identity
+            *(DISPATCH, Flag(flags), len(x), reply_rows, *capacity, self.setup.timeout, *words),
+            tag=tag,
+            sequence=outgoing._sequence,
+            mismatch=self._mismatch.words,
         )
         handle = _Handle(outgoing, buffer, buffer.layout_for(sizes), phase_end)
         buffer.order.follow()
@@ -164,9 +167,9 @@ class PeerDispatcher(Dispatcher):
     def _replay_key(self, masked: bool) -> Hashable:
         if type(self) is not PeerDispatcher:  # a subclass may do more than launch our kernels
             return None
-        if self.waits(masked) or self._report or self._pool.failure(self._communicator):
+        if (not masked and self.waits(masked)) or self._report or self._pool.failure(self._communicator):
             return None
-        buffer = self._pool.idle_buffer(self._communicator, self._largest)
+        buffer = self._pool.idle_buffer(self._communicator, self._largest) if self._first.busy else self._first
         buffer.order.follow()
         return id(buffer)
 
