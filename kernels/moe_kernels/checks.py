@@ -198,13 +198,13 @@ class Fault:
 
     def __init__(self, device: torch.device) -> None:
         self.word = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-        self._view = self.word.numpy()
+        self._view = self.word.numpy().data  # a memoryview, which is the quickest to index
 
     def __bool__(self) -> bool:
         return bool(self._view[0])
 
     def take(self) -> int:
         """The value, once; else 0."""
-        if value := int(self._view[0]):
+        if value := self._view[0]:
             self._view[0] = 0
         return value
