@@ -1,6 +1,7 @@
 """One request: its prompts as jobs, and their tokens as OpenAI's answer, whole or in chunks."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 import uuid
@@ -60,7 +61,8 @@ class Answer:
         self._texts: list[TextStream] = []
 
         def deliver(index: int, token: int | None, reason: str | None) -> None:
-            loop.call_soon_threadsafe(self._events.put_nowait, (index, token, reason))
+            with contextlib.suppress(RuntimeError):  # the loop has failed, and the server is about to end
+                loop.call_soon_threadsafe(self._events.put_nowait, (index, token, reason))
 
         self._deliver = deliver
         held_off = frozenset([*body.stop_token_ids, *service.checkpoint.end_tokens])

@@ -107,9 +107,11 @@ def make_app(service: Service) -> FastAPI:
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     @app.get("/metrics", dependencies=keyed)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         async with scraping:  # a series for each expert is much text to make
             await asyncio.sleep(scrapes.delay(0))
+            if await request.is_disconnected():
+                return Response(status_code=499)
             text, cost = await asyncio.to_thread(timed, lambda: generate_latest(service.metrics.registry))
             scrapes.delay(cost)
         return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime import parallelize
 from moe_runtime.generation import decoding
+from moe_runtime.generation.rank import Rank
 from moe_runtime.loading.checkpoint import Checkpoint
 from overflowing import TILDE, overflowing_model, save_overflowing
 from tiny_models import save_checkpoint
@@ -83,7 +84,19 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks, tmp_path
     assert "Loading" in err and result["tokens_per_second"] > 0
 
 
-def test_a_prompt_with_non_finite_logits_is_an_error_and_the_others_are_printed(tmp_path):
+def test_a_prompt_with_non_finite_logits_is_an_error_and_the_others_are_printed(tmp_path, monkeypatch, capsys):
+    def run_here(folder, shares, max_new_tokens, end_tokens, *_):
+        return [Rank(folder, {}, None, torch.device("cpu")).generate(shares[0], max_new_tokens, end_tokens)]
+
+    command = pytest.importorskip("moe_runtime.cli.generate")
+    monkeypatch.setattr("moe_runtime.generation.generate._run_ranks", run_here)
+    with pytest.raises(RuntimeError, match="NaN or infinite for 1 of 2 prompts, such as 'a~'"):
+        command.generate(["a~", "x"], model=(folder := save_overflowing(tmp_path)), max_new_tokens=6)
+    assert capsys.readouterr().out.startswith(f"x{expected(folder, ['x'], 'cpu')[0]}\n\n6 tokens")
+
+
+@pytest.mark.slow
+def test_non_finite_logits_give_a_null_text_and_exit_code_1(tmp_path):
     out, err = Run("--model", folder := save_overflowing(tmp_path), "--max-new-tokens=6", "--json", "a~", "x").finish(1)
     assert json.loads(out)["texts"] == [None, *expected(folder, ["x"], "cpu")]
     assert err.endswith("error: the model's logits were NaN or infinite for 1 of 2 prompts, such as 'a~'\n")

@@ -17,7 +17,7 @@ pytest.importorskip("ray")
 openai = pytest.importorskip("openai")
 
 from bad_requests import CHAT, COSTLY, flood, mixed, tiny_chunks  # noqa: E402
-from servers import LETTERS, http_post, serving, until  # noqa: E402
+from servers import LETTERS, check_exit_without, http_post, serving, until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 END, HELLO = 256, [{"role": "user", "content": "Hi"}]
@@ -152,6 +152,8 @@ def test_a_field_that_is_not_followed_is_refused_unless_it_asks_for_nothing(serv
         ({"stop": ["a", ""]}, "stop.1: String should have at least 1 character"),
         ({"stop": ["a" * 257]}, "stop.0: String should have at most 256 characters"),
         ({"prompt": [1, "a"]}, "prompt: it must be a text, a list of token ids, or a list of either"),
+        ({"logit_bias": {"1": float("nan")}}, "logit_bias: it must be"),
+        ({"messages": HELLO * 4097}, "messages: they have 4097 texts or more; the limit is 4096 tokens"),
         ({"logit_bias": {"1": 101}}, "logit_bias: it must be an object from token ids to numbers from -100 to 100"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type: Input"),
     ],
@@ -238,3 +240,8 @@ def test_1100_idle_and_slow_connections_make_room_and_time_out(server):
 
         until(all_closed, 20)
     assert len(server.log) == lines
+
+
+def test_it_exits_when_its_raylet_dies(server):
+    """This one comes last, and saves the start of another server."""
+    check_exit_without(server, "raylet")

@@ -1,14 +1,11 @@
 """How `moe-runtime serve` ends: on a signal, and when its Ray dies. Each test has a server of its own."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tiny_models import save_checkpoint
@@ -17,38 +14,19 @@ pytest.importorskip("ray")
 openai = pytest.importorskip("openai")
 
 from moe_runtime.cluster.embedded_ray import quiet_settings  # noqa: E402
-from servers import LETTERS, serving, until  # noqa: E402
+from servers import LETTERS, check_exit_without, ending, serving, until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
-ENDLESS = {"max_tokens": 60000, "logit_bias": LETTERS}
-OPTIONS, GRACE = ("--max-length=65536",), 4
+GRACE = 4
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=65536)
-
-
-@contextlib.contextmanager
-def ending(server, code):
-    """The block has to end the server. A stream and a whole answer are under way, and must each get an error."""
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    with ThreadPoolExecutor(2) as pool:
-        stream = pool.submit(lambda: list(server.complete("a", stream=True, **ENDLESS)))
-        whole = pool.submit(server.post, {"prompt": "a", **ENDLESS})
-        try:
-            until(lambda: server.metric("moe_running_sequences") == 2, 30)
-            yield family
-            assert server.process.wait(45) == code
-        finally:
-            server.process.terminate()
-    with pytest.raises(openai.APIError, match="shutting down"):
-        stream.result()
-    assert whole.result()[0] == 503 and not [process for process in family if process.is_running()]
+    return save_checkpoint(tmp_path_factory.mktemp("model"))
 
 
 def test_sigterm_refuses_new_requests_and_gives_accepted_ones_the_grace(folder):
-    with serving(folder, *OPTIONS, f"--grace={GRACE}") as server:
+    with serving(folder, f"--grace={GRACE}") as server:
         with ending(server, 143):
             short = server.complete("a", max_tokens=10, logit_bias=LETTERS, stream=True)
             next(short)
@@ -73,7 +51,7 @@ def test_sigterm_ends_it_as_soon_as_the_last_answer_is_out(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("names, code", [(["SIGHUP"], 129), (["SIGTERM", "SIGHUP"], 143)])
 def test_other_signals_do_not_wait(folder, names, code):
-    with serving(folder, *OPTIONS, "--grace=600") as server, ending(server, code):
+    with serving(folder, "--grace=600") as server, ending(server, code):
         for name in names:
             server.process.send_signal(signal.Signals[name])
             time.sleep(0.5)
@@ -81,20 +59,16 @@ def test_other_signals_do_not_wait(folder, names, code):
 
 @pytest.mark.slow
 def test_sigterm_to_ray_as_well_keeps_the_exit_code(folder):
-    with serving(folder, *OPTIONS) as server, ending(server, 143) as family:
+    with serving(folder) as server, ending(server, 143) as family:
         for process in (server.process, *family):
             process.terminate()
 
 
-@pytest.mark.parametrize("name", ["raylet", pytest.param("gcs_server", marks=pytest.mark.slow)])
-def test_it_exits_when_its_ray_dies(folder, name):
-    with serving(folder, *OPTIONS) as server:
-        with ending(server, 1) as family:
-            (victim,) = [process for process in family if process.name() == name]
-            scratch = victim.environ()["HOME"]
-            victim.kill()
-        until(lambda: f"error: Ray's {name} on this machine has died" in "".join(server.log), 5)
-        assert not os.path.exists(scratch)
+@pytest.mark.slow
+def test_it_exits_when_its_gcs_dies(folder):
+    """test_serve_clients.py ends by killing its server's raylet."""
+    with serving(folder) as server:
+        check_exit_without(server, "gcs_server")
 
 
 HEAD = """
@@ -111,5 +85,5 @@ def test_it_exits_when_its_node_of_a_cluster_dies(folder, tmp_path):
     environment, pipes = os.environ | quiet_settings(tmp_path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HEAD], env=environment, text=True, **pipes) as head:
         address, raylet = head.stdout.readline().split()
-        with serving(folder, *OPTIONS, "--address", address, environment=environment) as server, ending(server, 1):
+        with serving(folder, "--address", address, environment=environment) as server, ending(server, 1):
             os.kill(int(raylet), signal.SIGKILL)

@@ -11,9 +11,11 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
+import pytest
 
 # The tiny model's tokens are bytes. These keep it to the letters a to z, so that a text shows each token.
 LETTERS = {str(token): 100 for token in range(64, 90)}
@@ -95,3 +97,32 @@ def serving(model, *args, gpu=False, key=None, environment=None, descriptors=Non
         finally:
             process.terminate()
             process.wait(30)
+
+
+@contextlib.contextmanager
+def ending(server, code):
+    """The block has to end the server. A stream and a whole answer are under way, and must each get an error."""
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    endless = {"max_tokens": 4000, "logit_bias": LETTERS}
+    with ThreadPoolExecutor(2) as pool:
+        stream = pool.submit(lambda: list(server.complete("a", stream=True, **endless)))
+        whole = pool.submit(server.post, {"prompt": "a", **endless})
+        try:
+            until(lambda: server.metric("moe_running_sequences") == 2, 30)
+            yield family
+            assert server.process.wait(45) == code
+        finally:
+            server.process.terminate()
+    with pytest.raises(openai.APIError, match="shutting down"):
+        stream.result()
+    assert whole.result()[0] == 503 and not [process for process in family if process.is_running()]
+
+
+def check_exit_without(server, name):
+    """Kills that process of its private Ray."""
+    with ending(server, 1) as family:
+        (victim,) = [process for process in family if process.name() == name]
+        scratch = victim.environ()["HOME"]
+        victim.kill()
+    until(lambda: f"error: Ray's {name} on this machine has died" in "".join(server.log), 5)
+    assert not os.path.exists(scratch)
