@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,11 +110,11 @@ def replacing(target: Path) -> Iterator[Path]:
         sync(target.parent)
 
 
-def discard(folder: Path, ours: Iterable[str]) -> None:
+def discard(folder: Path, ours: list[str]) -> None:
     """Removes the files of these names, and the folder if it has no others. A link goes without what it points to."""
     present = set(os.listdir(folder))
-    if folder.is_symlink() or present <= (ours := set(ours)):
+    if folder.is_symlink() or present.issubset(ours):
         _remove(folder.rename(_draft_beside(folder)))  # so that a kill leaves no part of it under its name
     else:
-        for name in present & ours:
+        for name in present.intersection(ours):
             (folder / name).unlink()

@@ -19,6 +19,7 @@ from moe_runtime.training import tensors
 from moe_runtime.training.folder import RunFolder
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
+from tiny_models import save_checkpoint
 from training_runs import contents, logged, train
 
 STORED = Path(__file__).parents[1] / "stored_run"
@@ -45,20 +46,26 @@ def largest_file(run):
     return max(run.glob("checkpoints/*/*"), key=lambda path: path.stat().st_size)
 
 
-@pytest.mark.parametrize("which", ["run", "old_run"])
-def test_zeroed_bytes_in_a_tensor_are_refused_by_checksum(request, which):
-    run = request.getfixturevalue(which)
+def refuses_zeros(model, run, start, size, name):
     data = bytearray((path := largest_file(run)).read_bytes())
-    if which == "run":
-        start, size = len(data) // 2, 4096
-    else:  # no tensor of the stored run has 4 KiB
-        start, size = data.index(b"archive/data/0") + 256, 512
     data[start : start + size] = bytes(size)
     path.write_bytes(data)
     before = contents(run)
-    with pytest.raises(ValueError, match=rf"is damaged: \S+model.layers\S+ in {path.name} fails its checksum"):
-        train(MODEL, DATA, run, 4, resume=True)
+    with pytest.raises(ValueError, match=rf"is damaged: {name} in {path.name} fails its checksum"):
+        train(model, DATA, run, 4, resume=True)
     assert contents(run) == before
+
+
+def test_4_kib_of_zeros_in_a_tensor_are_refused_by_checksum(tmp_path):
+    model, name = save_checkpoint(tmp_path / "model"), "model.layers.1.self_attn.q_proj.weight"
+    train(model, DATA, run := tmp_path / "run", 1, layers="1")
+    start = largest_file(run).read_bytes().index(load_file(run / "model/model.safetensors")[name].numpy().tobytes())
+    refuses_zeros(model, run, start + 4096, 4096, f"weights/{name}")
+
+
+def test_so_are_zeros_in_format_1(old_run):
+    start = largest_file(old_run).read_bytes().index(b"archive/data/0")
+    refuses_zeros(MODEL, old_run, start + 256, 512, r"\S+model.layers\S+")
 
 
 @pytest.mark.parametrize("which", ["run", "old_run"])

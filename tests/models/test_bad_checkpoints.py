@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from test_load_model import CPU, UP, logits, rewrite, to_fp8
 from transformers import AutoModelForCausalLM
+from transformers.quantizers import quantizer_finegrained_fp8
 
 from helpers import error, numbers, same_bits
 from moe_dispatch.communicator import Communicator
@@ -115,7 +116,9 @@ def test_compressed_tensors_groups_without_weights_load(folder, groups):
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_an_fp8_checkpoint_trains_and_exports_floats(folder, device, tmp_path, is_fused):
+def test_an_fp8_checkpoint_trains_and_exports_floats(folder, device, tmp_path, monkeypatch, is_fused):
+    # transformers' own FP8 loader needs accelerate, which the product does not install.
+    monkeypatch.setattr(quantizer_finegrained_fp8, "is_accelerate_available", lambda *_: False, raising=False)
     data, options = write_data(tmp_path), {"device": device, "layers": "1", "batch_size": 7}
     want = train(folder, data, tmp_path / "floats", 1, **options)["first_loss"]
     tiny_model("qwen3_moe").save_pretrained(folder, save_original_format=not is_fused)
