@@ -6,6 +6,7 @@ machine. The flood comes from another process on the same cores.
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import os
 import resource
@@ -23,9 +24,9 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from bad_requests import COSTLY, flood, mixed
-from servers import LETTERS, http_post, serving, until
+from servers import LETTERS, http_post, serving
 
-ROUNDS, SECONDS, CLIENTS, IDLE = 3, 8, 32, 1100
+ROUNDS, SECONDS, CLIENTS, IDLE = 3, 6, 32, 1100
 SMALL = {"prompt": "Hello", "max_tokens": 4, "temperature": 0, "logit_bias": LETTERS}
 
 
@@ -37,18 +38,18 @@ def small_requests(server: Any) -> list[float]:
     return times
 
 
-def _flood(address: tuple[str, int], requests: list[bytes], ready: Any, replies: Any) -> None:
+def _flood(address: tuple[str, int], requests: list[bytes], opening: bytes, ready: Any, replies: Any) -> None:
     ready.set()
-    replies.value = asyncio.run(flood(address, requests, CLIENTS, IDLE, SECONDS + 2))
+    replies.value = asyncio.run(flood(address, requests, CLIENTS, IDLE, SECONDS + 2, opening))
 
 
-def under_flood(server: Any, name: str, requests: list[bytes]) -> None:
+def under_flood(server: Any, name: str, requests: list[bytes], opening: bytes = b"") -> None:
     """Quiet and flooded rounds alternate, so that a drift in the machine's speed falls on both."""
     context, quiet, flooded, count = multiprocessing.get_context("spawn"), [], [], 0
     for _ in range(ROUNDS):
         quiet += small_requests(server)
         ready, replies = context.Event(), context.Value("i")
-        (process := context.Process(target=_flood, args=(server.address, requests, ready, replies))).start()
+        (process := context.Process(target=_flood, args=(server.address, requests, opening, ready, replies))).start()
         ready.wait()
         time.sleep(1)
         flooded += small_requests(server)
@@ -70,7 +71,7 @@ def server_cost(server: Any, work: Callable[[], object]) -> tuple[float, float, 
     """Median seconds, mean CPU seconds of the server, and the most by which its memory rose."""
     times, cpu, rises = [], 0.0, []
     for _ in range(ROUNDS):
-        time.sleep(2)  # for the last one's delays to lapse
+        time.sleep(4)  # for the last one's delays to lapse
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
         size, before, start = _resident(server, "VmRSS"), server.cpu_seconds(), time.monotonic()
         work()
@@ -91,8 +92,8 @@ def refused(server: Any, request: bytes, count: int = 1) -> None:
         assert all(client.recv(12) == b"HTTP/1.1 400" for client in clients)
 
 
-def health_behind_idle(server: Any, count: int) -> None:
-    with _connected(server, b"", count):
+def health_behind_idle(server: Any, opening: bytes, count: int) -> None:
+    with _connected(server, opening, count):
         assert server.get("/health")[0] == 200
 
 
@@ -115,7 +116,8 @@ def growth_in_the_server(server: Any) -> None:
     cases = {
         "34,000 and 340,000 {}": [partial(refused, server, http_post(objects(n)[1])) for n in (102000, 1020000)],
         "3 and 30 prompts of 1 MB": [partial(refused, server, http_post(text(10**6)[1]), n) for n in (3, 30)],
-        "110 and 1,100 idle sockets": [partial(health_behind_idle, server, n) for n in (110, 1100)],
+        "110 and 1,100 idle sockets": [partial(health_behind_idle, server, b"", n) for n in (110, 1100)],
+        "110 and 1,100 sockets with one byte": [partial(health_behind_idle, server, b"P", n) for n in (110, 1100)],
     }
     for name, works in cases.items():
         times, cpus, rises = zip(*(server_cost(server, work) for work in works), strict=True)
@@ -132,12 +134,14 @@ def growth_in_the_parts(folder: str) -> None:
     checkpoint = Checkpoint(folder)
     prompts, byte = Prompts(checkpoint, ServerSettings(folder), 4096), checkpoint.tokenizer("é").input_ids[0]
 
+    gc.freeze()  # as the server does
+
     def check(path: str, body: Any) -> Callable[[], None]:
         kind, data = ChatBody if "chat" in path else CompletionBody, http_post(body).partition(b"\r\n\r\n")[2]
 
         def work() -> None:
             with contextlib.suppress(ApiError):
-                prompts.of(kind.parse(data, 4096))
+                prompts.of(kind.parse(data, 4096, 256))
 
         return work
 
@@ -166,11 +170,15 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as folder:
         growth_in_the_parts(save_checkpoint(folder))
-        with serving(folder, descriptors=1024) as server:
-            until(lambda: server.post(SMALL)[0] == 200, 60)
+        # Otherwise malloc keeps what one case has freed, and the next seems to need nothing.
+        with serving(folder, descriptors=1024, environment=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}) as server:
             growth_in_the_server(server)
-            under_flood(server, "bad requests of all kinds", mixed())
-            under_flood(server, "small bad requests", [http_post({"prompt": "a", "temperature": -1})])
+        with serving(folder, descriptors=1024) as server:
+            small_requests(server)
+            under_flood(server, "bad requests of all kinds, and idle sockets", mixed())
+            small = [http_post({"prompt": "a", "temperature": -1})]
+            under_flood(server, "small bad requests, and idle sockets", small)
+            under_flood(server, "small bad requests, and sockets that reconnect with one byte", small, b"P")
             size = psutil.Process(server.process.pid).memory_info().rss >> 20
             print(f"the server has {size} MiB, and has logged {sum(map(len, server.log))} bytes")
     print(f"load average: {os.getloadavg()[1]:.1f}")

@@ -77,7 +77,9 @@ def make_app(service: Service) -> FastAPI:
 
     async def complete(request: Request, kind: type[Body]) -> Response:
         def check(data: bytearray) -> Response:
-            return _Completion(service, body := kind.parse(data, service.max_length), prompts.of(body))
+            return _Completion(
+                service, body := kind.parse(data, service.max_length, settings.max_queue), prompts.of(body)
+            )
 
         service.check_open()
         return await intake.checked(request, check)

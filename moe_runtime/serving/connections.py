@@ -19,6 +19,7 @@ from moe_runtime.serving.pace import Pace
 
 _MOST_CONNECTIONS, _SPARE_DESCRIPTORS = 4096, 128  # Ray needs new descriptors to start the ranks anew
 _REQUEST_SECONDS, _SLOWEST_BYTES_A_SECOND, _READING_SECONDS = 10.0, 10_000, 60.0
+_DEFER_SECONDS = 3  # for which the kernel keeps a silent connection to itself: one that reconnects then costs little
 _NEWCOMER_SECONDS = 0.1  # for which a connection keeps its place, so that its request can arrive
 _READ_BYTES = 16384  # parsed in one go. In chunks of one byte, asyncio's 256 KiB would hold the loop for long
 _REPLY_COST, _READ_COST, _BYTE_COST = 1e-3, 5e-3, 3e-8  # CPU seconds: of any reply, and the most that reading should be
@@ -122,6 +123,7 @@ class Connections:
         self.reading, self.refusals, self._lookups = Pace(), Pace(), Pace()
         free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds()
         self._most = min(max(free - _SPARE_DESCRIPTORS, free // 2), _MOST_CONNECTIONS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_SECONDS)
         listener.setblocking(False)
         listener.listen(_MOST_CONNECTIONS)
 

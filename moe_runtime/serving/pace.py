@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 _SHARE = 0.1
-_BURST_SECONDS, _LONGEST_SECONDS = 2.0, 5.0
+_BURST_SECONDS, _LONGEST_SECONDS = 4.0, 5.0
 
 _Result = TypeVar("_Result")
 

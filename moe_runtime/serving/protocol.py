@@ -3,6 +3,7 @@
 import secrets
 from typing import Annotated, Any, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -18,7 +19,7 @@ from pydantic import (
 from moe_runtime.serving.sampling import Sampling
 from moe_runtime.serving.unsupported import MESSAGE_FIELDS, REQUEST_FIELDS, given_fields
 
-_MOST_STOPS = 16
+_MOST_STOPS, _SPARE_CONTAINERS = 16, 1024
 _Item = TypeVar("_Item")
 # Left to itself, pydantic makes an error for each wrong item of a list or dict, in each alternative of a union.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
@@ -34,6 +35,14 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": None}}
+
+
+def _check_containers(data: bytes | bytearray, most: int) -> None:
+    """Before parsing, which would turn the three bytes of each `{},` into some seventy."""
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)  # each quote left bounds a string
+    is_text = np.logical_xor.accumulate(codes == ord('"'))
+    if (found := np.count_nonzero(((codes == ord("{")) | (codes == ord("["))) & ~is_text)) > most:
+        raise ApiError(400, f"the body has {found} objects and lists; it may have {most}")
 
 
 class _Fields(BaseModel):
@@ -70,7 +79,8 @@ class Body(_Fields):
     logit_bias: dict[int, float] = {}
 
     @classmethod
-    def parse(cls, data: bytes | bytearray, max_length: int) -> Self:
+    def parse(cls, data: bytes | bytearray, max_length: int, max_queue: int) -> Self:
+        _check_containers(data, 3 * max_length + max_queue + _SPARE_CONTAINERS)  # 3 in a message; 1 in a prompt
         try:
             return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"), context=max_length)
         except ValidationError as error:
@@ -94,7 +104,7 @@ class Body(_Fields):
     @classmethod
     def _biases(cls, biases: Any) -> dict[int, float]:
         try:
-            return dict(_BIASES.validate_python(list(biases.items())))
+            return dict(_BIASES.validate_python(biases.items()))
         except (AttributeError, ValidationError):
             raise ValueError("it must be an object from token ids to numbers from -100 to 100") from None
 

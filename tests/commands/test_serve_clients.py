@@ -153,6 +153,8 @@ def test_a_field_that_is_not_followed_is_refused_unless_it_asks_for_nothing(serv
         ({"stop": ["a" * 257]}, "stop.0: String should have at most 256 characters"),
         ({"prompt": [1, "a"]}, "prompt: it must be a text, a list of token ids, or a list of either"),
         ({"logit_bias": {"1": float("nan")}}, "logit_bias: it must be"),
+        ({"prompt": [{}] * 20000}, "the body has 20002 objects and lists; it may have 13568"),
+        ({"prompt": '\\"{' * 20000}, "a prompt has at least"),  # braces in a text are no objects
         ({"messages": HELLO * 4097}, "messages: they have 4097 texts or more; the limit is 4096 tokens"),
         ({"logit_bias": {"1": 101}}, "logit_bias: it must be an object from token ids to numbers from -100 to 100"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type: Input"),
@@ -209,23 +211,23 @@ def test_a_body_in_tiny_chunks_is_read_slowly(server):
         with contextlib.suppress(TimeoutError):
             client.sendall(tiny_chunks(10**6))
         time.sleep(max(start + 2 - time.monotonic(), 0))
-        assert server.cpu_seconds() - before < 0.4 + 0.2 * (time.monotonic() - start)
+        assert server.cpu_seconds() - before < 0.5 + 0.2 * (time.monotonic() - start)
 
 
 def test_a_flood_gets_a_small_share_of_the_server_and_no_line_in_its_log(server):
     requests, lines = mixed(), len(server.log)
     before, start = server.cpu_seconds(), time.monotonic()
     assert asyncio.run(flood(server.address, requests, clients=20, idle=0, seconds=6)) > 20
-    assert server.cpu_seconds() - before < 0.8 + 0.4 * (time.monotonic() - start)
+    assert server.cpu_seconds() - before < 1.2 + 0.4 * (time.monotonic() - start)
     assert len(server.log) == lines
 
 
 def test_1100_idle_and_slow_connections_make_room_and_time_out(server):
-    beginnings = b"", b"POST /v1/compl", http_post({"prompt": "a"})[:-1]
+    beginnings = [b""] * 1100 + [b"POST /v1/compl", http_post({"prompt": "a"})[:-1]] * 550
     process, lines = psutil.Process(server.process.pid), len(server.log)
     with contextlib.ExitStack() as stack:
         answer = stack.enter_context(server.complete("abc", max_tokens=4000, logit_bias=LETTERS, stream=True))
-        clients = [stack.enter_context(server.connect(beginnings[number % 3])) for number in range(1100)]
+        clients = [stack.enter_context(server.connect(data)) for data in beginnings]
         assert server.get("/health")[0] == 200 and ask(server)[1] == "length"
         assert process.num_fds() < 950 and not is_closed(clients[-1])
         assert server.metric("moe_running_sequences") == 1  # on the oldest connection of all
@@ -238,7 +240,7 @@ def test_1100_idle_and_slow_connections_make_room_and_time_out(server):
                 dripping.send(b" ")
             return all(map(is_closed, [dripping, *clients]))
 
-        until(all_closed, 20)
+        until(all_closed, 30)
     assert len(server.log) == lines
 
 

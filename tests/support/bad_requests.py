@@ -15,6 +15,7 @@ COSTLY = {
     "token ids": lambda size: (COMPLETIONS, {"prompt": [1] * (size // 2)}),
     "text": lambda size: (COMPLETIONS, {"prompt": "a b " * (size // 4)}),
     "stop strings": lambda size: (COMPLETIONS, {"prompt": "a", "stop": [{}] * (size // 3)}),
+    "quotes": lambda size: (COMPLETIONS, {"prompt": ["{"] * (size // 4)}),
     "biases": lambda size: (COMPLETIONS, {"prompt": "a", "logit_bias": {f"x{i:06}": [] for i in range(size // 13)}}),
     "objects as messages": lambda size: (CHAT, {"messages": [{}] * (size // 3)}),
     "objects as a message's parts": lambda size: (CHAT, {"messages": [{**_SHORT, "content": [{}] * (size // 3)}]}),
@@ -41,8 +42,11 @@ def mixed():
     return [*requests, http_post({}, "/absent"), b"not HTTP\r\n\r\n", tiny_chunks(20000)]
 
 
-async def flood(address, requests, clients, idle, seconds):
-    """Each client repeats a request as fast as it is answered, and idle sockets reconnect. Counts the replies."""
+async def flood(address, requests, clients, idle, seconds, opening=b""):
+    """Each client repeats a request as fast as it is answered, and idle sockets reconnect. Counts the replies.
+
+    An idle socket sends `opening`, and then nothing.
+    """
     replies = 0
 
     async def repeat(request):
@@ -57,7 +61,7 @@ async def flood(address, requests, clients, idle, seconds):
                 finally:
                     writer.transport.abort()
 
-    each = [requests[number % len(requests)] for number in range(clients)] + [b""] * idle
+    each = [requests[number % len(requests)] for number in range(clients)] + [opening] * idle
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*map(repeat, each)), seconds)
     return replies
