@@ -1,6 +1,7 @@
 """For sglang_speed.py: SGLang engines that each have a process, and what the benchmark changes in their schedulers."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -99,11 +100,12 @@ def _run_scheduler(*args: Any, **options: Any) -> None:
 def _prepare_dummy_model() -> None:
     """Gives weights that spread tokens over the experts, and that take little memory.
 
-    The layers alternate between two sets of expert weights. A set is over ten times the L2 cache, so each layer still
-    reads its weights from memory.
+    The layers alternate between two sets of expert weights, and share one KV cache. A set is over ten times the L2
+    cache, so each layer still reads its weights from memory.
     """
     from sglang.srt.layers.moe.moe_runner import deep_gemm as runner
     from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool as Pool
     from sglang.srt.model_loader import loader
 
     sets: list[tuple[Any, Any]] = []
@@ -114,9 +116,16 @@ def _prepare_dummy_model() -> None:
         _alternate(layer, sets)
 
     Fp8MoEMethod.create_weights = create_shared
+    Pool._create_buffers_normal = functools.partialmethod(_allocate_one_cache, Pool._create_buffers_normal)
     loader.initialize_dummy_weights = lambda model: _fill(model, model.config.hidden_size)
     # The deep_gemm runner picks its layout by the free memory, which here depends on the other engines.
     runner.set_masked_standard_layout_memory_budget = lambda free: set_budget(_SPARE_BYTES)
+
+
+def _allocate_one_cache(pool: Any, allocate: Callable[[Any], None]) -> None:
+    layers, pool.layer_num = pool.layer_num, 1
+    allocate(pool)
+    pool.layer_num, pool.k_buffer, pool.v_buffer = layers, pool.k_buffer * layers, pool.v_buffer * layers
 
 
 def _mark_steps(scheduler: Any, batch: int, lead: int, steps: int, mark: Callable[[], None]) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cpu_torchvision  # noqa: F401
-import pytest
 import torch
 from call_sites import misfits
 
@@ -85,7 +84,6 @@ def test_a_spawned_worker_computes_with_our_kernels(monkeypatch):
         assert pool.submit(in_a_worker, [gemms, linear_layers_without_deep_gemm, experts]).result() != os.getpid()
 
 
-@pytest.mark.slow
 def test_unasked_it_offers_the_backend_and_imports_no_kernels(monkeypatch):
     monkeypatch.delenv("MOE_RUNTIME_KERNELS", raising=False)
     program = """
