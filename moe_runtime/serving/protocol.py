@@ -39,6 +39,8 @@ class ApiError(Exception):
 
 def _check_containers(data: bytes | bytearray, most: int) -> None:
     """Before parsing, which would turn the three bytes of each `{},` into some seventy."""
+    if data.count(b"{") + data.count(b"[") <= most:
+        return
     codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)  # each quote left bounds a string
     is_text = np.logical_xor.accumulate(codes == ord('"'))
     if (found := np.count_nonzero(((codes == ord("{")) | (codes == ord("["))) & ~is_text)) > most:

@@ -16,7 +16,7 @@ COSTLY = {
     "text": lambda size: (COMPLETIONS, {"prompt": "a b " * (size // 4)}),
     "stop strings": lambda size: (COMPLETIONS, {"prompt": "a", "stop": [{}] * (size // 3)}),
     "quotes": lambda size: (COMPLETIONS, {"prompt": ["{"] * (size // 4)}),
-    "biases": lambda size: (COMPLETIONS, {"prompt": "a", "logit_bias": {f"x{i:06}": [] for i in range(size // 13)}}),
+    "biases": lambda size: (COMPLETIONS, {"prompt": "a", "logit_bias": {f"x{i:06}": "" for i in range(size // 13)}}),
     "objects as messages": lambda size: (CHAT, {"messages": [{}] * (size // 3)}),
     "objects as a message's parts": lambda size: (CHAT, {"messages": [{**_SHORT, "content": [{}] * (size // 3)}]}),
     "short messages": lambda size: (CHAT, {"messages": [_SHORT] * (size // 30)}),
