@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from vllm_engines import OURS, UNDER_DEEP_GEMM, Engine, check_log, free_port, generate
 from vllm_models import SMALL, random_prompts, save_small_checkpoint
@@ -57,12 +58,16 @@ def alone_against_batch(llm: Any) -> float:
 
 def after_sleep_and_reload(llm: Any) -> float:
     """One prompt at a time, so that both passes have the same batches. The answers are decoded in a CUDA graph."""
+    import torch
 
     def run() -> list[list[float]]:
         return [[generate(llm, [prompt], 8, logprobs=0)[0].outputs[0].cumulative_logprob] for prompt in PROMPTS]
 
     before = run()
-    llm.sleep(level=2)
+    # vLLM asserts that the whole card's free memory has not fallen during a sleep, but other processes change it too.
+    # So the worker, which is in this process, gets one reading for both before and after. It only logs the figure.
+    with patch.object(torch.accelerator, "get_memory_info", return_value=torch.accelerator.get_memory_info()):
+        llm.sleep(level=2)
     llm.wake_up(tags=["weights"])
     llm.collective_rpc("reload_weights")
     llm.wake_up()
@@ -142,7 +147,6 @@ def main() -> bool:
                 stack.callback(engine.stop)
         results: dict[str, list[list[float]]] = {}
         passed = [attempt(name, check, ranks, results, deadline) for name, ranks in engines.items()]
-        # These come last, as vLLM's sleep fails if another engine allocates meanwhile.
         passed += [attempt(name, check_further, engines[name][0], deadline) for name in FURTHER if name in results]
     return all(passed)
 

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import random
 import socket
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ _SETTINGS = LOCAL_ONLY | {
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # a first pass compiles the few kernels that are used
     "VLLM_USE_DEEP_GEMM_E8M0": "0",  # it would round the weights again, and only on some sides
 }
+_PORTS = iter(random.sample(range(2000, 10000), 8000))  # shuffled, for commands that run side by side
 
 
 def selecting(side: str) -> tuple[str, dict[str, str]]:
@@ -41,8 +44,11 @@ def check_log(side: str, log: Path) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """A new one each time. It is bound much later, so it lies below the ports that the kernel gives other sockets."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port from 2000 to 9999 is free")
 
 
 def _work(pipe: Connection, log: Path, variables: dict[str, str], options: dict[str, Any], prepare: Any) -> None:
