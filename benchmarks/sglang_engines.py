@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import os
 import pickle
 import time
@@ -14,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import vllm_engines
-from vllm_engines import OURS, UNDER_DEEP_GEMM
-from vllm_models import _alternate, _fill
+from server_engines import OURS, UNDER_DEEP_GEMM, EngineProcess
+from server_models import alternate_experts, fill_weights
 
 _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
@@ -28,23 +26,17 @@ _SETTINGS = {
 _SPARE_BYTES = 10 << 30  # about what a server that has an H100 to itself leaves free
 
 
-class Engine(vllm_engines.Engine):
+class Engine(EngineProcess):
     """An `sglang.Engine(**options)` with random weights. Its first answer is the seconds that it took to start."""
 
     def __init__(self, side: str, log: Path, folder: Path, variables: dict[str, str], **options: Any) -> None:
         """`side` is a name for `--moe-runner-backend`, or one of the two that set the variable."""
-        self.side, self.log = side, log
         by_variable = {OURS[1]: "auto", UNDER_DEEP_GEMM: "deep_gemm"}
         variables = _SETTINGS | variables | {"MOE_RUNTIME_KERNELS": str(int(side in by_variable))}
         variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"  # opens no port
         options |= {"moe_runner_backend": by_variable.get(side, side), "load_format": "dummy", "log_level": "info"}
         options |= {"skip_tokenizer_init": True, "disable_radix_cache": True, "sleep_on_idle": True}
-        log.write_text("")
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, log, folder, variables, options))
-        self._process.start()
-        theirs.close()
+        super().__init__(side, log, _work, folder, variables, options)
 
     def stop(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -113,11 +105,11 @@ def _prepare_dummy_model() -> None:
 
     def create_shared(method: Any, layer: Any, *args: Any, **options: Any) -> None:
         create(method, layer, *args, **options)
-        _alternate(layer, sets)
+        alternate_experts(layer, sets)
 
     Fp8MoEMethod.create_weights = create_shared
     Pool._create_buffers_normal = functools.partialmethod(_allocate_one_cache, Pool._create_buffers_normal)
-    loader.initialize_dummy_weights = lambda model: _fill(model, model.config.hidden_size)
+    loader.initialize_dummy_weights = lambda model: fill_weights(model, model.config.hidden_size)
     # The deep_gemm runner picks its layout by the free memory, which here depends on the other engines.
     runner.set_masked_standard_layout_memory_budget = lambda free: set_budget(_SPARE_BYTES)
 

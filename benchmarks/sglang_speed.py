@@ -15,23 +15,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import vllm_models
-import vllm_speed
+import server_models
+import server_sides
+from server_engines import OURS
+from server_models import random_prompts, save_config
+from server_sides import BATCHES, LEAD, STEPS, step_lines, surviving, table
 from sglang_engines import Engine, generate, watching
-from vllm_engines import OURS
-from vllm_models import random_prompts, save_config
-from vllm_speed import BATCHES, LEAD, STEPS, step_lines, surviving, table
 
 # SGLang's Qwen3 has no shared expert. Its Qwen2 has one, and takes a head's size to be H over the number of heads.
 _AS_QWEN2 = {"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe", "num_attention_heads": 16}
-SHAPES = vllm_models.SHAPES | {"shared-expert": vllm_models.SHAPES["shared-expert"] | _AS_QWEN2 | {"qkv_bias": False}}
+_SHARED = server_models.SHAPES["shared-expert"] | _AS_QWEN2 | {"qkv_bias": False}
+SHAPES = server_models.SHAPES | {"shared-expert": _SHARED}
 ANSWER_SECONDS = 60
 LEAST_SAME_TOKENS = 0.75  # the top two logits of a random model are often within rounding of each other
 MOST_ROW_ERROR = 0.1  # the median one. Each side rounds the activation to FP8 in its own way.
 
 
 @dataclass
-class Side(vllm_speed.Side):
+class Side(server_sides.Side):
     rows: Any = None  # of the first MoE layer's output
 
 

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from vllm_engines import OURS, UNDER_DEEP_GEMM, Engine, check_log, free_port, generate
-from vllm_models import SMALL, random_prompts, save_small_checkpoint
+from server_engines import OURS, UNDER_DEEP_GEMM
+from server_models import random_prompts
+from vllm_engines import Engine, check_log, free_port, generate
+from vllm_models import SMALL, save_small_checkpoint
 
 # Of the mean difference between log-probabilities. In a simulation, rounding gave 0.03 and one lost expert 0.11.
 TOLERANCE = 0.06

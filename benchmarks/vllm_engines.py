@@ -1,6 +1,5 @@
 """For the vllm_*.py commands: vLLM engines that each have a process, so that they start side by side."""
 
-import multiprocessing
 import os
 import random
 import socket
@@ -12,8 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-OURS = "moe_runtime", "moe_runtime+dense"  # the flag; the variable
-UNDER_DEEP_GEMM = "deep_gemm+moe_runtime"  # the variable, with --moe-backend deep_gemm
+from server_engines import OURS, UNDER_DEEP_GEMM, EngineProcess
+
 LOCAL_ONLY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -72,7 +71,7 @@ def _work(pipe: Connection, log: Path, variables: dict[str, str], options: dict[
             pipe.send(RuntimeError(f"{error!r}; see {log}"))
 
 
-class Engine:
+class Engine(EngineProcess):
     """A `vllm.LLM(**options)`. Its first answer is the seconds that it took to start."""
 
     def __init__(
@@ -83,41 +82,11 @@ class Engine:
         prepare: Callable[[], None] | None = None,
         **options: Any,
     ) -> None:
-        self.side, self.log = side, log
         backend, settings = selecting(side)
         # With this much for the cache and so small a share, an engine does not mind what others take of the GPU.
         options = {"gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 1 << 28, "moe_backend": backend} | options
         options |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
-        log.write_text("")
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, log, settings | variables, options, prepare))
-        self._process.start()
-        theirs.close()
-
-    def ask(self, function: Callable[..., Any], *args: Any) -> None:
-        """Has the engine call `function(llm, *args)`, after what it was asked before."""
-        try:
-            self._pipe.send((function, args))
-        except OSError:
-            raise RuntimeError(f"the engine has ended; see {self.log}") from None
-
-    def answer(self, deadline: float) -> Any:
-        """The next one, by a time of `time.monotonic`."""
-        if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
-            self.stop()
-            raise RuntimeError(f"the engine has not answered in time; see {self.log}")
-        try:
-            result = self._pipe.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(f"the engine has ended; see {self.log}") from None
-        if isinstance(result, RuntimeError):
-            raise result
-        return result
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
+        super().__init__(side, log, _work, settings | variables, options, prepare)
 
 
 def generate(llm: Any, prompts: Iterable[list[int]], tokens: int, **options: Any) -> list[Any]:

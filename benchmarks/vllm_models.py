@@ -3,56 +3,13 @@
 import copy
 import dataclasses
 import functools
-import json
-import random
 from pathlib import Path
 from typing import Any
 
-_GATES = [f"model.layers.{index}.mlp.{name}" for index in range(48) for name in ("gate", "shared_expert_gate")]
-_QWEN3_30B = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,
-    "quantization_config": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-        "modules_to_not_convert": ["lm_head", *_GATES],
-    },
-}
-_SHARED = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3-30b-a3b": _QWEN3_30B,
-    "shared-expert": _QWEN3_30B | _SHARED | {"num_experts": 256, "num_hidden_layers": 24},
-}
-SMALL: dict[str, Any] = _QWEN3_30B | {"vocab_size": 2048, "hidden_size": 1024, "num_hidden_layers": 2}
+from server_models import SHAPES, alternate_experts, fill_weights, save_config
+
+SMALL: dict[str, Any] = SHAPES["qwen3-30b-a3b"] | {"vocab_size": 2048, "hidden_size": 1024, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 8, "num_experts": 16, "num_experts_per_tok": 4, "shared_expert_intermediate_size": 768}
-
-_VALUES = 140  # the FP8 values' standard deviation, which keeps nearly all of them under 448
-
-
-def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
-    generator = random.Random(0)
-    return [generator.choices(range(vocabulary), k=length) for _ in range(count)]
-
-
-def save_config(config: dict[str, Any], folder: Path) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def save_small_checkpoint(folder: Path) -> str:
@@ -111,24 +68,18 @@ def prepare_dummy_model() -> None:
 
     def create_shared(method: Any, layer: Any, *args: Any, **options: Any) -> None:
         create(method, layer, *args, **options)
-        _alternate(layer, created)
+        alternate_experts(layer, created)
 
     def convert_shared(method: Any, layer: Any) -> None:
         """A backend may convert the weights in place, or into new tensors."""
         created.clear()
         layer.w13_weight.data, layer.w2_weight.data = layer.w13_weight.data.clone(), layer.w2_weight.data.clone()
         convert(method, layer)
-        _alternate(layer, converted)
+        alternate_experts(layer, converted)
 
     Method.create_weights, Method.process_weights_after_loading = create_shared, convert_shared
-    DummyModelLoader.load_weights = lambda loader, model, model_config: _fill(model, model_config.get_hidden_size())
+    DummyModelLoader.load_weights = lambda _, model, model_config: fill_weights(model, model_config.get_hidden_size())
     attn_utils.allocate_kv_cache = functools.partial(_allocate_one_cache, allocate)
-
-
-def _alternate(layer: Any, sets: list[tuple[Any, Any]]) -> None:
-    if len(sets) >= 2:
-        layer.w13_weight.data, layer.w2_weight.data = sets[-2]
-    sets.append((layer.w13_weight.data, layer.w2_weight.data))
 
 
 def _allocate_one_cache(allocate: Any, config: Any, /, *args: Any, **options: Any) -> dict[str, Any]:
@@ -138,21 +89,3 @@ def _allocate_one_cache(allocate: Any, config: Any, /, *args: Any, **options: An
     config = copy.copy(config)
     config.kv_cache_tensors = [dataclasses.replace(tensor, size=tensor.layer_stride, layers=tensor.layers[:1])]
     return dict.fromkeys(tensor.layers, *allocate(config, *args, **options).values())
-
-
-def _fill(model: Any, hidden: int) -> None:
-    """A layer adds little to its input, so a token's embedding decides its routing, which then stays even."""
-    import torch
-
-    torch.manual_seed(0)
-    for name, tensor in {p.data_ptr(): (name, p.data) for name, p in model.named_parameters()}.values():
-        if tensor.dtype == torch.float8_e4m3fn:
-            for matrix in tensor.view(-1, *tensor.shape[-2:]):
-                matrix.copy_(torch.randn(matrix.shape, device=matrix.device).mul_(_VALUES).clamp_(-448, 448))
-        elif "scale_inv" in name:
-            gain = 0.1 if any(part in name for part in ("o_proj", "down_proj", "w2_")) else 1
-            tensor.uniform_(0.5, 1.5).mul_(gain / _VALUES / hidden**0.5)
-        elif "norm" in name:
-            tensor.fill_(1)
-        elif tensor.dim() == 2:
-            tensor.normal_(std=1 if "embed" in name else 0.02)

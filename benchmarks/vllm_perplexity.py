@@ -17,8 +17,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import openai
+from server_engines import OURS
 from transformers import AutoTokenizer
-from vllm_engines import OURS, check_log, free_port, selecting
+from vllm_engines import check_log, free_port, selecting
 
 WINDOW = 1024
 TOLERANCE = 0.01
