@@ -96,11 +96,14 @@ class CachedCall:
         fixed: Tensors, tuples of one or two tensors, or None. A replay needs them at the same addresses.
         moving: Tensors that may lie anywhere. The launches have to read their plain addresses: no TMA descriptor may
             describe one, and no view that starts inside one may be passed.
+        new: One more of those, which the call has made, and whose shape, strides and type follow from theirs.
     """
 
     __slots__ = ("_key", "_moving", "match")
 
-    def __init__(self, options: tuple[Hashable, ...], fixed: Iterable[Any], moving: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, options: tuple[Hashable, ...], fixed: Iterable[Any], moving: Sequence[Any] = (), new: Tensor | None = None
+    ) -> None:
         key: list[Any] = [options]  # its only integers are addresses and devices; an address tells its device
         try:
             for item in fixed:
@@ -114,7 +117,7 @@ class CachedCall:
                 else:
                     (a,) = item
                     key += "1", a.data_ptr(), a.shape, a.stride(), a.dtype
-            addresses: list[int] = []
+            addresses = [] if new is None else [new.data_ptr()]
             for tensor in moving:
                 key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
                 addresses.append(tensor.data_ptr())

@@ -39,6 +39,6 @@ class Rank:
             layer.check()
         seconds = time.perf_counter() - start
         experts = len(self._layers[0].local_experts)
-        rows = sum(int(layer._sharding.load.sum()) for layer in self._layers)
+        rows = sum(layer._sharding.own_rows() for layer in self._layers)
         replays = decoder.replayed_steps, decoder.eager_reason
         return RankResult(tokens, seconds, str(self._device), experts, rows, *replays, self._layers[0].dispatcher)

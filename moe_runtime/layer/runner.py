@@ -87,7 +87,8 @@ class Runner:
 
     def is_masked(self, layout: str | None) -> bool:
         layout = self.layout if layout is None else layout
-        check_choice("layout", layout, LAYOUTS)
+        if layout not in LAYOUTS:  # without a call, for the time that it takes
+            check_choice("layout", layout, LAYOUTS)
         return layout == "masked"
 
     def run(self, batch: Batch, masters: MasterPair) -> tuple[Tensor, SavedActivations | None]:
@@ -103,9 +104,10 @@ class Runner:
         key = None if self.store.trainable else pipeline.replay_key(batch.masked)
         if key and isinstance(x := batch.x, Tensor):
             out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)  # the first is quicker
-            shared = () if batch.shared_weights is None else (batch.shared_weights,)
-            options = key, self.store.replay_key(), batch.counted
-            cached = CachedCall(options, (), (x, batch.ids, batch.weights, out, *shared))
+            inputs = [x, batch.ids, batch.weights]
+            if batch.shared_weights is not None:
+                inputs.append(batch.shared_weights)
+            cached = CachedCall((key, self.store.replay_key(), batch.counted), (), inputs, out)
             if warm.replay(cached, self.workspace, pipeline.device):
                 return out, None
 
@@ -218,7 +220,10 @@ class Runner:
     def _check(self, pipeline: Pipeline, batch: Batch) -> None:
         config, store, device = self.config, self.store, pipeline.device
         if missing := store.missing.difference(store.shared):
-            raise ValueError(f"experts {sorted(missing)} have no weights; load them with load_weights or load_expert")
+            raise ValueError(
+                f"experts {sorted(missing)} have no weights; load them with load_weights or load_expert, "
+                "or repeat a sync_weights that failed"
+            )
         if store.missing:
             raise ValueError("the shared expert has no weights; load them with load_shared")
         check_tensor("x", batch.x, FLOATS, ("T", config.hidden), device=device)

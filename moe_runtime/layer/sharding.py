@@ -108,6 +108,10 @@ class Sharding:
     def local_experts(self) -> list[int]:
         return self.placement.experts_by_rank[self.rank]
 
+    def own_rows(self) -> int:
+        """The rows that this rank's experts have got so far."""
+        return int(self.load.sum()) if hasattr(self, "load") else 0
+
     @property
     def workspace_bytes(self) -> int:
         config = self._config

@@ -92,7 +92,7 @@ def _serve(
     result = one_rank.new_output(x) if out is None else out
     if workspace is not None:
         check_apart(check_workspace(workspace), x=x, expert_ids=batch.ids, router_weights=batch.weights, out=result)
-    call = one_rank.cached_call(batch, (*parts, down, biases), activation, result, workspace)
+    call = one_rank.cached_call(batch, (*parts, down, biases), activation, result, out is None, workspace)
     if not one_rank.replay(call, workspace, x.device):
         weights = _check(batch, parts, down, activation, biases, workspace)
         one_rank.serve(batch, weights, checks.check_out(result, x.shape, x.device, FLOATS).detach(), workspace, call)

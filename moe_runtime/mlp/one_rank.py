@@ -195,15 +195,15 @@ def _serve_flat(
     expert_map: Tensor | None,
     name: str,
     halves: int,
-    gate: list[float],
+    constants: list[float],
     first_bias: Any,
     second_bias: Any,
     *flat: Any,
 ) -> Tensor:
     biases = None if first_bias is None else (first_bias, second_bias)
-    weights = operators.unflatten(flat)._replace(activation=Activation(name, halves, *gate), biases=biases)
+    weights = operators.unflatten(flat)._replace(activation=Activation(name, halves, *constants), biases=biases)
     batch, out = _batch(x, scales, ids, router_weights, expert_map), new_output(x)
-    call = cached_call(batch, weights.tensors(), weights.activation, out, None)
+    call = cached_call(batch, weights.tensors(), weights.activation, out, True, None)
     if not replay(call, None, x.device):
         serve(batch, weights, out, None, call)
     return out
@@ -211,7 +211,7 @@ def _serve_flat(
 
 _serving_operator = define(
     "fused_experts",
-    f"({_TOKENS}, str activation, int halves, float[] gate, Tensor? gate_up_bias, Tensor? down_bias, "
+    f"({_TOKENS}, str activation, int halves, float[] constants, Tensor? gate_up_bias, Tensor? down_bias, "
     f"{operators.WEIGHTS}) -> Tensor",
     _serve_flat,
     lambda x, *others: new_output(x),
@@ -225,15 +225,19 @@ def as_operator(batch: Batch, weights: MlpWeights) -> Tensor:
     return _serving_operator(*_flat_batch(batch), *options, *operators.flatten(weights))
 
 
-def cached_call(batch: Batch, weights: tuple[Any, ...], activation: Any, out: Tensor, workspace: Any) -> CachedCall:
-    """Nothing need be checked but that x is a tensor or a pair of them."""
+def cached_call(
+    batch: Batch, weights: tuple[Any, ...], activation: Any, out: Tensor, is_new: bool, workspace: Any
+) -> CachedCall:
+    """Nothing need be checked but that x is a tensor or a pair of them. `is_new` says that `new_output` made `out`."""
     x = batch.x
     if isinstance(x, Tensor):
-        moving, misalignment = [batch.ids, batch.weights, out] if out is x else [x, batch.ids, batch.weights, out], None
+        moving, misalignment = [x, batch.ids, batch.weights], None
     else:
-        moving, misalignment = [*x, batch.ids, batch.weights, out], values_of(x).data_ptr() % 16
-    options = "fused_experts", activation, workspace is None, len(moving), misalignment
-    return CachedCall(options, (*weights, batch.expert_map), moving)
+        moving, misalignment = [*x, batch.ids, batch.weights], values_of(x).data_ptr() % 16
+    if not is_new and out is not x:
+        moving.append(out)
+    options = "fused_experts", activation, workspace is None, is_new, misalignment
+    return CachedCall(options, (*weights, batch.expert_map), moving, out if is_new else None)
 
 
 def replay(call: CachedCall, workspace: Workspace | None, device: torch.device) -> bool:

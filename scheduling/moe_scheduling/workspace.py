@@ -229,14 +229,13 @@ class Workspace:
         if arena is None:
             arena = self._new_arena(device)
         arena.used = arena.peak = 0
-        if arena.order.on_gpu:
-            try:
-                if torch.cuda.is_current_stream_capturing():
-                    self._captured.add(arena)
-                arena.order.follow()
-            except BaseException:
-                self._give_back(arena)
-                raise
+        try:
+            # Asking the driver takes a microsecond, and the default stream cannot be captured.
+            if arena.order.follow() and torch.cuda.is_current_stream_capturing():
+                self._captured.add(arena)
+        except BaseException:
+            self._give_back(arena)
+            raise
         return arena
 
     def _give_back(self, arena: Arena) -> None:

@@ -142,7 +142,7 @@ def _overlapped(group, device, dispatcher):
             assert all(same_bits(call.finish(), want) for call, want in zip(calls, wants, strict=True))
             continue
         with told(layer, "rank 0 computes a call of layer 0 ahead of 1 that started later, and .* of 0") as results:
-            results += [call.finish() for call in calls]
+            results += in_own_order([call.finish() for call in calls])[:1]  # that of the exchange whose tags differ
 
 
 @pytest.mark.parametrize("dispatcher", OURS)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import moe_dispatch
 import moe_kernels
@@ -76,6 +77,15 @@ def test_each_package_keeps_to_its_job(package, foreign):
     assert paths and not [
         (path, name) for path in paths for name in imports_of(path) if name.startswith(tuple(foreign))
     ]
+
+
+def test_no_operator_names_two_arguments_alike():
+    """torch takes such a schema, and only Inductor fails on it, which the tests run only on a GPU."""
+    assert moe_runtime.fused_experts and Experts  # their modules define the operators
+    schemas = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("moe_runtime::")]
+    assert len(schemas) > 8
+    for schema in schemas:
+        assert len({argument.name for argument in schema.arguments}) == len(schema.arguments), schema
 
 
 def test_the_runtime_has_few_loose_files():

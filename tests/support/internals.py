@@ -5,8 +5,7 @@ from moe_kernels.peer_layout import DISPATCH, HEADER_BYTES
 
 
 def own_rows(layer):
-    """The rows that this rank's experts have got so far."""
-    return int(layer._sharding.load.sum())
+    return layer._sharding.own_rows()
 
 
 def fp8_weights_of(layer):
