@@ -14,13 +14,13 @@ class StreamOrder:
 
     def __init__(self, device: torch.device, block: Tensor | None = None) -> None:
         self._device, self._index, self._block = device, device.index, block
-        self._on_gpu = device.type == "cuda"
+        self.on_gpu = device.type == "cuda"
         self._stream: torch.cuda.Stream | None = None  # of the last user
         self._raw_stream: int | None = None  # its handle, which is quicker to get
 
     def follow(self) -> int:
         """Makes the current stream wait for the last user's. Returns its handle, which is 0 for the default stream."""
-        if not self._on_gpu:
+        if not self.on_gpu:
             return 0
         raw_stream = torch._C._cuda_getCurrentRawStream(self._index)
         if raw_stream == self._raw_stream:

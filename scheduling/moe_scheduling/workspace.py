@@ -231,7 +231,7 @@ class Workspace:
         arena.used = arena.peak = 0
         try:
             # Asking the driver takes a microsecond, and the default stream cannot be captured.
-            if arena.order.follow() and torch.cuda.is_current_stream_capturing():
+            if arena.order.on_gpu and arena.order.follow() and torch.cuda.is_current_stream_capturing():
                 self._captured.add(arena)
         except BaseException:
             self._give_back(arena)
