@@ -50,7 +50,7 @@ class StepCheck:
         group_kernels_for(self.device).sum_rows(self._no_rows, self._no_slots, self._no_rows, check)
 
 
-def spoil(tags: Tensor, results: Tensor) -> None:
+def nan_on_mismatch(tags: Tensor, results: Tensor) -> None:
     """Makes the results NaN if the ranks' tags differ: the host learns of that only later."""
     results.masked_fill_((tags != tags[0]).any(), torch.nan)
 
@@ -103,9 +103,9 @@ class Header:
         if failure := check.failure():
             raise failure
 
-    def spoil(self, results: Tensor) -> None:
+    def nan_on_mismatch(self, results: Tensor) -> None:
         if not self._is_read:
-            spoil(self._both[1, :, 0], results)
+            nan_on_mismatch(self._both[1, :, 0], results)
 
     def any_rank(self, flag: Says) -> bool:
         return bool(self._columns) and any(flags & flag.value for flags in self._columns[1][1])

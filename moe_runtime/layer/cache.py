@@ -63,13 +63,13 @@ class _Sample:
         sizes = [view.numel() for view in views]
         self._differs = torch.zeros(sum(sizes), dtype=torch.bool, device=device)
         self._parts = [part.view(view.shape) for part, view in zip(self._differs.split(sizes), views, strict=True)]
-        self._room = [torch.empty(size, dtype=torch.int32, device=device) for size in sizes]  # for any dtype
+        self._memory = [torch.empty(size, dtype=torch.int32, device=device) for size in sizes]  # for any dtype
         self._kept: list[Tensor] = []
         self._misses, self._seen_by_host = torch.zeros(1, dtype=torch.int64, device=device), Fault(device)
 
     def keep(self, masters: Sequence[Tensor]) -> None:
-        pairs = zip(self._room, map(_diagonal, masters), strict=True)
-        self._kept = [room.view(view.dtype)[: view.numel()].view(view.shape).copy_(view) for room, view in pairs]
+        pairs = zip(self._memory, map(_diagonal, masters), strict=True)
+        self._kept = [memory.view(view.dtype)[: view.numel()].view(view.shape).copy_(view) for memory, view in pairs]
 
     def compare(self, masters: Sequence[Tensor]) -> None:
         for master, kept, part in zip(masters, self._kept, self._parts, strict=True):

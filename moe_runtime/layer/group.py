@@ -122,7 +122,7 @@ class GroupPipeline(Pipeline):
         bad_id, theirs = super().take_error(), self._dispatcher.take_error()
         return self._steps.failure() or bad_id or theirs
 
-    def meet(self, kind: Kind) -> None:
+    def barrier(self, kind: Kind) -> None:
         """Waits for all ranks, and raises unless they are here for the same."""
         Header(self._steps, self._tag | kind, waits=True)
 
@@ -187,7 +187,7 @@ class GroupPipeline(Pipeline):
             exchange.rows[1].fill_(torch.nan)  # if the gradients fail to arrive, so are those of the weights
             self.kernels.place_rows(arrived.tokens, arrived.places, exchange.rows)
         if exchange.header:
-            exchange.header.spoil(exchange.rows[1])
+            exchange.header.nan_on_mismatch(exchange.rows[1])
 
     def start_combine(self, exchange: Any, y: Tensor, slot_values: Tensor | None = None) -> None:
         exchange.owes_replies = False
@@ -197,7 +197,7 @@ class GroupPipeline(Pipeline):
     def finish_combine(self, exchange: Any, out: Tensor) -> Tensor | None:
         slot_values = self._dispatcher.finish_combine(exchange.handle, out)
         if exchange.header:
-            exchange.header.spoil(out)
+            exchange.header.nan_on_mismatch(out)
         return slot_values
 
     def close(self, exchange: Any) -> None:

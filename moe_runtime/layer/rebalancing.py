@@ -27,7 +27,7 @@ def _load_on_all_ranks(runner: Runner, reset: bool) -> Tensor:
     if is_capturing(device := pipeline.device):
         raise RuntimeError("a CUDA graph is being captured; the load can only be read outside it")
     if isinstance(pipeline, GroupPipeline):
-        pipeline.meet(Kind.LOAD)
+        pipeline.barrier(Kind.LOAD)
     load = torch.zeros(runner.config.num_experts, dtype=torch.int64, device=device)
     load[sharding.local_experts] = sharding.load
     if reset:

@@ -31,7 +31,7 @@ _log = logging.getLogger("moe_runtime")
 
 
 @functools.cache
-def device_obstacle(device: torch.device) -> str | None:
+def unsupported_device(device: torch.device) -> str | None:
     return None if device.type == "cpu" else unsupported_reason(device)
 
 
@@ -73,7 +73,7 @@ def on_our_devices(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         values = _values(args[0]) if args else None
-        if isinstance(values, Tensor) and (reason := device_obstacle(values.device)):
+        if isinstance(values, Tensor) and (reason := unsupported_device(values.device)):
             raise Unsupported(reason)
         return function(*args, **options)
 

@@ -93,7 +93,7 @@ def test_a_draft_model_can_ask_for_it_alone(hopper):
     with configured("auto") as config:
         config.speculative_config = SimpleNamespace(moe_backend="moe_runtime")
         assert list(current_platform.get_moe_backends()) == ["moe_runtime"]
-        assert "asks for it" in support.layer_obstacle(SimpleNamespace(moe_backend="auto"), *BLOCKS)
+        assert "asks for it" in support.unsupported_layer(SimpleNamespace(moe_backend="auto"), *BLOCKS)
 
 
 def test_one_line_says_that_it_runs(hopper, lines):

@@ -25,7 +25,7 @@ def dispatch_memory_of(layer):
     """The bytes of this rank's symmetric buffer in which the next dispatch over `peer` arrives."""
     dispatcher, communicator = layer._runner.pipeline()._dispatcher, communicator_of(layer)
     buffer = dispatcher._pool.idle_buffer(communicator, dispatcher._sizes)
-    return buffer._memory[communicator.rank][HEADER_BYTES:][: buffer._room[DISPATCH]]
+    return buffer._memory[communicator.rank][HEADER_BYTES:][: buffer._capacity[DISPATCH]]
 
 
 def idle_arenas(workspace, device):

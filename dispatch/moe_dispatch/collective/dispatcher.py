@@ -21,7 +21,7 @@ from moe_dispatch.collective.message import TAG_BYTES, Messages, address_type, m
 from moe_dispatch.communicator import refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
-from moe_dispatch.steps import Header, Says, StepCheck, spoil
+from moe_dispatch.steps import Header, Says, StepCheck, nan_on_mismatch
 from moe_dispatch.tags import Kind, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
@@ -157,10 +157,10 @@ class CollectiveDispatcher(Dispatcher):
         self._await(handle)
         self._kernels.combine_rows(handle.replies.narrow(1, 0, self.setup.hidden), handle.reply_rows, out)
         if handle.header:
-            handle.header.spoil(out)
+            handle.header.nan_on_mismatch(out)
         elif handle.outgoing.overlapped:
             self._steps.compare(tags := self._tags_in(handle.replies))
-            spoil(tags, out)
+            nan_on_mismatch(tags, out)
         return self._slot_values_in(handle.replies)[handle.reply_rows].sum(1) if handle.has_values else None
 
     def release(self, handle: _Handle) -> None:
@@ -179,7 +179,7 @@ class CollectiveDispatcher(Dispatcher):
             handle.header.finish()
         handle.wait()
         if handle.header and scales is not None:
-            handle.header.spoil(scales)
+            handle.header.nan_on_mismatch(scales)
 
     def _tags_in(self, rows: Tensor) -> Tensor:
         """Of a masked call: the tag after the first row for each rank."""

@@ -17,20 +17,20 @@ class SymmetricBuffer:
     def __init__(self, communicator: Communicator, sizes: BufferSizes, missing: torch.Tensor) -> None:
         self.busy, self.order = False, StreamOrder(missing.device)
         self._rank, self._missing = communicator.rank, missing
-        self._room = sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)  # the capacity in bytes, by phase
+        self._capacity = sizes.nbytes(DISPATCH), sizes.nbytes(COMBINE)  # the capacity in bytes, by phase
         self._state = torch.zeros(STATE_WORDS, dtype=torch.int32, device=missing.device)
         self.epoch = self._state[:1]  # the number of its latest exchange, graph replays included
-        self._memory = share(communicator, missing.device, HEADER_BYTES + sum(self._room))
+        self._memory = share(communicator, missing.device, HEADER_BYTES + sum(self._capacity))
         self._layouts: dict[BufferSizes, BufferLayout] = {}
 
     def fits(self, sizes: BufferSizes) -> bool:
         return sizes in self._layouts or (
-            sizes.nbytes(DISPATCH) <= self._room[DISPATCH] and sizes.nbytes(COMBINE) <= self._room[COMBINE]
+            sizes.nbytes(DISPATCH) <= self._capacity[DISPATCH] and sizes.nbytes(COMBINE) <= self._capacity[COMBINE]
         )
 
     def layout_for(self, sizes: BufferSizes) -> BufferLayout:
         if sizes not in self._layouts:
-            start = HEADER_BYTES + self._room[DISPATCH]
+            start = HEADER_BYTES + self._capacity[DISPATCH]
             with torch.inference_mode(False):
                 self._layouts[sizes] = BufferLayout(sizes, self._rank, self._memory, start, self._state, self._missing)
         return self._layouts[sizes]

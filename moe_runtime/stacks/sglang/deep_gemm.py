@@ -50,7 +50,7 @@ def _fuse_masked_runner() -> None:
 
     def run_masked(core: Any, runner_input: Any, quant_info: Any, running_state: Any, hooks: Any = None) -> Any:
         """Both GEMMs and the activation. SGLang applies the router weights afterwards."""
-        if reason := _masked_obstacle(core, runner_input, quant_info, running_state):
+        if reason := _unsupported_masked(core, runner_input, quant_info, running_state):
             raise rerouting.Unsupported(reason)
         rows, out = rows_of(runner_input), new_output(runner_input.hidden_states)
         counts, expected = runner_input.masked_m, runner_input.expected_m
@@ -68,11 +68,11 @@ def _fuse_masked_runner() -> None:
     hook("sglang.srt.layers.moe.moe_runner.deep_gemm.DeepGemmRunnerCore.run", "AROUND", run)
 
 
-def _masked_obstacle(core: Any, runner_input: Any, quant_info: Any, running_state: Any) -> str | None:
-    if reason := features.weights_obstacle(quant_info) or features.config_obstacle(core.config):
+def _unsupported_masked(core: Any, runner_input: Any, quant_info: Any, running_state: Any) -> str | None:
+    if reason := features.unsupported_weights(quant_info) or features.unsupported_config(core.config):
         return reason
     if core.use_swizzle or features.activation_for(core.config) != "swiglu":
         return "experts that are not plain SwiGLU"
     if running_state.get("down_gemm_overlap_args") is not None:
         return "a GEMM that overlaps the combine"
-    return rerouting.device_obstacle(runner_input.hidden_states.device)
+    return rerouting.unsupported_device(runner_input.hidden_states.device)

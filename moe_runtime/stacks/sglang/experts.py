@@ -26,7 +26,7 @@ _KNOWN_FIELDS = {
 }
 
 
-def dispatch_obstacle() -> str | None:
+def unsupported_dispatch() -> str | None:
     """What this release's dispatchers may hand a runner that we would overlook."""
     for output, known in _KNOWN_FIELDS.items():
         if new := set(output._fields) - known:

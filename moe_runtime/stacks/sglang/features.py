@@ -35,7 +35,7 @@ def _unknown_option(options: Any, known: Container[str]) -> str | None:
     return None
 
 
-def weights_obstacle(weights: Any) -> str | None:
+def unsupported_weights(weights: Any) -> str | None:
     """For the `MoeQuantInfo` of the Triton or the DeepGEMM runner."""
     if weights.w13_weight.dtype != FP8:
         return f"the weights' dtype is {weights.w13_weight.dtype}; it must be {FP8}"
@@ -48,7 +48,7 @@ def weights_obstacle(weights: Any) -> str | None:
     return _unknown_option(weights, _WEIGHT_FIELDS)
 
 
-def config_obstacle(config: Any) -> str | None:
+def unsupported_config(config: Any) -> str | None:
     """For a `MoeRunnerConfig`."""
     if _activation(config) is None:
         options = "".join(f", {name}={value}" for name, value in _activation_options(config).items())
@@ -57,7 +57,7 @@ def config_obstacle(config: Any) -> str | None:
 
 
 def activation_for(config: Any) -> str | Gate:
-    """Ours for a `MoeRunnerConfig` that has no obstacle."""
+    """Ours for a `MoeRunnerConfig` that is supported."""
     activation = _activation(config)
     assert activation is not None
     return activation

@@ -51,7 +51,7 @@ def take_layers(model: Any, only_tuned: bool) -> None:
 
 
 def _take(layer: Any, only_tuned: bool) -> tuple[int, str]:
-    if not (reason := support.layer_obstacle(layer)):
+    if not (reason := support.unsupported_layer(layer)):
         activation = features.activation_for(layer.moe_runner_config)
         reason = support.untuned_reason(layer, activation)
         if not (reason and only_tuned):

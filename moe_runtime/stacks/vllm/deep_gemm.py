@@ -24,7 +24,7 @@ def install() -> None:
 def _fuse_batched_experts() -> None:
     from vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe import BatchedDeepGemmExperts
 
-    if reason := features.interface_obstacle(BatchedDeepGemmExperts):
+    if reason := features.unsupported_interface(BatchedDeepGemmExperts):
         log_once(logging.WARNING, f"moe-runtime takes DeepGEMM's masked GEMMs one by one: {reason}")
         return
     theirs, either = BatchedDeepGemmExperts.apply, rerouting.in_front(_apply, "BatchedDeepGemmExperts")
@@ -47,7 +47,7 @@ def _apply(
 ) -> None:
     """Both GEMMs and the activation, in the masked layout. vLLM applies the router weights afterwards."""
     options = experts.activation_config
-    if features.activation_obstacle(activation, options) or features.activation_for(activation, options) != "swiglu":
+    if features.unsupported_activation(activation, options) or features.activation_for(activation, options) != "swiglu":
         raise rerouting.Unsupported("experts that are not plain SwiGLU")
     expected = experts.estimate_expected_m(global_num_experts, hidden_states.shape[1], topk_ids.shape[-1])
     weights = (w1, experts.w1_scale), (w2, experts.w2_scale)

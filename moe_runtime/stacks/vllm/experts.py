@@ -43,7 +43,7 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
         super().__init__(moe_config, quant_config, max_num_tokens, num_dispatchers)
         if self.block_shape != [BLOCK, BLOCK]:
             raise ValueError(f"the weights' block shape is {self.block_shape}; moe-runtime needs {[BLOCK, BLOCK]}")
-        if reason := features.activation_obstacle(moe_config.activation, self.activation_config):
+        if reason := features.unsupported_activation(moe_config.activation, self.activation_config):
             raise ValueError(f"moe-runtime cannot run these experts: {reason}")
         self._activation = features.activation_for(moe_config.activation, self.activation_config)
         line = f"moe-runtime runs the experts, in the {moe_config.activation_format.name} format"
@@ -67,8 +67,8 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
         chosen = _class_for(activation_format.is_batched)
         if inspect.isabstract(chosen):
             return False, f"this vLLM also needs {', '.join(sorted(chosen.__abstractmethods__))} of an experts class"
-        reason = features.interface_obstacle(FusedMoEExpertsModular)
-        if reason := reason or support.layer_obstacle(moe_config, weight_key, activation_key):
+        reason = features.unsupported_interface(FusedMoEExpertsModular)
+        if reason := reason or support.unsupported_layer(moe_config, weight_key, activation_key):
             return False, reason
         # vLLM's own questions come last. They turn down LoRA, and whatever a later release makes classes opt in to.
         ask = FusedMoEExpertsModular.is_supported_config
@@ -76,13 +76,13 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return support.format_obstacle(weight_key, activation_key) is None
+        return support.unsupported_format(weight_key, activation_key) is None
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
         return activation.value in features.ACTIVATIONS
 
-    # `layer_obstacle` judges the first two, as it can give a reason.
+    # `unsupported_layer` judges the first two, as it can give a reason.
     _supports_current_device = _supports_parallel_config = staticmethod(lambda *_: True)
     _supports_no_act_and_mul = _supports_expert_bias = _supports_batch_invariance = staticmethod(lambda: True)
 

@@ -17,14 +17,14 @@ _PLAIN = {"gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 ACTIVATIONS = "silu", "swigluoai_uninterleave", *_PLAIN  # vLLM's names
 
 
-def interface_obstacle(experts: Any) -> str | None:
+def unsupported_interface(experts: Any) -> str | None:
     """How the `apply` of one of vLLM's classes differs from the one that we implement."""
     if changed := _ARGUMENTS ^ set(inspect.signature(experts.apply).parameters):
         return f"this vLLM's {experts.__name__}.apply has gained or lost {', '.join(sorted(changed))}"
     return None
 
 
-def activation_obstacle(activation: Any, options: Any) -> str | None:
+def unsupported_activation(activation: Any, options: Any) -> str | None:
     """For a `MoEActivation` and its `ApplyMoEActivationConfig`."""
     if activation.value not in ACTIVATIONS:
         return f"the activation is {activation.value!r}; it must be one of {', '.join(map(repr, ACTIVATIONS))}"
@@ -35,7 +35,7 @@ def activation_obstacle(activation: Any, options: Any) -> str | None:
 
 
 def activation_for(activation: Any, options: Any) -> str | Gate:
-    """Ours for one that has no obstacle. Each takes only the options that vLLM's own kernel for it reads."""
+    """Ours for one that is supported. Each takes only the options that vLLM's own kernel for it reads."""
     limit = math.inf if options.clamp_limit is None else options.clamp_limit
     if activation.value == "swigluoai_uninterleave":
         return Gate(options.alpha, limit, options.beta)

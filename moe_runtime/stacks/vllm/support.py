@@ -15,7 +15,7 @@ from moe_runtime.stacks import switch
 from moe_runtime.stacks.vllm import BACKEND, features
 
 
-def format_obstacle(weight_key: Any, activation_key: Any) -> str | None:
+def unsupported_format(weight_key: Any, activation_key: Any) -> str | None:
     if weight_key != kFp8Static128BlockSym:
         return f"the weights are {weight_key}; they must be FP8 with an FP32 scale for each {BLOCK}x{BLOCK} block"
     if activation_key != kFp8Dynamic128Sym:
@@ -23,11 +23,11 @@ def format_obstacle(weight_key: Any, activation_key: Any) -> str | None:
     return None
 
 
-def layer_obstacle(layer: Any, weight_key: Any, activation_key: Any) -> str | None:
+def unsupported_layer(layer: Any, weight_key: Any, activation_key: Any) -> str | None:
     """Why we leave the layer with this `FusedMoEConfig` to vLLM, or None."""
     if layer.moe_backend != BACKEND and not switch.is_on():
         return f"neither --moe-backend nor {switch.VARIABLE} asks for it"
-    if reason := format_obstacle(weight_key, activation_key):
+    if reason := unsupported_format(weight_key, activation_key):
         cuts_blocks = layer.tp_size > 1 and layer.intermediate_size_per_partition % BLOCK
         return reason + (f" (--moe-backend {BACKEND} keeps a checkpoint's blocks whole)" if cuts_blocks else "")
     if layer.in_dtype != torch.bfloat16:
@@ -36,10 +36,10 @@ def layer_obstacle(layer: Any, weight_key: Any, activation_key: Any) -> str | No
     if parallel.use_all2all_kernels and parallel.all2all_backend.startswith("flashinfer"):
         return f"the all2all backend is {parallel.all2all_backend!r}; it must be one that pads with the id -1"
     options = ApplyMoEActivationConfig.from_configs(layer, FUSED_MOE_UNQUANTIZED_CONFIG)
-    return features.activation_obstacle(layer.activation, options) or _kernel_obstacle(layer, options)
+    return features.unsupported_activation(layer.activation, options) or _unsupported_kernel(layer, options)
 
 
-def _kernel_obstacle(layer: Any, options: Any) -> str | None:
+def _unsupported_kernel(layer: Any, options: Any) -> str | None:
     """The variable asks for speed, and gets only the tuned kernels. The flag gets any, and on a CPU the reference."""
     if layer.moe_backend != BACKEND:
         return untuned_reason(layer, features.activation_for(layer.activation, options))

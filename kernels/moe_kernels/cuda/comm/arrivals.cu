@@ -148,13 +148,13 @@ DEVICE bool tags_differ(const SumParams& p, bool records) {
 extern "C" __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ SumParams p) {
   const int unit = warp_number(), token = unit / p.pieces;
   pdl_wait();
-  const bool spoiled = p.ranks && tags_differ(p, unit == 0);
+  const bool is_mismatch = p.ranks && tags_differ(p, unit == 0);
   if (token >= p.tokens) return;
   if (p.stamp && unit % p.pieces == 0 && lane_index() == 0)
     *reinterpret_cast<i64*>(p.out.at(0, token) + ceil_div(p.columns, 8) * 16) = p.stamp;
   const int* slot_to_row = p.slot_to_row + i64(token) * p.slots;
   PieceSum piece(unit % p.pieces, p.columns);
-  if (spoiled) piece.spoil();
+  if (is_mismatch) piece.fill_with_nan();
   for_each_row(slot_to_row, p.slots, lane_index() < p.slots ? slot_to_row[lane_index()] : -1,
                [&](int, int row) { piece.add(p.y.at(0, row)); });
   piece.move_to(p.out.at(0, token));

@@ -12,7 +12,7 @@ struct PieceSum {
   DEVICE PieceSum(int piece, int columns) : column(piece * kSumColumns + lane_index() * 8), columns(columns), sum{} {}
   DEVICE bool has(int i) const { return column + i * 256 < columns; }
 
-  DEVICE void spoil() {
+  DEVICE void fill_with_nan() {
 #pragma unroll
     for (int i = 0; i < kSumVectors * 8; ++i) sum[i / 8][i % 8] = __int_as_float(0x7fffffff);
   }
