@@ -93,6 +93,7 @@ def _traffic(group, device):
                 assert 1 <= ratio <= 1.05
 
 
+@pytest.mark.large
 def test_dispatch_sends_at_most_5_percent_more_than_the_rows(device):
     run_ranks(_traffic, 4 if device.type == "cuda" else 2, device)
 

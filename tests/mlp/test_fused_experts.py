@@ -211,10 +211,11 @@ def test_a_graph_reads_its_inputs_anew(count, memory):
 def test_a_warm_call_is_the_layers_launches(workspace):
     weights, batches = fp8_weights(E, H, WIDTH, CUDA), [tokens(9, H, E, K, CUDA) for _ in range(6)]
     layer = Experts.from_local(*weights)
-    want = [layer(*batch) for batch in batches]
+    want, got = [layer(*batch) for batch in batches], [torch.empty_like(x) for x, *_ in batches]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        got = [fused_experts(x, *weights, *routing, workspace=workspace) for x, *routing in batches]
+        for copy, (x, *routing) in zip(got, batches, strict=True):  # a kept output could move the borrowed memory
+            copy.copy_(fused_experts(x, *weights, *routing, workspace=workspace))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all_same(got, want) and len(set(recorded_kernels())) == 1
