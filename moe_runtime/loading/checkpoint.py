@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from moe_runtime.loading.config import meta_model, read_config
 from moe_runtime.loading.dense import dense_names
+from moe_runtime.loading.names import sources_of
 from moe_runtime.loading.shards import Shards
 from moe_runtime.models.parallelize import experts_modules
 
@@ -52,10 +53,10 @@ class Checkpoint:
         config, _ = read_config(self._folder, None if self._is_folder else model)
         self.experts = len(experts_modules(probe := meta_model(config))[0].down_proj)  # in a layer
         if self._is_folder and self._weights():  # or else the ranks compare the sizes
-            dense_names(Shards(self._folder, None), config, probe)
+            dense_names(shards := Shards(self._folder, None), sources_of(shards, probe), probe)
         self.config = config.get_text_config()
         self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
-        self.tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self.tokenizer = AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
         if (self._folder / "generation_config.json").is_file():
             end = GenerationConfig.from_pretrained(self._folder).eos_token_id
         else:

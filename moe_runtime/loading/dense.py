@@ -4,27 +4,32 @@ from typing import Any
 
 from torch import nn
 
-from moe_runtime.loading.config import meta_model
-from moe_runtime.loading.experts import is_expert_tensor
+from moe_runtime.loading.names import Source
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.sizes import check_sizes
-from moe_runtime.loading.tensors import pretrained, read_floats, weight_names
+from moe_runtime.loading.tensors import pretrained, read_floats
 from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules
 
 
-def dense_names(shards: Shards, config: Any, probe: Any) -> list[str]:
+def dense_names(shards: Shards, sources: dict[str, list[Source]], probe: Any) -> list[str]:
     """The stored tensors besides the experts', if their sizes fit `probe`, which is the model on the meta device."""
-    names = [name for name in weight_names(shards, config) if not is_expert_tensor(name)]
     routed = {id(weight) for module in experts_modules(probe) for weight in module.parameters()}
-    check_sizes({name: weight for name, weight in probe.named_parameters() if id(weight) not in routed}, shards, names)
-    return names
+    stacked = [name for name, weight in probe.named_parameters(remove_duplicate=False) if id(weight) in routed]
+    if len(stacked) > len(routed):
+        raise ValueError(
+            f"{type(probe).__name__} has layers that share their experts' weights; "
+            "use from_pretrained and parallelize, which gives each layer a copy"
+        )
+    dense = [source for target in sources if target not in stacked for source in sources[target]]
+    check_sizes({name: weight for name, weight in probe.named_parameters() if id(weight) not in routed}, shards, dense)
+    return [source.name for source in dense]
 
 
-def load_dense(shards: Shards, config: Any, block: tuple[int, int]) -> Any:
-    """A model on the CPU, whose experts' weights are on the meta device."""
-    kind: Any = type(probe := meta_model(config))
-    names = dense_names(shards, config, probe)
+def load_dense(shards: Shards, sources: dict[str, list[Source]], probe: Any, block: tuple[int, int]) -> Any:
+    """A model like `probe` on the CPU, whose experts' weights are on the meta device."""
+    kind: Any = type(probe)
+    names, config = dense_names(shards, sources, probe), probe.config
     held: list[tuple[nn.Module, str, nn.Parameter]] = []
 
     def without_experts(model: nn.Module, *args: Any, **kwargs: Any) -> None:

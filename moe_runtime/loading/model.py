@@ -33,9 +33,10 @@ def load_model(
     from transformers import GenerationConfig
 
     from moe_runtime.loading.checkpoint import find_model
-    from moe_runtime.loading.config import read_config
+    from moe_runtime.loading.config import meta_model, read_config
     from moe_runtime.loading.dense import load_dense
     from moe_runtime.loading.experts import StoredExperts
+    from moe_runtime.loading.names import sources_of
     from moe_runtime.loading.shards import Shards
 
     ranks, name = process_group(group), os.fspath(name_or_folder)
@@ -45,10 +46,11 @@ def load_model(
     with loading_together(ranks, device), torch.device("cpu"):
         folder, is_local = find_model(name)
         config, block = read_config(folder, hub_name := None if is_local else name)
-        shards = Shards(folder, hub_name)
-        model = load_dense(shards, config, block)
+        shards, probe = Shards(folder, hub_name), meta_model(config)
+        sources = sources_of(shards, probe)
+        model = load_dense(shards, sources, probe, block)
         names = {module: name for name, module in model.named_modules()}
-        stored = {m: StoredExperts(shards, names[m], m, block, device) for m in experts_modules(model)}
+        stored = {m: StoredExperts(shards, sources, names[m], m, block, device) for m in experts_modules(model)}
         next(iter(stored.values())).check_sizes()  # of one layer, so that it costs at most one more download
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)

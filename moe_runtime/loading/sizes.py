@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from moe_runtime.loading.names import Source
 from moe_runtime.loading.shards import Shards
 
 # Up to here a model on the meta device costs a second or two, and a hub's weights need not be downloaded to judge it.
@@ -26,19 +27,20 @@ def check_layers(fields: dict[str, Any], shards: Callable[[], Shards]) -> None:
                 raise ValueError(f"config.json has {key} {value}; the checkpoint's tensors have {len(stored)} layers")
 
 
-def check_sizes(wanted: Mapping[str, Tensor], shards: Shards, names: Iterable[str]) -> None:
-    """Raises if the stored tensors of these `names` cannot fill the meta tensors that are `wanted`.
+def check_sizes(wanted: Mapping[str, Tensor], shards: Shards, sources: Sequence[Source]) -> None:
+    """Raises if these stored tensors cannot fill the meta tensors that are `wanted`.
 
     transformers allocates and initialises whatever it finds no fitting tensor for, and only then reports it.
     """
-    shapes = {name: shards.shape(name) for name in names}
-    for name, tensor in wanted.items():
-        if name in shapes and math.prod(shapes[name]) != tensor.numel():
+    shapes = {source.name: shards.shape(source.name) for source in sources}
+    whole = {source.target: source.name for source in sources if source.converter is None}
+    for target, tensor in wanted.items():
+        if (name := whole.get(target)) and math.prod(shapes[name]) != tensor.numel():
             raise ValueError(f"{name} has shape {list(shapes[name])}; config.json makes it {list(tensor.shape)}")
-    # Other names are those that transformers converts. It names a smaller shortfall itself, and exactly.
+    # transformers joins or splits the others. It names a smaller shortfall itself, and exactly.
     needed, stored = sum(tensor.numel() for tensor in wanted.values()), sum(map(math.prod, shapes.values()))
     if needed > 2 * stored:
-        largest = max(wanted, key=lambda name: (name not in shapes, wanted[name].numel()))
+        largest = max(wanted, key=lambda name: (name not in whole, wanted[name].numel()))
         raise ValueError(
             f"config.json asks for {needed} weights, among them {largest} of shape {list(wanted[largest].shape)}; "
             f"the checkpoint has {stored}"

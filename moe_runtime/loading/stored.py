@@ -11,7 +11,8 @@ from moe_runtime.loading.finite import check_finite
 from moe_runtime.loading.shards import Shards
 
 SCALE_SUFFIXES = "_scale_inv", "_scale"  # both multiply
-_METHODS = "fp8", "fbgemm_fp8", "compressed-tensors"
+_METHODS = "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp8"
+_MX_BLOCK = 1, 32
 
 
 def block_size_of(quantization: dict[str, Any] | None) -> tuple[int, int]:
@@ -27,7 +28,7 @@ def block_size_of(quantization: dict[str, Any] | None) -> tuple[int, int]:
         # A group may quantise only activations, or be the list of targets of a scheme that it names.
         *((group.get("weights") or {}).get("block_structure") for group in groups if isinstance(group, dict)),
     ]
-    match next(filter(None, sizes), (BLOCK, BLOCK)):
+    match next(filter(None, sizes), _MX_BLOCK if method == "mxfp8" else (BLOCK, BLOCK)):
         case (int(rows), int(columns)) if min(rows, columns) > 0:
             return rows, columns
         case size:
@@ -88,6 +89,8 @@ def read_matrix(
             f"{scale_name} has shape {list(shape)}; a matrix must have {list(grid)}, {[rows, 1]} or one scale"
         )
     scales = shards.read(scale_name, index if is_stack else None)
+    if scales.dtype == torch.uint8 and forms[own] == _MX_BLOCK:  # MXFP8's powers of two, saved as bytes
+        scales = scales.view(torch.float8_e8m0fnu)
     if not scales.is_floating_point():
         raise ValueError(f"{scale_name} has dtype {scales.dtype}; it must be a float type")
     scales = check_finite(scale_name, scales.float()).to(device)

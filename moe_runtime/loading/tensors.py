@@ -1,6 +1,5 @@
 """Hands a checkpoint's tensors to transformers as plain floats, and checks what it makes of them."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,22 +9,10 @@ from transformers.utils import logging
 
 from moe_runtime.loading.finite import check_finite, first_not_finite
 from moe_runtime.loading.shards import Shards
-from moe_runtime.loading.stored import SCALE_SUFFIXES, read_matrix, scale_name_of
+from moe_runtime.loading.stored import read_matrix, scale_name_of
 
-_LAYER = re.compile(r"\blayers\.(\d+)\.")
 _FLOATS = "BF16", "F16", "F32", "F64"
 _BOUNDS = "_min", "_max"  # the ends of the names of Gemma 4's clipping limits, which are infinite if it has none
-
-
-def weight_names(shards: Shards, config: Any) -> list[str]:
-    """Without scales, and without layers past the last: some checkpoints keep a multi-token prediction head there."""
-    names, layers = [], config.get_text_config().num_hidden_layers
-    for name in shards:
-        is_scale = any(name.endswith(suffix) and name.removesuffix(suffix) in shards for suffix in SCALE_SUFFIXES)
-        is_past = (layer := _LAYER.search(name)) is not None and int(layer[1]) >= layers
-        if not (is_scale or is_past or name.endswith(".input_scale")):
-            names.append(name)
-    return names
 
 
 def is_quantized(shards: Shards, name: str) -> bool:

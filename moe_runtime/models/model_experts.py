@@ -1,18 +1,34 @@
 """What a transformers experts module computes, and how it holds its weights."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, relu
 
-from moe_kernels.activations import Gate
+from moe_kernels.activations import ACTIVATIONS, Gate
 from moe_kernels.formats import FLOATS
+from moe_runtime.models.llama4 import is_llama4_experts
 from moe_runtime.models.unmodified import is_silu
 
-_WEIGHTS = "gate_up_proj", "down_proj"
-BIASES = "gate_up_proj_bias", "down_proj_bias"
 _SWIGLU = Gate()
+# By whether the experts have a gate: `Experts`' other activations, and the `act_fn` that each stands for.
+_FUNCTIONS: dict[bool, dict[str, Any]] = {
+    True: {"geglu": gelu, "geglu_tanh": partial(gelu, approximate="tanh")},
+    False: {"relu2": lambda up: relu(up).square()},
+}
+
+
+def gate_first(gate_up: Tensor, axis: int) -> Tensor:
+    """Puts all gate rows before the up rows that they alternate with, along `axis`, which counts from the end."""
+    return gate_up.unflatten(axis, (-1, 2)).transpose(axis - 1, axis).flatten(axis - 1, axis)
+
+
+def _parameter_names(has_gate: bool, has_bias: bool) -> tuple[str, ...]:
+    weights = "gate_up_proj" if has_gate else "up_proj", "down_proj"
+    return (*weights, *(f"{name}_bias" for name in weights if has_bias))
 
 
 class Form(NamedTuple):
@@ -22,30 +38,49 @@ class Form(NamedTuple):
     bias: bool = False
     transposed: bool = False
     interleaved: bool = False  # gate and up rows alternate
+    activation: str = "swiglu"  # only this one has a `gate` of its own
+
+    @property
+    def halves(self) -> int:
+        return ACTIVATIONS[self.activation].halves
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return _WEIGHTS + BIASES if self.bias else _WEIGHTS
+        return _parameter_names(self.halves == 2, self.bias)
 
     def matrices(self, weights: Tensor) -> Tensor:
         """A view with a row for each output."""
         return weights.mT if self.transposed else weights
 
-    def gate_first(self, gate_up: Tensor, axis: int) -> Tensor:
-        """Puts all gate rows before the up rows, along `axis`, which counts from the end."""
-        if not self.interleaved:
-            return gate_up
-        return gate_up.unflatten(axis, (-1, 2)).transpose(axis - 1, axis).flatten(axis - 1, axis)
-
     def arguments(self, module: Any) -> dict[str, Any]:
         """For `Experts.from_weights`."""
         gate_up, down, *biases = (getattr(module, name).detach() for name in self.parameters)
-        arguments: dict[str, Any] = {
-            "gate_up": self.gate_first(self.matrices(gate_up), -2),
-            "down": self.matrices(down),
-        }
+        ordered = gate_first if self.interleaved else lambda rows, _: rows
+        arguments: dict[str, Any] = {"gate_up": ordered(self.matrices(gate_up), -2), "down": self.matrices(down)}
         arguments |= {"gate": self.gate} if self.gate != _SWIGLU else {}
-        return arguments | ({"biases": (self.gate_first(biases[0], -1), biases[1])} if biases else {})
+        arguments |= {"activation": self.activation} if self.activation != "swiglu" else {}
+        return arguments | ({"biases": (ordered(biases[0], -1), biases[1])} if biases else {})
+
+
+class _WithInterface:
+    """Llama-4's experts module, with the attributes that transformers' interface would give it."""
+
+    has_gate = is_concatenated = is_transposed = True
+    has_bias = False
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def is_experts_module(module: Any) -> bool:
+    return (hasattr(module, "_apply_gate") and hasattr(module, "has_gate")) or is_llama4_experts(module)
+
+
+def _described(module: Any) -> Any:
+    return module if hasattr(module, "has_gate") else _WithInterface(module)
 
 
 def _setting(module: Any, name: str, default: float) -> Any:
@@ -55,16 +90,35 @@ def _setting(module: Any, name: str, default: float) -> Any:
 def _has_default_gate(module: Any) -> bool:
     from transformers.integrations.moe import _default_apply_gate
 
+    if isinstance(module, _WithInterface):
+        return True
     return module.is_concatenated and getattr(module._apply_gate, "__func__", None) is _default_apply_gate
+
+
+def _probes() -> Tensor:
+    sizes = torch.logspace(-4, 12, 33, 2, dtype=torch.float32, device="cpu")
+    return torch.cat([-sizes, sizes])
+
+
+@torch.no_grad()
+def _activation_of(module: Any) -> str | None:
+    """`Experts`' name for the module's `act_fn`, if they match from -4096 to 4096. `_gate_of` judges other gates."""
+    function = getattr(module, "act_fn", None)
+    if module.has_gate and (function is None or is_silu(function) or not _has_default_gate(module)):
+        return "swiglu"
+    try:
+        theirs, functions = module.act_fn(_probes()), _FUNCTIONS[bool(module.has_gate)]
+        return next((name for name, f in functions.items() if torch.allclose(f(_probes()), theirs, 1e-4, 1e-6)), None)
+    except (AttributeError, RuntimeError, TypeError):  # it has none, or one with weights of its own
+        return None
 
 
 @torch.no_grad()
 def _gate_of(module: Any) -> Gate | None:
     """The `Gate` that the module's settings describe, if the module's own function matches it from -4096 to 4096."""
-    if _has_default_gate(module):
+    if not module.has_gate or _has_default_gate(module):
         return _SWIGLU
-    sizes = torch.logspace(-4, 12, 33, 2, dtype=torch.float32, device="cpu")
-    gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
+    gate, up = torch.meshgrid([_probes()] * 2, indexing="ij")
     try:
         theirs = module._apply_gate(torch.stack([gate, up], -2 if module.is_concatenated else -1).flatten(-2))
         gates = [Gate(_setting(module, "alpha", 1), _setting(module, "limit", math.inf), shift) for shift in (0, 1)]
@@ -75,16 +129,16 @@ def _gate_of(module: Any) -> Gate | None:
 
 def unsupported(module: Any) -> str | None:
     """What the module has that the runtime does not compute."""
+    module = _described(module)
     activation = getattr(module, "act_fn", None)
-    weights = [getattr(module, name, None) for name in _WEIGHTS]
-    others = [name for name in module.state_dict() if name not in Form(bias=module.has_bias).parameters]
+    function = getattr(activation, "__name__", type(activation).__name__)
+    names = _parameter_names(module.has_gate, module.has_bias)
+    weights = [getattr(module, name, None) for name in names[:2]]
+    others = [name for name in module.state_dict() if name not in names]
     features = {
-        "no gate": not module.has_gate,
         "a norm after each expert": getattr(module, "has_post_expert_norm", False),
-        "a gate function of its own": module.has_gate and _gate_of(module) is None,
-        f"the activation {getattr(activation, '__name__', type(activation).__name__)}": (
-            _has_default_gate(module) and activation is not None and not is_silu(activation)
-        ),
+        "a gate function of its own": _gate_of(module) is None,
+        f"the activation {function}{'' if module.has_gate else ' without a gate'}": _activation_of(module) is None,
         "quantised weights": any(w is not None and w.dtype not in FLOATS for w in weights),
         "weights that are sharded already": (
             getattr(module, "_is_expert_parallel", False) or any(hasattr(w, "placements") for w in weights)
@@ -96,12 +150,14 @@ def unsupported(module: Any) -> str | None:
 
 def form_of(module: Any) -> Form:
     """The form of a module in which nothing is `unsupported`."""
-    return Form(
-        _gate_of(module) or _SWIGLU, bool(module.has_bias), bool(module.is_transposed), not module.is_concatenated
-    )
+    module = _described(module)
+    layout = bool(module.has_bias), bool(module.is_transposed), module.has_gate and not module.is_concatenated
+    return Form(_gate_of(module) or _SWIGLU, *layout, _activation_of(module) or "swiglu")
 
 
 def check_trainable(module: Any) -> None:
-    names = "a gate function of its own", "biases", "transposed weights", "interleaved gate and up rows"
-    if features := [name for name, own, plain in zip(names, form_of(module), Form(), strict=True) if own != plain]:
+    form = form_of(module)
+    names = ["a gate function of its own", "biases", "transposed weights", "interleaved gate and up rows"]
+    names.append(f"the activation {form.activation}")
+    if features := [name for name, own, plain in zip(names, form, Form(), strict=True) if own != plain]:
         raise ValueError(f"{type(module).__name__} has {', '.join(features)}; such experts serve, but do not train")

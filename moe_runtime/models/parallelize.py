@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_kernels.checks import check_choice
 from moe_runtime.layer.experts import Experts
+from moe_runtime.models import llama4
 from moe_runtime.models.adapters import check_not_adapted, is_from_peft, keep_names_for_peft
 from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import drop_shared_expert, shared_weights_of
-from moe_runtime.models.model_experts import Form, check_trainable, form_of, unsupported
+from moe_runtime.models.model_experts import Form, check_trainable, form_of, is_experts_module, unsupported
 from moe_scheduling.config import LAYOUTS
 from moe_scheduling.workspace import Workspace
 
@@ -55,24 +56,28 @@ def experts_modules(model: nn.Module) -> list[Any]:
         raise TypeError(f"model has type {type(model).__name__}; it must be a transformers model")
     if layers_of(model):
         raise ValueError(f"{type(model).__name__} is parallelized already")
-    modules = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]
+    modules = list(filter(is_experts_module, model.modules()))
     for parent in model.modules():
         if isinstance(parent, DistributedDataParallel):
             raise ValueError("the model is under DistributedDataParallel already; call parallelize before wrapping it")
         for child in filter(modules.__contains__, parent.children()):
             check_not_adapted(child, parent)
+            if llama4.is_llama4_experts(child):
+                llama4.check_block(parent)
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     for module in modules:
         if features := unsupported(module):
             raise ValueError(
                 f"{type(model).__name__} is not supported: its {type(module).__name__} has {features}; "
-                "moe-runtime computes silu(gate) * up or a clamped Gate, from float weights and biases"
+                "moe-runtime computes SwiGLU, a clamped Gate, GeGLU or ungated squared ReLU, from float weights"
             )
     return modules
 
 
 def _top_k(module: Any) -> int:
+    if llama4.is_llama4_experts(module):
+        return 1
     for name in _TOP_K_NAMES:
         if value := getattr(module.config, name, None):
             return max(value) if isinstance(value, list) else value
@@ -133,6 +138,9 @@ def parallelize(
         for name in form.parameters:
             delattr(module, name)
         module.parallel = layer
+        if llama4.is_llama4_experts(module):
+            llama4.route_to_layer(block)
+            continue
         module.config = copy.copy(module.config)  # other models may share the original
         module.config._experts_implementation_internal = _IMPLEMENTATION
         if fuse_router:

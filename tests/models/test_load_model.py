@@ -162,8 +162,9 @@ def test_cut_files_pickles_and_remote_code_are_refused(tmp_path):
     with pytest.raises(ValueError, match="weights in other formats are not read"):
         load_model(tmp_path, device=CPU)
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"AutoConfig": "custom.Config"}
     with pytest.raises(ValueError, match="custom code"):
-        load_model(rewrite(tmp_path, model_type="custom", auto_map={"AutoConfig": "custom.Config"}), device=CPU)
+        load_model(rewrite(tmp_path, model_type="custom", architectures=["Custom"], auto_map=code), device=CPU)
     assert not (tmp_path / "ran").exists()
 
 
@@ -222,6 +223,7 @@ def test_gpt_oss_in_fp8_is_converted_and_a_bad_bias_is_named(tmp_path):
     assert error(numbers(got.gate_up[0], 128), numbers(want.gate_up[0], 128)) < 0.06
     assert all(map(same_bits, got.down + got.biases, want.down + want.biases))
     name = "model.layers.1.mlp.experts.down_proj_bias"
-    for change, message in [(lambda t: t.update({name: t[name][:, 1:]}), "has shape"), (lambda t: t.pop(name), "")]:
-        with pytest.raises(ValueError, match=f"{name} ?{message}"), pytest.warns(UserWarning):
-            load_model(rewrite(tmp_path, change), device=CPU)
+    with pytest.raises(ValueError, match=f"{name} has shape"), pytest.warns(UserWarning):
+        load_model(rewrite(tmp_path, lambda t: t.update({name: t[name][:, 1:]})), device=CPU)
+    with pytest.raises(ValueError, match=f"no weights for {name}"):
+        load_model(rewrite(tmp_path, lambda t: t.pop(name)), device=CPU)

@@ -45,7 +45,7 @@ def test_two_ranks_match_one(device):
 @pytest.mark.parametrize(
     "family, changes, message",
     [
-        ("mixtral", {"hidden_act": "gelu"}, "MixtralExperts has the activation GELU"),
+        ("mixtral", {"hidden_act": "gelu_10"}, "MixtralExperts has the activation ClippedGELU"),
         ("llama", {}, "LlamaForCausalLM has no experts"),
     ],
 )
