@@ -180,8 +180,8 @@ def test_bad_models_and_prompts_are_refused_before_ray_starts(folder, tmp_path):
         Checkpoint(str(tmp_path / "absent"))
     with pytest.raises(ValueError, match=r"has no config\.json"):
         Checkpoint(str(tmp_path))
-    with pytest.raises(ValueError, match="the activation GELU"):
-        Checkpoint(save_checkpoint(tmp_path, hidden_act="gelu"))
+    with pytest.raises(ValueError, match="the activation ClippedGELU"):
+        Checkpoint(save_checkpoint(tmp_path, hidden_act="gelu_10"))
     checkpoint = Checkpoint(folder)
     with pytest.raises(ValueError, match="may not exceed the model's 4096 positions"):
         checkpoint.encode("word " * 1000, False, 1)
