@@ -10,15 +10,15 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, Quantized, empty_quantized
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of, replay_into
 
 _LAYOUTS = ("R", "K"), ("E", "capacity", "K")
 
 
 def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, max_sms: int | None = None) -> Tensor:
     """`x @ weights.T` in BF16, for x: [M, K] in 1x128 blocks and weights: [N, K] in 128x128 blocks."""
-    call = CachedCall(("dense_gemm", max_sms), (x, weights, out))
-    if (result := call.replay_into(out)) is not None:
+    key = key_of(("dense_gemm", max_sms), (x, weights, out))
+    if (result := replay_into(key, out)) is not None:
         return result
     x = checks.check_quantized("x", x, ("M", "K"))
     (rows, depth), device = x[0].shape, x[0].device
@@ -27,7 +27,7 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor | None = None, *, m
     result = checks.check_out(out, (rows, len(weights[0])), device)
     if not depth or not result.numel():
         return result.zero_()
-    with call.recording(new_output=result if out is None else None):
+    with CachedCall(key).recording(new_output=result if out is None else None):
         kernels_for(device).dense_gemm(x, weights, result, max_sms)
     return result
 
@@ -40,8 +40,8 @@ def grouped_gemm(
     x: [R, K] or [E, capacity, K] in 1x128 blocks. weights: [E, N, K] in 128x128 blocks. counts: [E].
     Returns [R, N] or [E, capacity, N].
     """
-    call = CachedCall(("grouped_gemm", max_sms), (x, weights, counts, out))
-    if (result := call.replay_into(out)) is not None:
+    key = key_of(("grouped_gemm", max_sms), (x, weights, counts, out))
+    if (result := replay_into(key, out)) is not None:
         return result
     x = checks.check_quantized("x", x, *_LAYOUTS)
     *lead, depth = x[0].shape
@@ -50,7 +50,7 @@ def grouped_gemm(
     checks.check_size("K", depth)
     checks.check_max_sms(max_sms)
     result = checks.check_out(out, (*lead, weights[0].shape[1]), device)
-    with call.recording(new_output=result if out is None else None):
+    with CachedCall(key).recording(new_output=result if out is None else None):
         counts = checks.check_counts(counts, x[0], len(weights[0]))
         kernels_for(device).grouped_gemm(x, weights, counts, result, max_sms=max_sms)
     return result

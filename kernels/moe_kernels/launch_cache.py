@@ -3,7 +3,7 @@
 A launch depends only on the call's options and on where its tensors lie. So a call that matches an earlier one in
 these replays that one's launches, and skips the rest. No tensor is kept alive.
 
-    call = CachedCall(options, fixed, moving)
+    call = CachedCall(key_of(options, fixed), moving)
     if not call.replay():
         with call.recording():
             ...  # check the arguments, and launch
@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 _MOST_ENTRIES = 16384
+_NOT_TENSORS = AttributeError, TypeError, ValueError, RuntimeError  # the call's own checks say what is wrong
 
 Entry = TypeVar("Entry")
+Key = tuple[Any, ...]  # its only integers are addresses and devices. An address tells its device.
 
 
 @dataclass
@@ -88,12 +90,50 @@ def recordings() -> list[Recording]:
     return [recording for match in _matches.values() for recording in match.recordings.values()]
 
 
-class CachedCall:
-    """One call, whose arguments need not be checked yet: if they are not tensors, it never matches another.
+def key_of(options: Hashable, fixed: Iterable[Any] = ()) -> Key:
+    """The arguments need not be checked yet: if they are not tensors, the key is empty and matches nothing.
 
     Args:
-        options: All that the checks and the launches depend on, beside the tensors.
+        options: A tuple of all that the checks and the launches depend on, beside the tensors.
         fixed: Tensors, tuples of one or two tensors, or None. A replay needs them at the same addresses.
+    """
+    key: list[Any] = [options]
+    try:
+        for item in fixed:
+            if item is None:
+                key.append(None)
+            elif not isinstance(item, tuple):
+                key += item.data_ptr(), item.shape, item.stride(), item.dtype
+            elif len(item) == 2:
+                a, b = item
+                key += "2", a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
+            else:
+                (a,) = item
+                key += "1", a.data_ptr(), a.shape, a.stride(), a.dtype
+    except _NOT_TENSORS:
+        return ()
+    return tuple(key)
+
+
+def replay_into(key: Key, out: Tensor | None) -> Tensor | None:
+    """The replay of a GEMM, whose optional `out` is one of its fixed tensors. Returns the output, or None.
+
+    It makes no `CachedCall`, which would add a twentieth to such a call's time.
+    """
+    try:
+        match = _matches[key]
+        recording = match.recordings[(out := match.new_output()).data_ptr() if match.new_output else None]
+    except (KeyError, TypeError):
+        return None
+    (recording.replay or _prepare(recording))(())
+    return out
+
+
+class CachedCall:
+    """One call.
+
+    Args:
+        key: From `key_of`.
         moving: Tensors that may lie anywhere. The launches have to read their plain addresses: no TMA descriptor may
             describe one, and no view that starts inside one may be passed.
         new: One more of those, which the call has made, and whose shape, strides and type follow from theirs.
@@ -101,29 +141,14 @@ class CachedCall:
 
     __slots__ = ("_key", "_moving", "match")
 
-    def __init__(
-        self, options: tuple[Hashable, ...], fixed: Iterable[Any], moving: Sequence[Any] = (), new: Tensor | None = None
-    ) -> None:
-        key: list[Any] = [options]  # its only integers are addresses and devices; an address tells its device
+    def __init__(self, key: Key, moving: Sequence[Any] = (), new: Tensor | None = None) -> None:
+        self._moving = addresses = [] if new is None else [new.data_ptr()]
         try:
-            for item in fixed:
-                if item is None:
-                    key.append(None)
-                elif not isinstance(item, tuple):
-                    key += item.data_ptr(), item.shape, item.stride(), item.dtype
-                elif len(item) == 2:
-                    a, b = item
-                    key += "2", a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
-                else:
-                    (a,) = item
-                    key += "1", a.data_ptr(), a.shape, a.stride(), a.dtype
-            addresses = [] if new is None else [new.data_ptr()]
-            for tensor in moving:
+            for tensor in moving if key else ():
                 key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
                 addresses.append(tensor.data_ptr())
-            self._key, self._moving = tuple(key), addresses
-            self.match = _matches.get(self._key)
-        except (AttributeError, TypeError, ValueError, RuntimeError):  # the call's checks say what is wrong
+            self._key, self.match = key, _matches.get(key)
+        except _NOT_TENSORS:
             self._key, self.match = (), None
 
     def _without_addresses(self) -> Hashable:
@@ -141,25 +166,13 @@ class CachedCall:
         (recording.replay or _prepare(recording))(self._moving)
         return True
 
-    def replay_into(self, out: Tensor | None) -> Tensor | None:
-        """For a call with an optional output, which is one of its fixed tensors. Returns the output, or None."""
-        if (match := self.match) is None:
-            return None
-        address = None
-        if match.new_output:
-            address = (out := match.new_output()).data_ptr()
-        if (recording := match.recordings.get(address)) is None:
-            return None
-        (recording.replay or _prepare(recording))(self._moving)
-        return out
-
     @contextmanager
     def recording(self, scratch: Scratch | None = None, new_output: Tensor | None = None) -> Iterator[None]:
         """Remembers the launches that are made inside, if they can stand for all of the work.
 
         `new_output` is for `replay_into`, where the caller has given no output.
         """
-        token = current.set(recording := Recording(moving=self._moving if self._key else ()))
+        token = current.set(recording := Recording(moving=self._moving))
         try:
             yield
         finally:

@@ -6,7 +6,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, INTEGERS, Quantized, round_up
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.records import Runs
 
 
@@ -48,7 +48,7 @@ def padded_gemm(
     """
     table = out.new_empty((3, -(-len(out) // step) if out.dim() else 0), dtype=torch.int32)
     options = "padded_gemm", by_ends, step, clear_empty_steps, max_sms
-    call = CachedCall(options, (x, weights, grouped_layout, table, out))
+    call = CachedCall(key_of(options, (x, weights, grouped_layout, table, out)))
     if call.replay():
         return
     x = checks.check_quantized("x", x, ("R", "K"))

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.backend import kernels_for
 from moe_kernels.formats import BLOCK, FP8, INTEGERS, ROW_ALIGNMENT, Quantized, blocks, contiguous, round_up
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, Key, key_of, replay_into
 
 
 def _check_flat(name: str, value: Any, like: Quantized | None = None) -> Quantized:
@@ -50,7 +50,7 @@ def _check_sizes(sizes: Any, a: Quantized) -> Tensor:
 
 
 def _multiply(
-    call: CachedCall,
+    key: Key,
     a: Quantized,
     b: Quantized,
     sizes: Tensor | None,
@@ -66,7 +66,7 @@ def _multiply(
     result = checks.check_out(out, (*groups, len(a[1]), len(b[1])), device, dtypes)
     if not (result.numel() and a[0].numel() and a[1].numel()):
         return result if accumulate else result.zero_()
-    with call.recording(new_output=result if out is None else None):
+    with CachedCall(key).recording(new_output=result if out is None else None):
         sizes = None if sizes is None else contiguous(checks.as_int32(sizes))
         kernels_for(device).weight_gradient(a, b, sizes, result, accumulate, max_sms)
     return result
@@ -79,10 +79,10 @@ def weight_gradient(
 
     out: [M, N], FP32 (the default) or BF16. It is overwritten, or with `accumulate` added to, which needs FP32.
     """
-    call = CachedCall(("weight_gradient", accumulate, max_sms), (a, b, out))
-    if (result := call.replay_into(out)) is not None:
+    key = key_of(("weight_gradient", accumulate, max_sms), (a, b, out))
+    if (result := replay_into(key, out)) is not None:
         return result
-    return _multiply(call, *_check_operands(a, b, False), None, out, accumulate, max_sms)
+    return _multiply(key, *_check_operands(a, b, False), None, out, accumulate, max_sms)
 
 
 def grouped_weight_gradient(
@@ -101,8 +101,8 @@ def grouped_weight_gradient(
     [rows, sizes[g] rounded up to 16] after the last. Scales are [rows, blocks] either way.
     On a GPU `sizes` is read on the device, and cut to what the tensors hold.
     """
-    call = CachedCall(("grouped_weight_gradient", accumulate, max_sms), (a, b, sizes, out))
-    if (result := call.replay_into(out)) is not None:
+    key = key_of(("grouped_weight_gradient", accumulate, max_sms), (a, b, sizes, out))
+    if (result := replay_into(key, out)) is not None:
         return result
     a, b = _check_operands(a, b, True)
-    return _multiply(call, a, b, _check_sizes(sizes, a), out, accumulate, max_sms)
+    return _multiply(key, a, b, _check_sizes(sizes, a), out, accumulate, max_sms)

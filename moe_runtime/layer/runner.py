@@ -13,7 +13,7 @@ from moe_dispatch.communicator import PeerError
 from moe_kernels.backend import training_kernels_for
 from moe_kernels.checks import check_choice, check_tensor
 from moe_kernels.formats import FLOATS
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_runtime.layer.group import GroupPipeline
 from moe_runtime.layer.sharding import Sharding
 from moe_runtime.layer.store import MasterPair, WeightStore
@@ -107,7 +107,7 @@ class Runner:
             inputs = [x, batch.ids, batch.weights]
             if batch.shared_weights is not None:
                 inputs.append(batch.shared_weights)
-            cached = CachedCall((key, self.store.replay_key(), batch.counted), (), inputs, out)
+            cached = CachedCall(key_of((key, self.store.replay_key(), batch.counted)), inputs, out)
             if warm.replay(cached, self.workspace, pipeline.device):
                 return out, None
 

@@ -10,7 +10,7 @@ from moe_kernels import checks
 from moe_kernels.activations import Gate
 from moe_kernels.backend import Kernels, gate_kernels_for, kernels_for
 from moe_kernels.formats import INTEGERS, PROGRESS_WORDS, Operand, Quantized
-from moe_kernels.launch_cache import CachedCall, mark_not_replayable
+from moe_kernels.launch_cache import CachedCall, key_of, mark_not_replayable
 from moe_kernels.records import PermutedRows
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of, with_fp32_biases
@@ -93,7 +93,7 @@ def _serve(
     call, result = None, out
     if isinstance(out, Tensor) and (workspace is None or isinstance(workspace, Workspace)):
         options = "expert_mlp", expected_rows, activation, workspace is None
-        call = CachedCall(options, (rows, *parts, down, biases, counts, row_weights, out))
+        call = CachedCall(key_of(options, (rows, *parts, down, biases, counts, row_weights, out)))
     if call is None or not warm.replay(call, workspace, out.device):
         checked, weights = _check(rows, parts, down, activation, biases, workspace)
         result = _run(checked, weights, counts, row_weights, out, workspace, expected_rows, call)

@@ -11,7 +11,7 @@ from moe_kernels.activations import Activation
 from moe_kernels.backend import training_kernels_for
 from moe_kernels.checks import Fault, values_of
 from moe_kernels.formats import with_aligned_rows
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.operators import define, only_needed
 from moe_runtime.mlp import operators, warm
 from moe_runtime.mlp.arguments import with_fp32_biases
@@ -237,7 +237,7 @@ def cached_call(
     if not is_new and out is not x:
         moving.append(out)
     options = "fused_experts", activation, workspace is None, is_new, misalignment
-    return CachedCall(options, (*weights, batch.expert_map), moving, out if is_new else None)
+    return CachedCall(key_of(options, (*weights, batch.expert_map)), moving, out if is_new else None)
 
 
 def replay(call: CachedCall, workspace: Workspace | None, device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from moe_kernels import reference
 from moe_kernels.backend import gate_kernels_for, kernels_for
 from moe_kernels.checks import Fault, check_tensor, values_of
 from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, Quantized, blocks
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.records import PermutedRows, Routing
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import ExpertsBackward, WeightGradients
@@ -92,7 +92,7 @@ def forward_saving(pipeline: "Pipeline", batch: Batch, weights: MlpWeights, out:
     if saved and pipeline.has_warm_calls:
         inputs = [tensor for tensor in (batch.x, batch.ids, batch.weights, batch.shared_weights) if tensor is not None]
         fixed = saved.block, batch.expert_map, *weights.tensors()
-        call = CachedCall((pipeline.identity, "forward", batch.counted), fixed, [*inputs, out])
+        call = CachedCall(key_of((pipeline.identity, "forward", batch.counted), fixed), [*inputs, out])
         if warm.replay(call, None, pipeline.device):
             return saved, False
     arena = Arena(call.scratch_bytes if call else 0, pipeline.device)
@@ -131,7 +131,7 @@ def backward(
         wanted = targets.gate_up, targets.down
         options = pipeline.identity, sizes, wants_x, targets.scale, *[target and target.accumulate for target in wanted]
         fixed = saved.block, *weights.tensors(), *[target and target.out for target in wanted]
-        call = CachedCall(options, fixed, [grad_output, grad_x, grad_slots])
+        call = CachedCall(key_of(options, fixed), [grad_output, grad_x, grad_slots])
         if warm.replay(call, None, pipeline.device):
             return grad_x, grad_slots
 

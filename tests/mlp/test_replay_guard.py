@@ -18,7 +18,7 @@ from fake_device import fake_device
 from helpers import float_weights, fp8_weights, random_fp8, strided, tokens
 from moe_dispatch.peer.dispatcher import PeerDispatcher
 from moe_kernels import deep_gemm, launch_cache, operators
-from moe_kernels.launch_cache import CachedCall
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_runtime import Experts, Gate, Workspace, expert_mlp, fused_experts
 from moe_runtime.mlp.pipeline import LocalPipeline
 from ranks import run_ranks
@@ -250,4 +250,4 @@ def test_the_cache_is_bounded(monkeypatch):
 
 def test_arguments_that_are_no_tensors_match_nothing():
     for fixed in ([[torch.ones(1)]], ["x"], [(1, 2)]):
-        assert not CachedCall("options", fixed).replay()
+        assert not CachedCall(key_of(("options",), fixed)).replay()

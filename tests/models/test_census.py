@@ -1,17 +1,21 @@
 """Every MoE family in the installed transformers, against transformers' own results and the table in the docs."""
 
+import contextlib
 import copy
 import re
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from families import installed_families, tiny_family
+from packaging.version import Version
 
 from helpers import FP8_ERROR, error, same_bits
 from moe_runtime import load_model, parallelize
 from moe_runtime.models.parallelize import layers_of
 
+TABLE_RELEASE = 5, 27  # of transformers
 TOKENS = torch.arange(48).view(2, 24) * 5
 MODEL_ERROR = 2 * FP8_ERROR  # through two layers, which in some families normalise the experts' output
 
@@ -89,7 +93,12 @@ def checks_of(family, folder):
 
 @pytest.mark.parametrize("family", installed_families())
 def test_a_family_does_what_the_docs_say(family, tmp_path):
-    assert family in documented(), "the table in docs/models.md lacks it"
+    if family not in documented():
+        assert Version(transformers.__version__).release[:2] > TABLE_RELEASE, "the table in docs/models.md lacks it"
+        for check in checks_of(family, tmp_path):  # a newer family has to be right or refused
+            with contextlib.suppress(ValueError):
+                check()
+        return
     for check, cell in zip(checks_of(family, tmp_path), documented()[family], strict=True):
         if cell == "Yes":
             check()
