@@ -1,16 +1,22 @@
 """For the vLLM and SGLang speed commands: what is timed, each side's results, and their tables."""
 
+import argparse
 import itertools
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from server_engines import OURS, EngineProcess
+from server_models import SHAPES
 
 BATCHES = 1, 16, 64, 256
 POINTS = "Prefill", *(f"Decode {batch}" for batch in BATCHES)
 LEAD, STEPS = 8, 32  # decode is timed after the steps that read the prompts
+ANSWER_SECONDS = 120
 
 
 @dataclass
@@ -38,6 +44,33 @@ def surviving(sides: list[Side], step: Callable[[Side], None]) -> list[Side]:
             print(f"{side.shape} with {side.name} fails: {error}", flush=True)
             side.engine.stop()
     return left
+
+
+def time_round(measure: Callable[[Any], list[float]], side: Side) -> None:
+    side.engine.ask(measure)
+    side.rounds.append(side.engine.answer(time.monotonic() + ANSWER_SECONDS))
+    print(f"{side.shape} with {side.name}:", *map(round, side.rounds[-1]), flush=True)
+
+
+def print_profile(profile: Callable[[Any, int], list[str]], batch: int, side: Side) -> None:
+    side.engine.ask(profile, batch)
+    lines = side.engine.answer(time.monotonic() + ANSWER_SECONDS)
+    print(f"\nA decode step of {side.shape} with {side.name}, at batch {batch}", *lines, sep="\n", flush=True)
+
+
+def parse(description: str, flag: str, theirs: list[str]) -> argparse.Namespace:
+    """`flag` is the server's option that names a backend, and `theirs` are its own backends that run by default."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:1])
+    parser.add_argument("--sides", nargs="+", default=[*theirs, *OURS], help=f"names for {flag}, or {OURS[1]}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", nargs="+", type=int, default=[], metavar="BATCH", help="list a step's kernels")
+    parser.add_argument("--start-seconds", type=float, default=900, help="leave out an engine that takes longer")
+    parser.add_argument("--logs", type=Path, help="a folder for the engines' logs; by default a new one")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
+    return arguments
 
 
 def step_lines(kernels: list[tuple[float, float, str]], steps: int) -> list[str]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,13 @@ import server_models
 import server_sides
 from server_engines import OURS
 from server_models import random_prompts, save_config
-from server_sides import BATCHES, LEAD, STEPS, step_lines, surviving, table
+from server_sides import BATCHES, LEAD, STEPS, parse, print_profile, step_lines, surviving, table, time_round
 from sglang_engines import Engine, generate, watching
 
 # SGLang's Qwen3 has no shared expert. Its Qwen2 has one, and takes a head's size to be H over the number of heads.
 _AS_QWEN2 = {"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe", "num_attention_heads": 16}
 _SHARED = server_models.SHAPES["shared-expert"] | _AS_QWEN2 | {"qkv_bias": False}
 SHAPES = server_models.SHAPES | {"shared-expert": _SHARED}
-ANSWER_SECONDS = 60
 LEAST_SAME_TOKENS = 0.75  # the top two logits of a random model are often within rounding of each other
 MOST_ROW_ERROR = 0.1  # the median one. Each side rounds the activation to FP8 in its own way.
 
@@ -120,33 +120,6 @@ def agrees(side: Side, first: Side) -> bool:
     return passed
 
 
-def time_round(side: Side) -> None:
-    side.engine.ask(measure)
-    side.rounds.append(side.engine.answer(time.monotonic() + ANSWER_SECONDS))
-    print(f"{side.shape} with {side.name}:", *map(round, side.rounds[-1]), flush=True)
-
-
-def print_profile(side: Side, batch: int) -> None:
-    side.engine.ask(profile, batch)
-    lines = side.engine.answer(time.monotonic() + ANSWER_SECONDS)
-    print(f"\nA decode step of {side.shape} with {side.name}, at batch {batch}", *lines, sep="\n", flush=True)
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:1])
-    sides = ["triton", "deep_gemm", "cutlass", *OURS]
-    parser.add_argument("--sides", nargs="+", default=sides, help=f"names for --moe-runner-backend, or {OURS[1]}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--profile", nargs="+", type=int, default=[], metavar="BATCH", help="list a step's kernels")
-    parser.add_argument("--start-seconds", type=float, default=900, help="leave out an engine that takes longer")
-    parser.add_argument("--logs", type=Path, help="a folder for the engines' logs; by default a new one")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
-    return arguments
-
-
 def compare(
     pairs: list[tuple[str, str]], arguments: argparse.Namespace, before_timing: Callable[[], None] = lambda: None
 ) -> bool:
@@ -168,15 +141,15 @@ def compare(
             rivals = [side for side in sides if side.shape == shape]
             verdicts += [agrees(side, rivals[0]) for side in rivals[1:]]
             for _ in range(arguments.rounds):
-                rivals = surviving(rivals, time_round)
+                rivals = surviving(rivals, partial(time_round, measure))
             if rivals:
                 print(f"\n{shape}, SGLang {distribution('sglang').version}\n\n{table(rivals)}\n", flush=True)
             timed += rivals
         for batch in arguments.profile:
-            timed = surviving(timed, lambda side, batch=batch: print_profile(side, batch))
+            timed = surviving(timed, partial(print_profile, profile, batch))
     return len(timed) == len(set(pairs)) and all(verdicts)
 
 
 if __name__ == "__main__":
-    given = parse()
+    given = parse(__doc__, "--moe-runner-backend", ["triton", "deep_gemm", "cutlass"])
     sys.exit(not compare([(shape, side) for shape in given.shapes for side in given.sides], given))

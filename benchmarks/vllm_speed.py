@@ -10,18 +10,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from server_engines import OURS
 from server_models import SHAPES, random_prompts, save_config
-from server_sides import BATCHES, LEAD, STEPS, Side, step_lines, surviving, table
+from server_sides import BATCHES, LEAD, STEPS, Side, parse, print_profile, step_lines, surviving, table, time_round
 from vllm_engines import Engine, check_log, generate
 from vllm_models import prepare_dummy_model
-
-ANSWER_SECONDS = 120
 
 
 def _prompts(llm: Any, count: int, length: int) -> list[list[int]]:
@@ -117,33 +115,6 @@ def await_start(side: Side, deadline: float) -> None:
     print(f"{side.shape} with {side.name} has started in {side.start_seconds:.0f} s", flush=True)
 
 
-def time_round(side: Side) -> None:
-    side.engine.ask(measure)
-    side.rounds.append(side.engine.answer(time.monotonic() + ANSWER_SECONDS))
-    print(f"{side.shape} with {side.name}:", *map(round, side.rounds[-1]), flush=True)
-
-
-def print_profile(side: Side, batch: int) -> None:
-    side.engine.ask(profile, batch)
-    lines = side.engine.answer(time.monotonic() + ANSWER_SECONDS)
-    print(f"\nA decode step of {side.shape} with {side.name}, at batch {batch}", *lines, sep="\n", flush=True)
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:1])
-    sides = ["triton", "deep_gemm", *OURS]
-    parser.add_argument("--sides", nargs="+", default=sides, help=f"names for --moe-backend, or {OURS[1]}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--profile", nargs="+", type=int, default=[], metavar="BATCH", help="list a step's kernels")
-    parser.add_argument("--start-seconds", type=float, default=900, help="leave out an engine that takes longer")
-    parser.add_argument("--logs", type=Path, help="a folder for the engines' logs; by default a new one")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
-    return arguments
-
-
 def compare(
     pairs: list[tuple[str, str]], arguments: argparse.Namespace, before_timing: Callable[[], None] = lambda: None
 ) -> bool:
@@ -164,15 +135,15 @@ def compare(
         for shape in shapes:
             rivals = [side for side in sides if side.shape == shape]
             for _ in range(arguments.rounds):
-                rivals = surviving(rivals, time_round)
+                rivals = surviving(rivals, partial(time_round, measure))
             if rivals:
                 print(f"\n{shape}, vLLM {distribution('vllm').version}\n\n{table(rivals)}\n", flush=True)
             timed += rivals
         for batch in arguments.profile:
-            timed = surviving(timed, lambda side, batch=batch: print_profile(side, batch))  # type: ignore[misc]
+            timed = surviving(timed, partial(print_profile, profile, batch))
     return len(timed) == len(pairs)
 
 
 if __name__ == "__main__":
-    given = parse()
+    given = parse(__doc__, "--moe-backend", ["triton", "deep_gemm"])
     sys.exit(not compare([(shape, side) for shape in given.shapes for side in given.sides], given))
