@@ -1,17 +1,21 @@
-"""For the vLLM and SGLang speed commands: what is timed, each side's results, and their tables."""
+"""For the vLLM and SGLang speed commands: what is timed, the order of a run, and its tables."""
 
 import argparse
 import itertools
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from server_engines import OURS, EngineProcess
-from server_models import SHAPES
+from server_models import SHAPES, save_config
 
 BATCHES = 1, 16, 64, 256
 POINTS = "Prefill", *(f"Decode {batch}" for batch in BATCHES)
@@ -31,6 +35,19 @@ class Side:
     @property
     def rates(self) -> list[float]:
         return [statistics.median(point) for point in zip(*self.rounds, strict=True)]
+
+
+class Server(NamedTuple):
+    """What differs between the two commands. `measure` and `profile` run in an engine's process."""
+
+    name: str
+    shapes: dict[str, dict[str, Any]]
+    lend_tiles: Callable[[Path], str]
+    start: Callable[[str, str, Path, Path, str], Side]
+    await_start: Callable[[Any, float], None]
+    measure: Callable[[Any], list[float]]
+    profile: Callable[[Any, int], list[str]]
+    agrees: Callable[[Any, Any], bool] | None = None  # of a side, with the first of its shape
 
 
 def surviving(sides: list[Side], step: Callable[[Side], None]) -> list[Side]:
@@ -103,3 +120,33 @@ def table(sides: list[Side]) -> str:
         same = sum(a == b for a, b in zip(side.first_tokens, sides[0].first_tokens, strict=True))
         rows.append([side.name, *cells, mean, f"{side.start_seconds:.0f}", f"{same}/{len(side.first_tokens)}"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def compare(server: Server, arguments: argparse.Namespace) -> bool:
+    """Times each side on each shape. Returns whether all of them ran, and agreed."""
+    package, shapes = server.name.lower(), dict.fromkeys(arguments.shapes)
+    pairs = list(itertools.product(shapes, dict.fromkeys(arguments.sides)))
+    logs = arguments.logs or Path(tempfile.mkdtemp(prefix=f"{package}-logs-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folder, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        tiles, deadline = server.lend_tiles(folder / "tiles"), time.monotonic() + arguments.start_seconds
+        for shape in shapes:
+            save_config(server.shapes[shape], folder / shape)
+        for shape, name in pairs:
+            sides.append(server.start(shape, name, folder, logs, tiles))
+            stack.callback(sides[-1].engine.stop)
+        sides = surviving(sides, lambda side: server.await_start(side, deadline))
+        timed, verdicts = [], []
+        for shape in shapes:
+            rivals = [side for side in sides if side.shape == shape]
+            if server.agrees:
+                verdicts += [server.agrees(side, rivals[0]) for side in rivals[1:]]
+            for _ in range(arguments.rounds):
+                rivals = surviving(rivals, partial(time_round, server.measure))
+            if rivals:
+                print(f"\n{shape}, {server.name} {version(package)}\n\n{table(rivals)}\n", flush=True)
+            timed += rivals
+        for batch in arguments.profile:
+            timed = surviving(timed, partial(print_profile, server.profile, batch))
+    return len(timed) == len(pairs) and all(verdicts)

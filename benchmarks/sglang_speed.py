@@ -3,14 +3,9 @@
 The engines start side by side, and then take turns on the GPU. Their weights are random.
 """
 
-import argparse
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -19,8 +14,8 @@ import numpy as np
 import server_models
 import server_sides
 from server_engines import OURS
-from server_models import random_prompts, save_config
-from server_sides import BATCHES, LEAD, STEPS, parse, print_profile, step_lines, surviving, table, time_round
+from server_models import random_prompts
+from server_sides import BATCHES, LEAD, STEPS, Server, compare, parse, step_lines
 from sglang_engines import Engine, generate, watching
 
 # SGLang's Qwen3 has no shared expert. Its Qwen2 has one, and takes a head's size to be H over the number of heads.
@@ -120,36 +115,7 @@ def agrees(side: Side, first: Side) -> bool:
     return passed
 
 
-def compare(
-    pairs: list[tuple[str, str]], arguments: argparse.Namespace, before_timing: Callable[[], None] = lambda: None
-) -> bool:
-    """Of (shape, side) pairs. Returns whether all of them ran, and agreed."""
-    logs, shapes = arguments.logs or Path(tempfile.mkdtemp(prefix="sglang-logs-")), dict.fromkeys(s for s, _ in pairs)
-    logs.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        folder, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        tiles, deadline = lend_tiles(folder / "tiles"), time.monotonic() + arguments.start_seconds
-        for shape in shapes:
-            save_config(SHAPES[shape], folder / shape)
-        for shape, name in dict.fromkeys(pairs):
-            sides.append(start(shape, name, folder, logs, tiles))
-            stack.callback(sides[-1].engine.stop)
-        sides = surviving(sides, lambda side: await_start(side, deadline))
-        before_timing()
-        timed, verdicts = [], []
-        for shape in shapes:
-            rivals = [side for side in sides if side.shape == shape]
-            verdicts += [agrees(side, rivals[0]) for side in rivals[1:]]
-            for _ in range(arguments.rounds):
-                rivals = surviving(rivals, partial(time_round, measure))
-            if rivals:
-                print(f"\n{shape}, SGLang {distribution('sglang').version}\n\n{table(rivals)}\n", flush=True)
-            timed += rivals
-        for batch in arguments.profile:
-            timed = surviving(timed, partial(print_profile, profile, batch))
-    return len(timed) == len(set(pairs)) and all(verdicts)
-
+SERVER = Server("SGLang", SHAPES, lend_tiles, start, await_start, measure, profile, agrees)
 
 if __name__ == "__main__":
-    given = parse(__doc__, "--moe-runner-backend", ["triton", "deep_gemm", "cutlass"])
-    sys.exit(not compare([(shape, side) for shape in given.shapes for side in given.sides], given))
+    sys.exit(not compare(SERVER, parse(__doc__, "--moe-runner-backend", ["triton", "deep_gemm", "cutlass"])))

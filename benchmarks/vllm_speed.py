@@ -3,21 +3,17 @@
 The engines start side by side, and then take turns on the GPU. Their weights are random.
 """
 
-import argparse
 import itertools
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from server_models import SHAPES, random_prompts, save_config
-from server_sides import BATCHES, LEAD, STEPS, Side, parse, print_profile, step_lines, surviving, table, time_round
+from server_models import SHAPES, random_prompts
+from server_sides import BATCHES, LEAD, STEPS, Server, Side, compare, parse, step_lines
 from vllm_engines import Engine, check_log, generate
 from vllm_models import prepare_dummy_model
 
@@ -115,35 +111,7 @@ def await_start(side: Side, deadline: float) -> None:
     print(f"{side.shape} with {side.name} has started in {side.start_seconds:.0f} s", flush=True)
 
 
-def compare(
-    pairs: list[tuple[str, str]], arguments: argparse.Namespace, before_timing: Callable[[], None] = lambda: None
-) -> bool:
-    """Of (shape, side) pairs. Returns whether all of them ran."""
-    logs, shapes = arguments.logs or Path(tempfile.mkdtemp(prefix="vllm-logs-")), dict.fromkeys(s for s, _ in pairs)
-    logs.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        folder, sides = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        tiles, deadline = lend_tiles(folder / "tiles"), time.monotonic() + arguments.start_seconds
-        for shape in shapes:
-            save_config(SHAPES[shape], folder / shape)
-        for shape, name in pairs:
-            sides.append(start(shape, name, folder, logs, tiles))
-            stack.callback(sides[-1].engine.stop)
-        sides = surviving(sides, lambda side: await_start(side, deadline))
-        before_timing()
-        timed: list[Side] = []
-        for shape in shapes:
-            rivals = [side for side in sides if side.shape == shape]
-            for _ in range(arguments.rounds):
-                rivals = surviving(rivals, partial(time_round, measure))
-            if rivals:
-                print(f"\n{shape}, vLLM {distribution('vllm').version}\n\n{table(rivals)}\n", flush=True)
-            timed += rivals
-        for batch in arguments.profile:
-            timed = surviving(timed, partial(print_profile, profile, batch))
-    return len(timed) == len(pairs)
-
+SERVER = Server("vLLM", SHAPES, lend_tiles, start, await_start, measure, profile)
 
 if __name__ == "__main__":
-    given = parse(__doc__, "--moe-backend", ["triton", "deep_gemm"])
-    sys.exit(not compare([(shape, side) for shape in given.shapes for side in given.sides], given))
+    sys.exit(not compare(SERVER, parse(__doc__, "--moe-backend", ["triton", "deep_gemm"])))
