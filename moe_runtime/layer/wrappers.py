@@ -26,6 +26,10 @@ def is_spread(layer: Any) -> bool:
     return layer in _spread
 
 
+def is_from_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
 def guard(layer: Any) -> None:
     """For a new layer, or a copy of one."""
     if layer.group is not None and layer.group.size() > 1:
@@ -68,7 +72,7 @@ def _refusal(tool: str, layer: Any, ranks: Iterable[int], remedy: str) -> ValueE
 def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module":
         _keep_from_ddp(parent, child)
-    elif name == "base_layer" and type(parent).__module__.startswith("peft.") and is_spread(child):
+    elif name == "base_layer" and is_from_peft(parent) and is_spread(child):
         everyone = _ranks(child.group)
         raise _refusal(
             "a PEFT adapter, being the same on all,", child, everyone, "leave the experts out of its targets"

@@ -17,9 +17,8 @@ def _is_finite(tensor: Tensor) -> Tensor:
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
     """Its name. Integers, and tensors without data, pass."""
     floats = {name: t for name, t in tensors.items() if t.is_floating_point() and t.numel() and not t.is_meta}
-    verdicts = {
-        name: _is_finite(tensor.detach()) for name, tensor in floats.items()
-    }  # all queued before the first wait
+    # All are queued before the first wait.
+    verdicts = {name: _is_finite(tensor.detach()) for name, tensor in floats.items()}
     return next((name for name, verdict in verdicts.items() if not verdict), None)
 
 

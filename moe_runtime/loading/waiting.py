@@ -12,7 +12,7 @@ from moe_dispatch.communicator import Communicator, PeerError, together
 
 _READING_SECONDS = 3600.0  # how much longer one rank's download and reading may take than another's
 _POLL_SECONDS = 0.05
-_meetings: MutableMapping[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_barriers: MutableMapping[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 def _has_own_time_limit(group: dist.ProcessGroup) -> bool:
@@ -20,11 +20,11 @@ def _has_own_time_limit(group: dist.ProcessGroup) -> bool:
     return "cpu:" not in dist.get_backend_config(group)
 
 
-def _meet_at_store(group: dist.ProcessGroup) -> None:
+def _barrier_at_store(group: dist.ProcessGroup) -> None:
     """Waits for all ranks without an exchange."""
     store, deadline = dist.distributed_c10d._get_process_group_store(group), time.monotonic() + _READING_SECONDS
-    _meetings[group] = meeting = _meetings.get(group, 0) + 1
-    keys = [f"moe_runtime/loaded/{meeting}/{rank}" for rank in range(group.size())]
+    _barriers[group] = number = _barriers.get(group, 0) + 1
+    keys = [f"moe_runtime/loaded/{number}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], "1")
     while not store.check(keys):
         if time.monotonic() > deadline and (late := [rank for rank, key in enumerate(keys) if not store.check([key])]):
@@ -41,7 +41,7 @@ def loading_together(group: dist.ProcessGroup | None, device: torch.device) -> I
     except Exception as error:
         failure = error
     if group is not None and _has_own_time_limit(group):
-        _meet_at_store(group)
+        _barrier_at_store(group)
     with together(None if group is None else Communicator(group, _READING_SECONDS), device, "load the model"):
         if failure:
             raise failure

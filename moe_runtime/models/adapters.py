@@ -10,10 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from moe_runtime.layer.experts import Experts
-
-
-def is_from_peft(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("peft.")
+from moe_runtime.layer.wrappers import is_from_peft
 
 
 def check_not_adapted(module: nn.Module, parent: nn.Module) -> None:

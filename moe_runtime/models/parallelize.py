@@ -13,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_kernels.checks import check_choice
 from moe_runtime.layer.experts import Experts
+from moe_runtime.layer.wrappers import is_from_peft
 from moe_runtime.models import llama4
-from moe_runtime.models.adapters import check_not_adapted, is_from_peft, keep_names_for_peft
+from moe_runtime.models.adapters import check_not_adapted, keep_names_for_peft
 from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import drop_shared_expert, shared_weights_of
 from moe_runtime.models.model_experts import Form, check_trainable, form_of, is_experts_module, unsupported

@@ -49,13 +49,8 @@ def _shortened(message: dict[str, Any]) -> dict[str, Any]:
 
 class _Chat:
     def __init__(self, tokenizer: Any, record: Record, messages: _Messages, day: date, length: int) -> None:
-        self._tokenizer, self._record, self._messages, self._day, self._length = (
-            tokenizer,
-            record,
-            messages,
-            day,
-            length,
-        )
+        self._tokenizer, self._record, self._messages = tokenizer, record, messages
+        self._day, self._length = day, length
         self.ends = [index + 1 for index, message in enumerate(messages) if index and message["role"] == "assistant"]
         self._first_turn = [_shortened(message) for message in messages[: self.ends[0]]]
 
