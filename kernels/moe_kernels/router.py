@@ -18,7 +18,7 @@ def _check_rule(
     experts: int, top_k: Any, scoring: Any, groups: Any, top_groups: Any, renormalize: Any, scale: Any
 ) -> Rule:
     check_size("top_k", top_k)
-    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    check_choice("scoring", scoring, ("softmax", "sigmoid", "sqrtsoftplus"))
     check_size("groups", groups)
     top_groups = groups if top_groups is None else top_groups
     check_size("top_groups", top_groups)
@@ -36,7 +36,7 @@ def _check_rule(
         raise ValueError(f"scale is {scale}; it must be finite in FP32")
     if top_groups == groups:
         groups = top_groups = 1
-    return Rule(top_k, scoring == "sigmoid", groups, top_groups, renormalize, float(scale))
+    return Rule(top_k, scoring == "sigmoid", groups, top_groups, renormalize, float(scale), scoring == "sqrtsoftplus")
 
 
 _known_rule = functools.lru_cache(256, typed=True)(_check_rule)
@@ -63,13 +63,13 @@ def _differentiate(ctx: Any, _: Any, gradient: Tensor) -> Any:
     logits, ids = ctx.saved_tensors
     with torch.enable_grad():
         logits = logits.detach().requires_grad_()
-        return *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), *[None] * 9
+        return *torch.autograd.grad(weigh(logits, ids, ctx.rule), logits, gradient.float()), *[None] * 10
 
 
 _operator = define(
     "select_experts",
-    "(Tensor logits, Tensor? bias, ScalarType ids_dtype, ScalarType weights_dtype, "
-    "int top_k, bool sigmoid, int groups, int top_groups, bool renormalize, float scale) -> (Tensor, Tensor)",
+    "(Tensor logits, Tensor? bias, ScalarType ids_dtype, ScalarType weights_dtype, int top_k, bool sigmoid, "
+    "int groups, int top_groups, bool renormalize, float scale, bool sqrt_softplus) -> (Tensor, Tensor)",
     run=lambda logits, bias, *options: _select(logits, bias, Rule(*options[2:]), *options[:2]),
     fake=lambda logits, bias, *options: _empty(logits, options[2], options[:2]),
     autograd=(_save, _differentiate),
@@ -94,7 +94,7 @@ def select_experts(
     Args:
         logits: [T, E].
         top_k: k, the experts that a token gets.
-        scoring: "softmax" or "sigmoid", which turns the logits into scores.
+        scoring: "softmax", "sigmoid" or "sqrtsoftplus", which turns the logits into scores.
         bias: [E]. Added to the scores for choosing, and not for the weights.
         groups: The number of equal, consecutive groups of experts. A group's score is its best expert's, or with a
             bias the sum of its two best.

@@ -19,6 +19,8 @@ CASES = {
     "qwen3": (128, 8, False, {}),
     "deepseek_v3": (256, 8, True, V3),
     "deepseek_v2": (160, 6, False, {"groups": 8, "top_groups": 3, "renormalize": False, "scale": 16}),
+    "deepseek_v4": (384, 6, True, {"scoring": "sqrtsoftplus", "scale": 2.5}),
+    "softplus_in_passes": (600, 6, True, {"scoring": "sqrtsoftplus", "renormalize": False}),
     "one_expert": (1, 1, False, {}),
     "all_experts": (70, 70, True, {"renormalize": False}),
     "widest_in_registers": (512, 10, True, {"scoring": "sigmoid"}),
@@ -27,13 +29,18 @@ CASES = {
     "many_groups": (120, 33, True, {"scoring": "sigmoid", "groups": 40, "top_groups": 11}),
     "many_experts": (1031, 40, False, {}),
 }
+SCORES = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
 every_case = pytest.mark.parametrize("experts, top_k, biased, options", CASES.values(), ids=CASES)
 
 
 def oracle(row, top_k, scoring="softmax", bias=None, groups=1, top_groups=None, renormalize=True, scale=1.0):
     """One token's ids and weights in FP64, and the narrowest lead, other than a tie, that decided the ids."""
     row = row.double()
-    scores = row.softmax(0) if scoring == "softmax" else row.sigmoid()
+    scores = SCORES[scoring](row)
     values, size = (row if bias is None else scores + bias.double()).tolist(), len(row) // groups
     leaders = [sum(sorted(values[g * size : (g + 1) * size])[-1 if bias is None else -2 :]) for g in range(groups)]
     chosen = sorted(range(groups), key=lambda g: -leaders[g])[:top_groups]
@@ -99,7 +106,7 @@ def test_random_shapes_match_the_oracle(device):
         logits = draw.choice([logits, strided(logits), logits.T.contiguous().T, logits[:1].expand_as(logits)])
         if bias is not None:
             bias = draw.choice([bias, bias.half(), strided(bias), strided(bias.bfloat16())])
-        options = {"scoring": draw.choice(["softmax", "sigmoid"]), "renormalize": draw.random() < 0.5}
+        options = {"scoring": draw.choice(list(SCORES)), "renormalize": draw.random() < 0.5}
         compared += check(logits, top_k, bias, groups=groups, top_groups=top_groups, scale=draw.random(), **options)
         total += len(logits)
     assert compared > 0.85 * total
@@ -122,7 +129,7 @@ def test_ids_are_distinct_and_in_range_for_any_values(device, experts, top_k, bi
         assert all(len(set(row) & set(range(experts))) == top_k for row in ids)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORES)
 @pytest.mark.parametrize("experts", [8, 600])
 def test_nan_shows_in_the_weights_and_minus_infinity_masks(device, scoring, experts):
     logits = torch.full((2, experts), -inf, device=device)
@@ -142,7 +149,7 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(device, experts, top_k, biased
         assert all(same_bits(a, b[part]) for a, b in zip(alone, whole, strict=True))
 
 
-@pytest.mark.parametrize("options", [{}, {"renormalize": False}, V3])
+@pytest.mark.parametrize("options", [{}, {"renormalize": False}, V3, {"scoring": "sqrtsoftplus"}])
 def test_the_weights_are_differentiable(device, options):
     logits, direction = torch.randn(3, 32), torch.randn(3, 4)
     ours, theirs = logits.to(device, copy=True).requires_grad_(), logits.requires_grad_()
@@ -151,6 +158,20 @@ def test_the_weights_are_differentiable(device, options):
     weights.backward(direction.to(device))
     torch.stack([oracle(row, 4, **options)[1] for row in theirs]).backward(direction.double())
     torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
+
+
+def test_a_sqrt_softplus_and_its_gradient_are_fp64s_for_logits_of_any_size(device):
+    logits = torch.cat([torch.linspace(-80, 40, 1201), torch.tensor([1e3, 1e30])])[:, None]
+    ours, exact = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()
+    got, want = select_experts(ours, 1, scoring="sqrtsoftplus", renormalize=False)[1], SCORES["sqrtsoftplus"](exact)
+    (got.sum() + want.sum().to(device)).backward()
+    torch.testing.assert_close((got.cpu().double(), ours.grad.cpu().double()), (want, exact.grad), rtol=1e-5, atol=0)
+
+
+def test_a_masked_expert_leaves_a_sqrt_softpluss_gradient_finite(device):
+    logits = torch.tensor([[2, 1, -300, -inf]], device=device, requires_grad=True)
+    select_experts(logits, 4, scoring="sqrtsoftplus")[1][0, 1].backward()
+    assert logits.grad.isfinite().all() and logits.grad[0, 1] > 0 > logits.grad[0, 0]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def select_experts(
     tokens, experts = logits.shape
     if not tokens:
         return
-    top_k, sigmoid, groups, top_groups, renormalize, scale = rule
+    top_k, sigmoid, groups, top_groups, renormalize, scale, sqrt_softplus = rule
     token_stride, expert_stride = logits.stride()
     unit, group_size = logits.itemsize, experts // groups
     kernel, lane_bits = _plan(groups, group_size)
@@ -53,6 +53,7 @@ def select_experts(
         group_size=group_size,
         lane_bits=lane_bits,
         sigmoid=sigmoid,
+        sqrt_softplus=sqrt_softplus,
         renormalize=renormalize,
         scale=scale,
     )

@@ -5,20 +5,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SMALL = -30.0  # a logit
+_SMALL, _LARGE = -30.0, 20.0  # logits
 
 
 class Rule(NamedTuple):
     top_k: int
-    sigmoid: bool  # else softmax
+    sigmoid: bool  # without this or `sqrt_softplus`, the scores are a softmax
     groups: int  # 1 where all groups take part
     top_groups: int
     renormalize: bool
     scale: float
+    sqrt_softplus: bool = False
+
+
+def _sqrt_softplus(logits: Tensor) -> Tensor:
+    """Beyond the limits a softplus is exp or the identity in FP32. A root of its underflow would have no gradient."""
+    softplus = torch.where(logits > _LARGE, logits, logits.clamp(_SMALL, _LARGE).exp().log1p())
+    return torch.where(logits < _SMALL, (logits.clamp(max=_SMALL) / 2).exp(), softplus.sqrt())
 
 
 def _scores(logits: Tensor, rule: Rule) -> Tensor:
     logits = logits.float().contiguous()
+    if rule.sqrt_softplus:
+        return _sqrt_softplus(logits)
     if not rule.sigmoid:
         return logits.softmax(1)
     # The CPU's own sigmoid rounds differently at different positions in a batch. The limit keeps the gradient finite.

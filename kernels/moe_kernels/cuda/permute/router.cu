@@ -14,13 +14,25 @@ struct SelectParams {
   int id_words;  // 2 for int64
   int top_k, groups, top_groups, group_size;
   int lane_bits;  // a group lies in 2^lane_bits lanes
-  int sigmoid, renormalize;
+  int sigmoid, sqrt_softplus, renormalize;
   float scale;
 };
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float exponential(float value) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504f));
+  return value;
+}
+
+// softplus(x) = max(x, 0) + log(1 + e), with e = exp(-|x|). That logarithm is 2 atanh(s) with s = e / (2 + e), at most
+// 1/3, so six terms of its series are within 2e-7. lg2.approx would lose a small e.
+DEVICE float sqrt_softplus(float logit) {
+  const float e = exponential(-fabsf(logit)), s = __fmul_rn(e, reciprocal(__fadd_rn(2.f, e))), square = __fmul_rn(s, s);
+  float series = 2.f / 11;
+#pragma unroll
+  for (int power = 9; power > 0; power -= 2) series = __fmaf_rn(series, square, 2.f / power);
+  float value = __fmaf_rn(series, s, fmaxf(logit, 0.f));
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
@@ -56,14 +68,15 @@ struct Token {
 
   DEVICE const u8* logit_address(int id) const { return p.logits + index * p.token_stride + id * p.expert_stride; }
   DEVICE float logit(int id) const { return load_element(logit_address(id), p.logits_type); }
-  DEVICE float score(float logit) const {
+  DEVICE float score(float logit) const { return p.sqrt_softplus ? sqrt_softplus(logit) : probability(logit); }
+  DEVICE float probability(float logit) const {
     const float power = exponential(p.sigmoid ? -logit : __fsub_rn(logit, max_logit));
     return p.sigmoid ? reciprocal(__fadd_rn(1.f, power)) : __fmul_rn(power, inverse_sum);
   }
 
   // `for_each` visits this lane's logits.
   template <class ForEach> DEVICE void prepare(ForEach for_each) {
-    if (p.sigmoid) return;
+    if (p.sigmoid || p.sqrt_softplus) return;
     float most = minus_infinity(), sum = 0.f;
     for_each([&](float logit) { most = fmaxf(most, logit); });
     max_logit = value_of(__reduce_max_sync(kAllLanes, key_of(most)));
@@ -158,8 +171,13 @@ template <int N> DEVICE void select_in_registers(Token token) {
   });
   if (p.bias) {
     widen_all(bias_bits, bias, p.bias_type);
+    if (p.sqrt_softplus) {  // outside the loops, so that a lane's scores are computed side by side
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = __fadd_rn(token.score(values[i]), bias[i]);
+      for (int i = 0; i < N; ++i) values[i] = __fadd_rn(sqrt_softplus(values[i]), bias[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = __fadd_rn(token.probability(values[i]), bias[i]);
+    }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) keys[i] = i < count ? key_of(values[i]) : 0;

@@ -151,5 +151,6 @@ class SelectParams(Struct):
     group_size: Int
     lane_bits: Int
     sigmoid: Int
+    sqrt_softplus: Int
     renormalize: Int
     scale: Float
