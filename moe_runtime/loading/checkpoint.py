@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, GenerationConfig
 
+from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.config import meta_model, read_config
 from moe_runtime.loading.dense import dense_names
 from moe_runtime.loading.names import sources_of
@@ -50,10 +51,10 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         self._name, (self._folder, self._has_weights) = model, find_model(model)
         self._is_folder = self._has_weights
-        config, _ = read_config(self._folder, None if self._is_folder else model)
+        config, quantization = read_config(self._folder, None if self._is_folder else model)
         self.experts = len(experts_modules(probe := meta_model(config))[0].down_proj)  # in a layer
         if self._is_folder and self._weights():  # or else the ranks compare the sizes
-            dense_names(shards := Shards(self._folder, None), sources_of(shards, probe), probe)
+            dense_names(catalog := Catalog(Shards(self._folder, None), quantization), sources_of(catalog, probe), probe)
         self.config = config.get_text_config()
         self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
         self.tokenizer = AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)

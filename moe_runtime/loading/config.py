@@ -8,9 +8,11 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
+from moe_runtime.loading.quantization import Quantization, quantization_of
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.sizes import check_layers
-from moe_runtime.loading.stored import block_size_of
+
+_AUTO_CLASSES: Any = AutoModelForCausalLM, AutoModelForImageTextToText, transformers.AutoModelForTokenClassification
 
 
 def _aliased_config(fields: dict[str, Any]) -> Any:
@@ -26,24 +28,42 @@ def _aliased_config(fields: dict[str, Any]) -> Any:
     return known.from_dict({key: value for key, value in fields.items() if key not in ("model_type", "auto_map")})
 
 
-def read_config(folder: Path, hub_name: str | None = None) -> tuple[Any, tuple[int, int]]:
-    """The configuration of the model without its quantisation, and the block that a stored scale covers."""
+def read_config(folder: Path, hub_name: str | None = None) -> tuple[Any, Quantization]:
+    """The configuration of the model without its quantisation, and what it said of that."""
     check_layers(fields := PreTrainedConfig.get_config_dict(folder)[0], lambda: Shards(folder, hub_name))
     if str(fields.get("model_type")) in CONFIG_MAPPING:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     else:
         config = _aliased_config(fields)
     outer, inner = (vars(each).pop("quantization_config", None) for each in (config, config.get_text_config()))
-    return config, block_size_of(outer or inner)
+    return config, quantization_of(outer or inner)
 
 
-def meta_model(config: Any) -> Any:
-    """Its `config` is only the text part of this one, if `AutoModelForCausalLM` leaves out the other modalities."""
-    for auto in AutoModelForCausalLM, AutoModelForImageTextToText:
-        if type(config) in auto._model_mapping:
-            with torch.device("meta"):
-                return auto.from_config(config, trust_remote_code=False)
-    raise ValueError(
-        f"config.json has model_type {config.model_type!r}, which is neither a causal language model nor an "
-        "image-text-to-text model; build it with transformers, and call parallelize"
-    )
+def _thinker(config: Any) -> Any:
+    """Qwen3-Omni as a whole has no `forward`. Its thinker takes all modalities and writes text; the rest speaks it."""
+    if (thinker := getattr(config, "thinker_config", None)) is None:
+        return config
+    thinker.dtype = config.dtype or thinker.dtype
+    return thinker
+
+
+def meta_model(config: Any, any_task: bool = False) -> Any:
+    """Its `config` is only a part of this one, if the model's class leaves out other modalities.
+
+    Without `any_task` it has to predict the next token, as the commands need.
+    """
+    config = _thinker(config)
+    auto = next((auto for auto in _AUTO_CLASSES if type(config) in auto._model_mapping), None)
+    if auto is None:
+        raise ValueError(
+            f"config.json has model_type {config.model_type!r}, which is neither a causal language model, an "
+            "image-text-to-text model nor a token classifier; build it with transformers, and call parallelize"
+        )
+    with torch.device("meta"):
+        model = auto.from_config(config, trust_remote_code=False)
+    if not any_task and not isinstance(model, transformers.GenerationMixin):
+        raise ValueError(
+            f"config.json has model_type {config.model_type!r}, whose {type(model).__name__} does not predict the "
+            "next token; run or train it from Python, with load_model or parallelize"
+        )
+    return model

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import nn
 
+from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.names import Source
-from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.sizes import check_sizes
 from moe_runtime.loading.tensors import pretrained, read_floats
 from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules
 
 
-def dense_names(shards: Shards, sources: dict[str, list[Source]], probe: Any) -> list[str]:
+def dense_names(catalog: Catalog, sources: dict[str, list[Source]], probe: Any) -> list[str]:
     """The stored tensors besides the experts', if their sizes fit `probe`, which is the model on the meta device."""
     routed = {id(weight) for module in experts_modules(probe) for weight in module.parameters()}
     stacked = [name for name, weight in probe.named_parameters(remove_duplicate=False) if id(weight) in routed]
@@ -22,14 +22,14 @@ def dense_names(shards: Shards, sources: dict[str, list[Source]], probe: Any) ->
             "use from_pretrained and parallelize, which gives each layer a copy"
         )
     dense = [source for target in sources if target not in stacked for source in sources[target]]
-    check_sizes({name: weight for name, weight in probe.named_parameters() if id(weight) not in routed}, shards, dense)
+    check_sizes({name: weight for name, weight in probe.named_parameters() if id(weight) not in routed}, catalog, dense)
     return [source.name for source in dense]
 
 
-def load_dense(shards: Shards, sources: dict[str, list[Source]], probe: Any, block: tuple[int, int]) -> Any:
+def load_dense(catalog: Catalog, sources: dict[str, list[Source]], probe: Any) -> Any:
     """A model like `probe` on the CPU, whose experts' weights are on the meta device."""
     kind: Any = type(probe)
-    names, config = dense_names(shards, sources, probe), probe.config
+    names, config = dense_names(catalog, sources, probe), probe.config
     held: list[tuple[nn.Module, str, nn.Parameter]] = []
 
     def without_experts(model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -40,8 +40,8 @@ def load_dense(shards: Shards, sources: dict[str, list[Source]], probe: Any, blo
             module._is_hf_initialized = True
 
     hollow: Any = type(kind.__name__, (kind,), {"__init__": without_experts, "__module__": kind.__module__})
-    tensors = {name: read_floats(shards, name, config, block) for name in names}
-    model = pretrained(hollow, shards, names, None, config=config, state_dict=tensors)
+    tensors = read_floats(catalog, names, config)
+    model = pretrained(hollow, catalog, names, None, config=config, state_dict=tensors)
     model.__class__ = kind
     for module, name, weight in held:
         module.register_parameter(name, weight)

@@ -32,6 +32,7 @@ def load_model(
     """
     from transformers import GenerationConfig
 
+    from moe_runtime.loading.catalog import Catalog
     from moe_runtime.loading.checkpoint import find_model
     from moe_runtime.loading.config import meta_model, read_config
     from moe_runtime.loading.dense import load_dense
@@ -45,12 +46,12 @@ def load_model(
         raise ValueError("device is 'meta'; it must be one that holds data")
     with loading_together(ranks, device), torch.device("cpu"):
         folder, is_local = find_model(name)
-        config, block = read_config(folder, hub_name := None if is_local else name)
-        shards, probe = Shards(folder, hub_name), meta_model(config)
-        sources = sources_of(shards, probe)
-        model = load_dense(shards, sources, probe, block)
+        config, quantization = read_config(folder, hub_name := None if is_local else name)
+        catalog, probe = Catalog(Shards(folder, hub_name), quantization), meta_model(config, any_task=True)
+        sources = sources_of(catalog, probe)
+        model = load_dense(catalog, sources, probe)
         names = {module: name for name, module in model.named_modules()}
-        stored = {m: StoredExperts(shards, sources, names[m], m, block, device) for m in experts_modules(model)}
+        stored = {m: StoredExperts(catalog, sources, names[m], m, device) for m in experts_modules(model)}
         next(iter(stored.values())).check_sizes()  # of one layer, so that it costs at most one more download
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -61,6 +62,6 @@ def load_model(
         for module, experts in stored.items():
             module.parallel._is_hf_initialized = True
             for expert in module.parallel.local_experts:
-                module.parallel.load_expert(expert, *experts.read(expert))
+                module.parallel.load_expert(expert, *experts.read(expert, "fp8", True))
         model.to(device)
     return model

@@ -13,8 +13,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from moe_runtime.loading.shards import Shards
-from moe_runtime.loading.stored import SCALE_SUFFIXES
+from moe_runtime.loading.catalog import Catalog
 
 
 class Source(NamedTuple):
@@ -36,11 +35,7 @@ def _expert_converters() -> list[Any]:
     return converters
 
 
-def _is_scale(name: str, shards: Shards) -> bool:
-    return any(name.endswith(suffix) and name.removesuffix(suffix) in shards for suffix in SCALE_SUFFIXES)
-
-
-def sources_of(shards: Shards, probe: Any) -> dict[str, list[Source]]:
+def sources_of(catalog: Catalog, probe: Any) -> dict[str, list[Source]]:
     """By the names in the state dict of `probe`, which is the model on the meta device.
 
     Scales are left out, and so is what the model has no place for, such as a multi-token prediction layer.
@@ -51,7 +46,7 @@ def sources_of(shards: Shards, probe: Any) -> dict[str, list[Source]]:
     by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
     wanted, sources = probe.state_dict(), defaultdict(list)
     # In transformers' order, since some renamings depend on the names that came before.
-    for name in sorted((name for name in shards if not _is_scale(name, shards)), key=dot_natural_key):
+    for name in sorted(catalog, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, probe.base_model_prefix, wanted)
         if target not in wanted and name in wanted:
             target, pattern = name, None

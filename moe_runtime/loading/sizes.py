@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.names import Source
 from moe_runtime.loading.shards import Shards
 
@@ -27,16 +28,16 @@ def check_layers(fields: dict[str, Any], shards: Callable[[], Shards]) -> None:
                 raise ValueError(f"config.json has {key} {value}; the checkpoint's tensors have {len(stored)} layers")
 
 
-def check_sizes(wanted: Mapping[str, Tensor], shards: Shards, sources: Sequence[Source]) -> None:
+def check_sizes(wanted: Mapping[str, Tensor], catalog: Catalog, sources: Sequence[Source]) -> None:
     """Raises if these stored tensors cannot fill the meta tensors that are `wanted`.
 
     transformers allocates and initialises whatever it finds no fitting tensor for, and only then reports it.
     """
-    shapes = {source.name: shards.shape(source.name) for source in sources}
+    shapes = {source.name: catalog.shape(source.name) for source in sources}
     whole = {source.target: source.name for source in sources if source.converter is None}
     for target, tensor in wanted.items():
         if (name := whole.get(target)) and math.prod(shapes[name]) != tensor.numel():
-            raise ValueError(f"{name} has shape {list(shapes[name])}; config.json makes it {list(tensor.shape)}")
+            raise catalog.wrong_shape(name, tensor.shape)
     # transformers joins or splits the others. It names a smaller shortfall itself, and exactly.
     needed, stored = sum(tensor.numel() for tensor in wanted.values()), sum(map(math.prod, shapes.values()))
     if needed > 2 * stored:

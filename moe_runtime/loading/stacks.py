@@ -1,14 +1,14 @@
 """Where each expert's part of a stacked parameter lies in a checkpoint.
 
 transformers' conversions work on all experts at once and on floats. Here they are read as a description, so that one
-expert can be taken alone, with its FP8 values and scales as they are stored.
+expert can be taken alone, with its values and scales as they are stored.
 """
 
 import re
 from typing import NamedTuple
 
+from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.names import Source
-from moe_runtime.loading.shards import Shards
 
 _LAST_NUMBER = re.compile(r"(.*\.)\d+(\..*)")
 _MODALITIES = "ErnieFuseAndSplitTextVisionExperts"  # one list of experts, whose equal parts go to several modules
@@ -31,7 +31,7 @@ def _parts(target: str, sources: list[Source], patterns: list[str], each_expert:
     return tuple(_LAST_NUMBER.sub(r"\1{}\2", names[each]) if each_expert else names[each] for each in patterns)
 
 
-def _converted(target: str, shape: tuple[int, ...], sources: list[Source], shards: Shards) -> Stack:
+def _converted(target: str, shape: tuple[int, ...], sources: list[Source], catalog: Catalog) -> Stack:
     converter = sources[0].converter
     patterns, each_expert, stack = converter.source_patterns, False, Stack(())
     for operation in converter.operations:
@@ -43,7 +43,7 @@ def _converted(target: str, shape: tuple[int, ...], sources: list[Source], shard
             case "Interleave", {"dim": 1, "inverse": False}:
                 stack = stack._replace(interleaved=True)
             case "Transpose", {"dim0": 1, "dim1": 2, "check_dims": only_to_fit}:
-                stack = stack._replace(transposed=not only_to_fit or shards.shape(sources[0].name) != shape)
+                stack = stack._replace(transposed=not only_to_fit or catalog.shape(sources[0].name) != shape)
             case kind, {"stack_dim": 0, "concat_dim": 1} if kind == _MODALITIES:
                 place = [pattern in target for pattern in converter.target_patterns].index(True)
                 each_expert, stack = True, stack._replace(first=place * shape[0])
@@ -68,9 +68,9 @@ def _sources_for(target: str, sources: dict[str, list[Source]]) -> list[Source]:
     raise ValueError(f"the checkpoint has no weights for {target}, under any name that transformers knows")
 
 
-def find_stack(target: str, shape: tuple[int, ...], sources: dict[str, list[Source]], shards: Shards) -> Stack:
+def find_stack(target: str, shape: tuple[int, ...], sources: dict[str, list[Source]], catalog: Catalog) -> Stack:
     """For the parameter of this name and shape."""
     found = _sources_for(target, sources)
     if other := next((source for source in found if source.converter is not found[0].converter), None):
         raise ValueError(f"the checkpoint has both {found[0].name} and {other.name} for {target}; it must have one")
-    return _converted(target, shape, found, shards) if found[0].converter else Stack((found[0].name,))
+    return _converted(target, shape, found, catalog) if found[0].converter else Stack((found[0].name,))

@@ -133,11 +133,11 @@ UP, SCALES = EXPERT.format(5, "up"), EXPERT.format(5, "up") + "_scale_inv"
         (lambda t: t.update({UP: t[UP].to(torch.int8)}), {}, f"{UP} has dtype torch.int8"),
         (_block_fp8_with(lambda t: t.pop(SCALES)), {}, f"lacks the tensor {SCALES}"),
         (_block_fp8_with(lambda t: t.update({SCALES: torch.ones(2, 2)})), {}, rf"{SCALES} has shape \[2, 2\]"),
-        (None, {"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        (None, {"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
         (
             None,
-            {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}},
-            "pack-quantized",
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "int-quantized"}},
+            "int-quantized",
         ),
     ],
 )

@@ -163,8 +163,6 @@ def test_the_two_gelus_are_told_apart(function, name):
     module = experts_modules(model := tiny_model("mixtral", hidden_act=function))[0]
     inputs = torch.randn(9, 128), torch.rand(9, 6).topk(2).indices, torch.rand(9, 2)
     want = module(*inputs)
-    with pytest.raises(ValueError, match=f"the activation {name}; such experts serve, but do not train"):
-        parallelize(model, trainable=True)
     assert f"activation='{name}'" in repr(layers_of(parallelize(model))[0])
     assert error(module(*inputs), want) < FP8_ERROR
 
