@@ -33,6 +33,7 @@ class StoredExperts:
         self, catalog: Catalog, sources: dict[str, list[Source]], name: str, module: Any, device: torch.device
     ) -> None:
         self._catalog, self._device, self._form = catalog, device, form_of(module)
+        self._format, self._converts, self._warns = "fp8", False, True
         self._shape = tuple(self._form.matrices(module.down_proj).shape)
         self._gate_up, self._down, *self._biases = (
             find_stack(f"{name}.{part}", tuple(getattr(module, part).shape), sources, catalog)
@@ -44,32 +45,32 @@ class StoredExperts:
         experts, hidden, width = self._shape
         self._place(self._down, self._down.parts[0], (hidden, width), experts - 1)
 
-    def format(self) -> str:
-        """That which keeps the stored bits. All ranks judge by the first expert, so that they agree."""
-        if not any(self._catalog.has_scales(part.format(stack.first)) for stack, part in self._parts()):
-            return "fp8"  # known from the names, so that no file is downloaded for it
-        gate_up, (down,) = ([place.header for place in places] for places in self._places(0))
-        return format_of(gate_up, down, self._is_interleaved(self._gate_up))
+    def choose_format(self, wanted: str | None, trainable: bool) -> str:
+        """The layer's: by default that which keeps the stored bits. All ranks judge by the first expert."""
+        self._converts, self._warns = trainable or wanted is not None, not trainable
+        firsts = (part.format(stack.first) for stack in (self._gate_up, self._down) for part in stack.parts)
+        if trainable or wanted in ("fp8", "fp8_rows"):
+            self._format = wanted or "fp8"
+        elif wanted or any(map(self._catalog.has_scales, firsts)):  # else the names tell, and no file is downloaded
+            gate_up, (down,) = ([place.header for place in places] for places in self._places(0))
+            self._format = wanted or format_of(gate_up, down, self._is_interleaved(self._gate_up))
+            for header in (*gate_up, down):
+                check_fits(self._format, header)
+        return self._format
 
-    def read(self, expert: int, format: str, warn: bool) -> tuple[WeightOperand, WeightOperand, Biases | None]:
-        """Its gate_up [2I, H] (or up [I, H], without a gate), down [H, I] and biases, for a layer in `format`.
-
-        With `warn`, it warns if they are dequantised for that.
-        """
+    def read(self, expert: int) -> tuple[WeightOperand, WeightOperand, Biases | None]:
+        """Its gate_up [2I, H] (or up [I, H], without a gate), down [H, I] and biases, in the chosen format."""
         (_, hidden, width), form = self._shape, self._form
-        gate_up, down = ([self._read(place, format) for place in places] for places in self._places(expert))
+        gate_up, down = (list(map(self._read, places)) for places in self._places(expert))
         weights = (
-            as_operand(gate_up, self._is_interleaved(self._gate_up), format, warn),
-            as_operand(down, False, format, warn),
+            as_operand(gate_up, self._is_interleaved(self._gate_up), self._format, self._warns),
+            as_operand(down, False, self._format, self._warns),
         )
         if not form.bias:
             return *weights, None
         widths = form.halves * width, hidden
         first, second = (self._bias(*each, expert) for each in zip(self._biases, widths, strict=True))
         return *weights, (gate_first(first, -1) if self._is_interleaved(self._biases[0]) else first, second)
-
-    def _parts(self) -> list[tuple[Stack, str]]:
-        return [(stack, part) for stack in (self._gate_up, self._down) for part in stack.parts]
 
     def _is_interleaved(self, stack: Stack) -> bool:
         return len(stack.parts) == 1 and (stack.interleaved or self._form.interleaved)
@@ -99,10 +100,10 @@ class StoredExperts:
         header = packed or Scaled(name, shape, block[::-1] if block and transposed else block)
         return _Place(header, expert if is_stack else None, transposed)
 
-    def _read(self, place: _Place, format: str) -> Matrix:
+    def _read(self, place: _Place) -> Matrix:
         shards, (header, entry, transposed) = self._catalog.shards, place
-        if not format.startswith("fp8"):
-            check_fits(format, header)
+        if not (self._converts and self._format.startswith("fp8")):
+            check_fits(self._format, header)
         if isinstance(header, Packed):
             return header.read(shards, entry, self._device)
         matrix = read_matrix(shards, header.name, self._catalog.quantization, entry, self._device)

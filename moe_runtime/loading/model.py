@@ -8,6 +8,8 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_kernels.checks import check_choice
+from moe_kernels.weights import WEIGHT_FORMATS
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.parallelize import experts_modules, parallelize
@@ -16,6 +18,16 @@ from moe_runtime.models.parallelize import experts_modules, parallelize
 def _default_device(group: ProcessGroup | None) -> torch.device:
     has_gpu = torch.cuda.is_available() and (group is None or "nccl" in torch.distributed.get_backend_config(group))
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+
+
+def _choose_formats(stored: dict[Any, Any], options: dict[str, Any]) -> None:
+    """Tells each experts module the format of its `StoredExperts`, which `parallelize` then builds its layer in."""
+    if (wanted := options.get("weight_format")) is not None:
+        check_choice("weight_format", wanted, WEIGHT_FORMATS)
+    for module, experts in stored.items():
+        module.stored_format = experts.choose_format(wanted, bool(options.get("trainable")))
+    if any(module.stored_format != "fp8" for module in stored):
+        options["fuse_shared"] = False  # a shared expert is in floats by now, and only "fp8" takes those
 
 
 def load_model(
@@ -27,8 +39,9 @@ def load_model(
 ) -> Any:
     """A parallelized transformers model from safetensors files. Of the experts, each rank reads only its own.
 
-    Float experts are quantised one by one, and FP8 ones in 128x128 blocks keep their bits. `device` is by default the
-    current GPU, unless there is none or the group is gloo's. `options` are those of `parallelize`.
+    Float experts are quantised to FP8 one by one. Those in 4 bits, or in FP8 with a scale for each 128x128 block or
+    each row, keep their bits unless `weight_format` asks for another. `device` is by default the current GPU, unless
+    there is none or the group is gloo's. `options` are those of `parallelize`.
     """
     from transformers import GenerationConfig
 
@@ -53,6 +66,7 @@ def load_model(
         names = {module: name for name, module in model.named_modules()}
         stored = {m: StoredExperts(catalog, sources, names[m], m, device) for m in experts_modules(model)}
         next(iter(stored.values())).check_sizes()  # of one layer, so that it costs at most one more download
+        _choose_formats(stored, options)
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
         for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():
@@ -62,6 +76,6 @@ def load_model(
         for module, experts in stored.items():
             module.parallel._is_hf_initialized = True
             for expert in module.parallel.local_experts:
-                module.parallel.load_expert(expert, *experts.read(expert, "fp8", True))
+                module.parallel.load_expert(expert, *experts.read(expert))
         model.to(device)
     return model

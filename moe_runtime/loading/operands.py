@@ -62,10 +62,13 @@ def format_of(gate_up: Sequence[Packed | Scaled], down: Packed | Scaled, interle
 
 
 def check_fits(format: str, matrix: Packed | Scaled) -> None:
-    """Raises unless a layer in this 4-bit format holds the matrix as it is."""
-    fits = isinstance(matrix, Packed) and format.startswith(matrix.kind)
-    if fits and isinstance(matrix, Packed) and matrix.kind == "int4":
+    """Raises unless the matrix has the layer's 4-bit format, or neither has one."""
+    if not isinstance(matrix, Packed):
+        fits = format.startswith("fp8")
+    elif matrix.kind == "int4" and format.startswith("int4"):
         fits = matrix.group >= group_of(format) and (format.endswith("_zeros") or not matrix.has_zeros)
+    else:
+        fits = matrix.kind == format
     if not fits:
         raise ValueError(
             f"{matrix.name} holds {_kind(matrix)} that a layer in {format} cannot keep; a layer's experts must have "
@@ -85,30 +88,30 @@ def _as_int4(weight: Int4, format: str) -> Int4:
     return regrouped(weight.packed, weight.scales, zeros, group_of(weight.format), group_of(format))
 
 
-def _by_rows(matrix: Matrix) -> tuple[Tensor, Tensor]:
+def _by_rows(matrix: Matrix, warn: bool) -> tuple[Tensor, Tensor]:
     if isinstance(matrix, Stored) and (scales := matrix.row_scales()) is not None:
         return matrix.values, scales
-    floats = as_floats([matrix], False, warn=True).float()
+    floats = _as_floats([matrix], False, warn).float()
     scales = floats.abs().amax(1, keepdim=True).clamp(min=1e-30) / torch.finfo(FP8).max
     return (floats / scales).to(FP8), scales
 
 
-def as_floats(parts: Sequence[Matrix], interleaved: bool, warn: bool = False) -> Tensor:
+def _as_floats(parts: Sequence[Matrix], interleaved: bool, warn: bool) -> Tensor:
     if warn and any(not isinstance(part, Stored) or part.scales is not None for part in parts):
         warnings.warn("the experts' scales do not fit the layer's format, so they are quantised again", stacklevel=1)
     return _joined([part.dequantize() for part in parts], interleaved)
 
 
-def as_operand(parts: Sequence[Matrix], interleaved: bool, format: str, warn: bool = True) -> WeightOperand:
+def as_operand(parts: Sequence[Matrix], interleaved: bool, format: str, warn: bool) -> WeightOperand:
     """The matrices, one below the other, with gate rows first. They keep their bits where the format allows it."""
     if format == "fp8":
         scales = [s for part in parts if isinstance(part, Stored) and (s := part.block_scales()) is not None]
         if len(scales) < len(parts) or interleaved or any(len(part[0]) % BLOCK for part in parts[:-1]):
-            return as_floats(parts, interleaved, warn)
+            return _as_floats(parts, interleaved, warn)
         return _joined([part[0] for part in parts], False), _joined(scales, False)
     # In the other formats, each of a weight's tensors has a row for each of its rows.
     weights: list[Any] = [
-        _by_rows(part) if format == "fp8_rows" else _as_int4(part, format) if isinstance(part, Int4) else part
+        _by_rows(part, warn) if format == "fp8_rows" else _as_int4(part, format) if isinstance(part, Int4) else part
         for part in parts
     ]
     fields: list[Any] = [None if each[0] is None else _joined(each, interleaved) for each in zip(*weights, strict=True)]

@@ -92,23 +92,47 @@ def test_block_fp8_experts_keep_their_bits(device, fused, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind, fused, width, exact",
+    "kind, fused, width, kept",
     [
-        ("tensor", False, 128, True),
-        ("tensor", True, 64, True),
-        ("channel", True, 128, False),
-        ("channel", False, 128, False),
-        ("block", False, 64, False),
+        ("tensor", False, 128, "fp8"),
+        ("tensor", True, 64, "fp8"),
+        ("tensor", False, 64, "fp8_rows"),
+        ("channel", True, 128, "fp8_rows"),
+        ("channel", False, 128, "fp8_rows"),
     ],
 )
-def test_other_fp8_scales_are_converted(kind, fused, width, exact, tmp_path, recwarn):
-    model = tiny_model("qwen3_moe", moe_intermediate_size=width)
-    model.save_pretrained(tmp_path, save_original_format=not fused)
+def test_fp8_with_a_scale_for_a_row_or_a_matrix_keeps_its_bits(kind, fused, width, kept, device, tmp_path, recwarn):
+    tiny_model("qwen3_moe", moe_intermediate_size=width).save_pretrained(tmp_path, save_original_format=not fused)
     rewrite(tmp_path, lambda t: to_fp8(t, kind, "_scale"), quantization_config={"quant_method": "compressed-tensors"})
-    (gate_up,), down, *_ = fp8_weights_of(layers_of(load_model(tmp_path, device=CPU))[1])
-    assert any("quantised again" in str(warning.message) for warning in recwarn) != exact
+    layer, stored = layers_of(load_model(tmp_path, device=device))[1], load_file(tmp_path / "model.safetensors")
+    assert layer.weight_format == kept and not any("quantised again" in str(each.message) for each in recwarn)
+    (gate_up,), down, *_ = fp8_weights_of(layer)
+    for got, parts in (gate_up, ["gate", "up"]), (down, ["down"]):
+        names = (
+            [f"model.layers.1.mlp.experts.{'_'.join(parts)}_proj"] if fused else [EXPERT.format(4, p) for p in parts]
+        )
+        pairs = [[stored[name + end][4 if fused else ...] for end in ("", "_scale")] for name in names]
+        assert same_bits(got.values[4].cpu(), torch.cat([values for values, _ in pairs]))
+        assert same_bits(got.dequantize()[4].cpu(), torch.cat([values.float() * scales for values, scales in pairs]))
+
+
+@pytest.mark.parametrize("kept", ["fp8", "fp8_rows"])
+def test_fp8_that_does_not_fit_its_layer_is_quantised_again(kept, tmp_path):
+    def change(tensors):
+        own = {name: tensors.pop(name) for name in list(tensors) if ".experts.5." in name}
+        to_fp8(own, "block")
+        to_fp8(tensors, "block" if kept == "fp8" else "channel")
+        tensors |= own
+
+    (model := tiny_model("qwen3_moe", hidden_size=256, moe_intermediate_size=64)).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="quantised again"):
+        layer = layers_of(
+            load_model(rewrite(tmp_path, change, quantization_config={"quant_method": "fp8"}), device=CPU)
+        )[1]
+    assert layer.weight_format == kept
+    (gate_up,), down, *_ = fp8_weights_of(layer)
     for got, want in zip((gate_up, down), model.model.layers[1].mlp.experts.parameters(), strict=True):
-        assert error(numbers(got, 128), want.detach()) < (0.03 if exact else 0.045)
+        assert error(got.dequantize()[5], want.detach()[5]) < 0.045
 
 
 def _block_fp8_with(change):
