@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moe_dispatch.communicator import is_capturing
-from moe_kernels.backend import training_kernels_for
+from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.formats import BLOCK, FloatWeight, Quantized, empty_quantized
+from moe_kernels.formats import BLOCK, Quantized, empty_quantized
+from moe_kernels.weights import FloatWeight
 from moe_runtime.mlp.backward import transposed_down, transposed_gate_up
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.torch_guards import not_compiled
+from moe_scheduling.config import LayerConfig
 
 _SAMPLED = 128  # values of each expert's matrix
 _AS_INTEGERS = {2: torch.int16, 4: torch.int32}  # as floats, a NaN would differ from itself
@@ -99,9 +101,13 @@ def _versions(parameters: Sequence[Tensor]) -> list[int]:
 
 
 class WeightCache:
-    """`parameters` are always the tensors that an optimiser updates, and `masters` their whole, local form."""
+    """`parameters` are always the tensors that an optimiser updates, and `masters` their whole, local form.
 
-    def __init__(self) -> None:
+    Both are gate_up and down alone: the kernels read biases as they are.
+    """
+
+    def __init__(self, config: LayerConfig) -> None:
+        self._config = config
         self.weights: MlpWeights | None = None
         self.is_stale = True
         self.is_captured = False  # a graph reads the copies, and no code of ours runs before its replays
@@ -116,10 +122,10 @@ class WeightCache:
         self._drop_unless_on(device)
 
     def after_step(self) -> None:
-        self._is_stepped |= self.weights is not None and not is_capturing(self.weights.down.values.device)
+        self._is_stepped |= self.weights is not None and not is_capturing(self.weights.down.device)
 
     def _drop_unless_on(self, device: torch.device) -> None:
-        if self.weights is not None and self.weights.down.values.device != device:
+        if self.weights is not None and self.weights.down.device != device:
             self.weights, self._sample, self.is_stale, self.is_captured = None, None, True, False
 
     def _is_from(self, parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> bool:
@@ -166,12 +172,13 @@ class WeightCache:
             return next(places, None) or empty_quantized(shape, device, BLOCK)
 
         was_stale, self.is_stale = self.is_stale, True  # in case this fails half-way
-        kernels, floats = training_kernels_for(device), [FloatWeight(master.detach()) for master in masters]
-        gate_up, down = (weight.as_fp8(kernels, allocate(weight.copy_shape)) for weight in floats)
+        kernels, activation = expert_kernels_for(device, self._config.kind, training=True), self._config.activation
+        floats = [FloatWeight(master.detach()) for master in masters]
+        gate_up, down = (weight.as_fp8(kernels, allocate(weight.shape)) for weight in floats)
         # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
-        source = MlpWeights((floats[0] if masters[1].shape[2] % BLOCK else gate_up,), down)
+        source = MlpWeights((floats[0] if masters[1].shape[2] % BLOCK else gate_up,), down, activation)
         transposed = transposed_gate_up(kernels, source, allocate), transposed_down(kernels, source, allocate)
-        self.weights = MlpWeights((gate_up,), down, transposed=transposed)
+        self.weights = MlpWeights((gate_up,), down, activation, transposed=transposed)
         self._sample = self._sample or _Sample(masters)
         self._sample.keep(masters)
         self._sources = [(p, address_of(p), m.dtype) for p, m in zip(parameters, masters, strict=True)]

@@ -233,9 +233,10 @@ class GroupPipeline(Pipeline):
         config, arena, outgoing = self.config, exchange.arena, exchange.outgoing
         if outgoing.keeps:
             mark_not_replayable()
-            sizes = len(arrived.ids), config.slots, arrived.rows, self._experts, config.hidden, config.intermediate
+            matrices = self._experts, config.hidden, config.intermediate, config.activation.halves
+            sizes = SavedSizes(len(arrived.ids), config.slots, arrived.rows, *matrices)
             traffic = Traffic(len(outgoing.x) + 1, Traffic.padded(arrived.memo, self._communicator.size))
-            exchange.saved = saved = SavedActivations(SavedSizes(*sizes), self.device, traffic=traffic)
+            exchange.saved = saved = SavedActivations(sizes, self.device, traffic=traffic)
             addresses, sequence = _addresses_and_sequence(saved)
             addresses.copy_(outgoing.addresses)
             if arrived._sequence is None:

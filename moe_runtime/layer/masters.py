@@ -1,4 +1,4 @@
-"""A trainable layer's master weights: their shards, their FP8 copies and their gradient buffers."""
+"""A trainable layer's master weights and biases: their shards, their FP8 copies and their gradient buffers."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -7,19 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_kernels import dequantize_weights, quantize_weights
+from moe_kernels import quantize_weights
 from moe_kernels.checks import check_choice, check_flag, check_out, check_tensor
-from moe_kernels.formats import FLOATS, FloatWeight, Operand
+from moe_kernels.formats import FLOATS
+from moe_kernels.weights import FloatWeight, Weight
 from moe_runtime.layer.cache import WeightCache, address_of, follow_optimizers
-from moe_runtime.layer.store import Biases, Exported, MasterPair
+from moe_runtime.layer.store import NAMES, WEIGHT_NAMES, Biases, Exported, MasterTensors, shapes_of
 from moe_runtime.mlp.compute import MlpWeights
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.placement import chunk_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-NAMES = "gate_up", "down"
 
 
 def is_dtensor(tensor: Any) -> "TypeGuard[DTensor]":
@@ -32,8 +31,9 @@ def local(parameter: Any) -> Tensor:
     return parameter.to_local() if is_dtensor(parameter) else parameter
 
 
-def as_floats(operand: Operand) -> Tensor:
-    return operand if isinstance(operand, Tensor) else dequantize_weights(operand)
+def as_floats(weight: Weight) -> Tensor:
+    """A float tensor is not copied."""
+    return weight.values if isinstance(weight, FloatWeight) else weight.dequantize()
 
 
 def check_training_options(config: LayerConfig, trainable: Any, cache_weights: Any, dtype: Any) -> None:
@@ -42,8 +42,11 @@ def check_training_options(config: LayerConfig, trainable: Any, cache_weights: A
     check_choice("dtype", dtype, (None, *FLOATS))
     if not trainable and (cache_weights or dtype):
         raise ValueError(f"{'dtype' if dtype else 'cache_weights'} is given; it is only for trainable=True")
-    if trainable and not config.is_fused:
-        raise ValueError(f"the layer has {config.unfused_part}; such experts serve, so trainable must be False")
+    if trainable and config.weight_format != "fp8":
+        raise ValueError(
+            f"weight_format is {config.weight_format!r}; with trainable=True it must be 'fp8', which the float master "
+            "weights are quantised to. Weights of any format load into those"
+        )
     if trainable and config.shared:
         raise ValueError("the layer has a shared expert; with trainable=True that must stay a module of its own")
 
@@ -63,20 +66,19 @@ class Masters:
     ) -> None:
         self.experts, self._table = experts, table
         self.missing: set[int] = set()  # those that a load expert by expert has yet to bring
-        self._total, self.mesh = config.num_experts, group if isinstance(group, DeviceMesh) else None
-        hidden, intermediate = config.hidden, config.intermediate
-        self._shapes = (len(experts), 2 * intermediate, hidden), (len(experts), hidden, intermediate)
-        self._cache = WeightCache() if caches else None
+        self._config, self.mesh = config, group if isinstance(group, DeviceMesh) else None
+        self.shapes = shapes_of(config, len(experts))  # of each parameter, on this rank and before FSDP2 shards it
+        self._cache = WeightCache(config) if caches else None
         self._shards: dict[str, Any] = {}  # FSDP2's, which are out of the table during a call
         self._refreshed_by_hand: bool | None = None  # since the last optimiser step, if there has been one
-        self._buffers: tuple[Tensor, Tensor] | None = None
+        self._buffers: MasterTensors | None = None
         # A leaf while there are buffers. torch.compile drops a backward pass that gives no leaf a gradient.
         self.anchor: Tensor | None = None
         if caches:
             follow_optimizers(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": self._cache and WeightCache(), "_buffers": None, "anchor": None}
+        return {**self.__dict__, "_cache": self._cache and WeightCache(self._config), "_buffers": None, "anchor": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -84,13 +86,13 @@ class Masters:
             follow_optimizers(self)
 
     @property
-    def _parameters(self) -> tuple[Any, Any]:
-        return self._table["gate_up"], self._table["down"]
+    def _parameters(self) -> list[Any]:
+        return [self._table[name] for name in self.shapes]
 
     @property
     def _updated(self) -> list[Any]:
-        """The tensors that an optimiser is given."""
-        return [self._shards[name] if name in self._shards else self._table.get(name) for name in NAMES]
+        """The weights that an optimiser is given."""
+        return [self._shards[name] if name in self._shards else self._table.get(name) for name in WEIGHT_NAMES]
 
     @property
     def device(self) -> torch.device:
@@ -107,14 +109,15 @@ class Masters:
 
         parameters = []
         for shard in shards:
-            whole = torch.empty(self._total, *shard.shape[1:], device="meta")
+            whole = torch.empty(self._config.num_experts, *shard.shape[1:], device="meta")
             tensor = DTensor.from_local(shard.detach(), self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
             parameters.append(nn.Parameter(tensor))
         return parameters
 
     def new_parameters(self, dtype: torch.dtype | None, device: torch.device) -> list[nn.Parameter]:
         with torch.inference_mode(False):
-            return self.parameters_over(*(torch.empty(shape, dtype=dtype, device=device) for shape in self._shapes))
+            shards = [torch.empty(shape, dtype=dtype, device=device) for shape in self.shapes.values()]
+            return self.parameters_over(*shards)
 
     def _further_shards(self, parameter: Any) -> dict[int, int]:
         """For each mesh axis along which FSDP2 has sharded this rank's experts, the dimension that it cuts."""
@@ -124,10 +127,9 @@ class Masters:
 
     def is_new_shard(self, name: str, value: Any) -> bool:
         """Whether FSDP2 has made it for an optimiser. Those that it keeps between two passes are on a smaller mesh."""
-        if not is_dtensor(value) or value is (known := self._shards.get(name)):
+        if name not in self.shapes or not is_dtensor(value) or value is (known := self._shards.get(name)):
             return False
-        shape = self._shapes[NAMES.index(name)]
-        cuts_further = value.device_mesh.ndim > 1 if self.mesh is not None else value.shape == shape
+        cuts_further = value.device_mesh.ndim > 1 if self.mesh is not None else value.shape == self.shapes[name]
         return cuts_further and (known is None or value.device_mesh == known.device_mesh)
 
     def note_shard(self, name: str, shard: Any) -> None:
@@ -146,7 +148,7 @@ class Masters:
     def _gathered(self) -> list[Tensor]:
         """This rank's whole experts. Where FSDP2 has sharded them further, those ranks call it together."""
         wholes = []
-        for parameter, shape in zip(self._parameters, self._shapes, strict=True):
+        for parameter, shape in zip(self._parameters, self.shapes.values(), strict=True):
             whole = local(parameter.detach())
             if axes := self._further_shards(parameter):
                 part, whole = whole, whole.new_zeros(shape)
@@ -161,17 +163,19 @@ class Masters:
 
         def export(expert: int) -> Exported:
             index = self.experts.index(expert)
-            gate_up, down = (quantize_weights(master[index].to(dtype=dtype)) for master in masters)
-            return Exported(expert, gate_up, down)
+            gate_up, down, *biases = (master[index].to(dtype=dtype) for master in masters)
+            pair = (biases[0].to(torch.float32, copy=True), biases[1].to(torch.float32, copy=True)) if biases else None
+            return Exported(expert, quantize_weights(gate_up), quantize_weights(down), pair)
 
         return export
 
     @torch.no_grad()
-    def load(self, index: int, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
-        for parameter, shape, source in zip(self._parameters, self._shapes, (gate_up, down), strict=True):
-            experts, rows, columns = self._window(parameter, shape)
+    def load(self, index: int, gate_up: Weight, down: Weight, biases: Biases | None = None) -> None:
+        sources = gate_up, down, *map(FloatWeight, biases or ())
+        for parameter, shape, source in zip(self._parameters, self.shapes.values(), sources, strict=True):
+            experts, *spans = self._window(parameter, shape)
             if index in experts:
-                part = as_floats(source)[rows.start : rows.stop, columns.start : columns.stop]
+                part = as_floats(source)[tuple(slice(span.start, span.stop) for span in spans)]
                 local(parameter)[experts.index(index)] = part
         self.missing.discard(self.experts[index])
 
@@ -186,36 +190,45 @@ class Masters:
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         for index, expert in enumerate(self.experts):
             generator = torch.Generator(device).manual_seed(seed + expert)
-            drawn = (torch.empty(shape[1:], dtype=torch.float32, device=device) for shape in self._shapes)
-            gate_up, down = (w.normal_(0, w.shape[1] ** -0.5, generator=generator) for w in drawn)
-            self.load(index, gate_up, down)
+            gate_up, down, *biases = (
+                torch.zeros(shape[1:], dtype=torch.float32, device=device) for shape in self.shapes.values()
+            )
+            first, second = (
+                FloatWeight(w.normal_(0, w.shape[1] ** -0.5, generator=generator)) for w in (gate_up, down)
+            )
+            self.load(index, first, second, (biases[0], biases[1]) if biases else None)
         self.finish_load()
 
-    def for_call(self, masters: MasterPair) -> MlpWeights:
-        for name, master, shape in zip(NAMES, masters, self._shapes, strict=True):
+    def for_call(self, masters: MasterTensors) -> MlpWeights:
+        for (name, shape), master in zip(self.shapes.items(), masters, strict=False):
             if master.shape != shape:
                 raise ValueError(
                     f"{name} has the local shape {list(master.shape)}; a call needs it whole, {list(shape)}"
                 )
-        if (cache := self._cache_for(masters)) is None:
-            return MlpWeights((FloatWeight(masters[0]),), FloatWeight(masters[1]))
-        return cache.for_call(self._updated, masters)
+        # A cast within the pass would keep it out of the launch cache.
+        biases = (masters[2].detach().float(), masters[3].detach().float()) if self._config.bias else None
+        weights = masters[:2]
+        if (cache := self._cache_for(weights)) is None:
+            return MlpWeights((FloatWeight(weights[0]),), FloatWeight(weights[1]), self._config.activation, biases)
+        cached = cache.for_call(self._updated, weights)
+        return cached if biases is None else cached._replace(biases=biases)
 
-    def _are_whole(self, masters: Sequence[Tensor]) -> bool:
-        pairs = zip(masters, self._shapes, strict=True)
+    def _are_whole(self, weights: Sequence[Tensor]) -> bool:
+        pairs = zip(weights, self.shapes.values(), strict=False)
         return all(master.shape == shape and not master.is_meta for master, shape in pairs)
 
-    def _cache_for(self, masters: MasterPair) -> WeightCache | None:
+    def _cache_for(self, weights: Sequence[Tensor]) -> WeightCache | None:
         """None for tensors other than the parameters, as a parametrisation or `functional_call` gives."""
         if self._cache is not None:
-            for master, parameter in zip(masters, map(self._table.get, NAMES), strict=True):
+            for master, parameter in zip(weights, map(self._table.get, WEIGHT_NAMES), strict=True):
                 if not isinstance(parameter, nn.Parameter) or address_of(parameter) != master.data_ptr():
                     return None
         return self._cache
 
-    def before_forward(self, masters: MasterPair) -> None:
-        if (cache := self._cache_for(masters)) is not None and self._are_whole(masters):
-            cache.notice_changes(self._updated, masters)
+    def before_forward(self, masters: MasterTensors) -> None:
+        weights = masters[:2]
+        if (cache := self._cache_for(weights)) is not None and self._are_whole(weights):
+            cache.notice_changes(self._updated, weights)
 
     def check(self, wait: bool = False) -> None:
         if self._cache is not None:
@@ -240,9 +253,9 @@ class Masters:
     def _refill(self) -> None:
         if self._cache is None:
             return
-        masters = [local(parameter.detach()) for parameter in self._parameters]
-        if self._are_whole(masters):
-            self._cache.fill(self._updated, masters)
+        weights = [local(self._table[name].detach()) for name in WEIGHT_NAMES]
+        if self._are_whole(weights):
+            self._cache.fill(self._updated, weights)
         else:
             self._cache.is_stale = True  # FSDP2's shards are whole only in a call, so the next one does it
 
@@ -251,17 +264,21 @@ class Masters:
         if self._cache is not None:
             self._cache.after_move(self.device)
 
-    def accumulate_into(self, buffers: tuple[Any, Any]) -> None:
+    def accumulate_into(self, buffers: MasterTensors) -> None:
+        if all(buffer is None for buffer in buffers):
+            self._buffers = self.anchor = None
+            return
         device = self.device
-        if any(buffer is not None for buffer in buffers):
-            for name, buffer, shape in zip(NAMES, buffers, self._shapes, strict=True):
-                check_tensor(name, local(buffer), (torch.float32,), shape, device=device)
-                check_out(local(buffer), shape, device, (torch.float32,))
-        adds = buffers[0] is not None
-        self._buffers = (local(buffers[0]).detach(), local(buffers[1]).detach()) if adds else None
-        self.anchor = torch.zeros((), device=device, requires_grad=True) if adds else None
+        for name, buffer in zip(NAMES, map(local, buffers), strict=True):
+            if name in self.shapes:
+                check_tensor(name, buffer, (torch.float32,), self.shapes[name], device=device)
+                check_out(buffer, self.shapes[name], device, (torch.float32,))
+            elif buffer is not None:
+                raise ValueError(f"{name} is given; it must be None, as the layer has no biases")
+        self._buffers = tuple(None if buffer is None else local(buffer).detach() for buffer in buffers)
+        self.anchor = torch.zeros((), device=device, requires_grad=True)
 
-    def gradient_buffers(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def gradient_buffers(self, device: torch.device) -> MasterTensors:
         if self._buffers is None or self._buffers[0].device != device:
             raise ValueError(f"the gradient buffers are gone, or not on {device}; pass new ones to accumulate_into")
         return self._buffers

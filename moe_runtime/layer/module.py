@@ -7,10 +7,12 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from moe_runtime.layer import wrappers
-from moe_runtime.layer.masters import NAMES, Masters, is_dtensor, local
+from moe_runtime.layer.masters import Masters, is_dtensor, local
 from moe_runtime.layer.runner import Runner
-from moe_runtime.layer.store import WeightStore
-from moe_runtime.layer.weights import Fp8Store
+from moe_runtime.layer.sharding import Sharding
+from moe_runtime.layer.store import NAMES, WeightStore
+from moe_runtime.layer.weights import QuantizedStore
+from moe_scheduling.config import LayerConfig
 
 # An attribute of the master weights in a state dict: their experts' ids. It goes through pickle with them, and
 # unlike a further entry it does not keep a checkpoint that lacks it from loading.
@@ -18,13 +20,17 @@ _LABEL = "moe_runtime_experts"
 
 
 class LayerModule(nn.Module):
-    """The base of `Experts`."""
+    """A base of `Experts`."""
 
     trainable: bool
     gate_up: nn.Parameter  # these three only if the layer is trainable
     down: nn.Parameter
     _masters: Masters
-    _weights: Fp8Store  # and this only if it is not
+    gate_up_bias: nn.Parameter  # these two if it has biases as well
+    down_bias: nn.Parameter
+    _weights: QuantizedStore  # and this only if it is not trainable
+    _config: LayerConfig
+    _sharding: Sharding
     _runner: Runner
 
     @property
@@ -64,7 +70,7 @@ class LayerModule(nn.Module):
                 errors.append(error)
                 return
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        if len(errors) == errors_before and len(names) == len(NAMES):
+        if len(errors) == errors_before and self.trainable and len(names) == len(self._masters.shapes):
             self._masters.missing.clear()
         self._store.finish_load()
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from moe_kernels.checks import is_tracked
 from moe_kernels.operators import define, only_needed
 from moe_runtime.layer.runner import Runner, runner_of
-from moe_runtime.layer.store import MasterPair
+from moe_runtime.layer.store import NAMES, MasterTensors
 from moe_runtime.mlp.backward import GradientTarget, gradient_dtype
 from moe_runtime.mlp.pipeline import Batch
 from moe_runtime.mlp.saved import SavedActivations, SavedSizes
 
 _INPUTS = "Tensor x, Tensor ids, Tensor router_weights, Tensor? shared_weights"
-_MASTERS = "Tensor? gate_up, Tensor? down"
+_MASTERS = "Tensor? gate_up, Tensor? down, Tensor? gate_up_bias, Tensor? down_bias"
 
 
 class _Arguments(NamedTuple):
@@ -27,9 +27,15 @@ class _Arguments(NamedTuple):
     shared_weights: Any = None
     gate_up: Any = None
     down: Any = None
+    gate_up_bias: Any = None
+    down_bias: Any = None
     layout: Any = None
     ranks: Any = None  # the group's size, or 0
     anchor: Any = None  # `Masters.anchor`
+
+    @property
+    def masters(self) -> MasterTensors:
+        return self.gate_up, self.down, self.gate_up_bias, self.down_bias
 
 
 def _define(name: str, arguments: str, results: str, run: Any, fake: Any, autograd: Any = None) -> Any:
@@ -45,7 +51,7 @@ def _hold_runner(ctx: Any, handle: Tensor) -> None:
 def _run(runner: Runner, given: _Arguments, saves: bool) -> tuple[Tensor, Any]:
     masked = runner.is_masked(given.layout) and not saves
     batch = Batch(given.x, given.ids, given.router_weights, given.shared_weights, masked=masked, saves=saves)
-    masters = given.gate_up, given.down
+    masters = given.masters
     runner.store.before_forward(masters)
     results = runner.run(batch, masters)
     runner.store.check()  # after the exchange, for which the other ranks are waiting
@@ -120,14 +126,20 @@ def _fake_train(*arguments: Any) -> tuple[Tensor, ...]:
     if given.ranks:
         nbytes: Any = torch.library.get_ctx().new_dynamic_size()
     else:
-        nbytes = SavedSizes(x.shape[0], ids.shape[-1], ids.numel(), *given.down.shape).nbytes()
+        experts, hidden, intermediate = given.down.shape
+        halves = given.gate_up.shape[1] // intermediate
+        nbytes = SavedSizes(x.shape[0], ids.shape[-1], ids.numel(), experts, hidden, intermediate, halves).nbytes()
     header = given.handle.new_empty(SavedActivations.header_length(given.ranks))
     return x.new_empty(x.shape), x.new_empty(nbytes, dtype=torch.uint8), header
 
 
-def _new_master_gradients(masters: MasterPair, wanted: list[bool], accumulate: bool) -> list[Tensor]:
-    pairs = zip(masters, wanted, strict=True)
-    return [m.new_empty(m.shape if on and not accumulate else 0, dtype=gradient_dtype(m)) for m, on in pairs]
+def _new_master_gradients(masters: MasterTensors, wanted: list[bool], accumulate: bool) -> list[Tensor]:
+    """An operator returns an empty tensor for one that is not wanted, or that goes to a buffer."""
+    dtypes = gradient_dtype(masters[0]), gradient_dtype(masters[1]), torch.float32, torch.float32
+    return [
+        masters[0].new_empty(master.shape if on and not accumulate else 0, dtype=dtype)
+        for master, on, dtype in zip(masters, wanted, dtypes, strict=True)
+    ]
 
 
 def _use_saved(
@@ -135,20 +147,18 @@ def _use_saved(
     grad_output: Tensor,
     block: Tensor,
     header: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
     top_k: int,
     wanted: list[bool],
     accumulate: bool,
+    *masters: Any,
 ) -> tuple[Tensor, ...]:
     """The gradients of x, the router weights and the masters. `wanted` is for x and the masters."""
     runner: Any = runner_of(handle)
     wants_x, *wants_masters = wanted
-    grad_masters = _new_master_gradients((gate_up, down), wants_masters, accumulate)
+    grad_masters = _new_master_gradients(masters, wants_masters, accumulate)
     outs = runner.store.gradient_buffers(block.device) if accumulate else grad_masters
     targets = [GradientTarget(out, accumulate) if on else None for out, on in zip(outs, wants_masters, strict=True)]
-    saved = SavedActivations.unpack(block, header)
-    grad_x, grad_slots = runner.backward(grad_output, saved, (gate_up, down), wants_x, *targets)
+    grad_x, grad_slots = runner.backward(grad_output, SavedActivations.unpack(block, header), masters, wants_x, targets)
     return grad_x, grad_slots[:, :top_k].contiguous(), *grad_masters
 
 
@@ -157,14 +167,13 @@ def _fake_use_saved(
     grad_output: Tensor,
     block: Tensor,
     header: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
     top_k: int,
     wanted: list[bool],
     accumulate: bool,
+    *masters: Any,
 ) -> tuple[Tensor, ...]:
     grad_weights = grad_output.new_empty((grad_output.shape[0], top_k), dtype=torch.float32)
-    grad_masters = _new_master_gradients((gate_up, down), wanted[1:], accumulate)
+    grad_masters = _new_master_gradients(masters, wanted[1:], accumulate)
     return grad_output.new_empty(grad_output.shape), grad_weights, *grad_masters
 
 
@@ -172,22 +181,21 @@ def _save_activations(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, .
     given, (_, block, header) = _Arguments(*inputs), output
     _hold_runner(ctx, given.handle)
     ctx.set_materialize_grads(False)  # or the block would get a gradient of its own size
-    ctx.save_for_backward(given.handle, block, header, given.gate_up, given.down)
+    ctx.save_for_backward(given.handle, block, header, *given.masters)
     ctx.shape, ctx.dtype, ctx.top_k = given.x.shape, given.x.dtype, given.ids.shape[-1]
     ctx.accumulate = given.anchor is not None
 
 
 def _differentiate_trained(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    needs, (handle, block, header, gate_up, down) = _Arguments(*ctx.needs_input_grad), ctx.saved_tensors
+    needs, (handle, block, header, *masters) = _Arguments(*ctx.needs_input_grad), ctx.saved_tensors
     if grad_output is None:  # the other ranks wait for this one all the same
         grad_output = block.new_zeros(ctx.shape, dtype=ctx.dtype)
-    wanted = [needs.x, needs.gate_up, needs.down]
-    grad_x, grad_weights, grad_gate_up, grad_down = _trained_backward(
-        handle, grad_output, block, header, gate_up, down, ctx.top_k, wanted, ctx.accumulate
+    grad_x, grad_weights, *grad_masters = _trained_backward(
+        handle, grad_output, block, header, ctx.top_k, [needs.x, *needs.masters], ctx.accumulate, *masters
     )
     gradients = _Arguments(x=grad_x, router_weights=grad_weights)
     if not ctx.accumulate:
-        gradients = gradients._replace(gate_up=grad_gate_up, down=grad_down)
+        gradients = gradients._replace(**dict(zip(NAMES, grad_masters, strict=True)))
     elif not (needs.x or needs.router_weights):
         gradients = gradients._replace(anchor=grad_weights[:1].sum())
     return only_needed(ctx, *gradients)
@@ -203,14 +211,14 @@ _trained = _define(
 )
 _trained_backward = _define(
     "trained_experts_backward",
-    f"Tensor gradient, Tensor block, Tensor header, {_MASTERS}, SymInt top_k, bool[] wanted, bool accumulate",
-    "(Tensor, Tensor, Tensor, Tensor)",
+    f"Tensor gradient, Tensor block, Tensor header, SymInt top_k, bool[] wanted, bool accumulate, {_MASTERS}",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _use_saved,
     _fake_use_saved,
 )
 
 
-def call_operator(runner: Any, inputs: tuple[Any, ...], masters: MasterPair, layout: Any) -> Tensor:
+def call_operator(runner: Any, inputs: tuple[Any, ...], masters: MasterTensors, layout: Any) -> Tensor:
     """`inputs` are x, the ids, the router weights and the shared expert's weights."""
     *required, shared_weights = inputs
     tensors = [t for t in (*inputs, *masters) if isinstance(t, Tensor)]
@@ -241,7 +249,7 @@ class _Finished(torch.autograd.Function):
 
 
 def attach_backward(
-    runner: Any, batch: Batch, masters: MasterPair, out: Tensor, saved: SavedActivations | None
+    runner: Any, batch: Batch, masters: MasterTensors, out: Tensor, saved: SavedActivations | None
 ) -> Tensor:
     """The output of a call that ran outside the operators, with the backward pass that they would have given it."""
     arguments = runner.handle, batch.x, batch.ids, batch.weights, batch.shared_weights, *masters, (out, saved)

@@ -10,7 +10,7 @@ from moe_dispatch.communicator import PeerError
 from moe_kernels.checks import is_tracked
 from moe_runtime.layer.operators import attach_backward
 from moe_runtime.layer.runner import Call, Runner, backward_pass_id
-from moe_runtime.layer.store import MasterPair
+from moe_runtime.layer.store import MasterTensors
 from moe_runtime.mlp.pipeline import Batch, Exchange, compute
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import lease
@@ -22,7 +22,7 @@ class PendingCall:
     _call: Call
     _exchange: Exchange  # of the first chunk; any others run in `finish`
 
-    def __init__(self, runner: Runner, batch: Batch, layout: str | None, masters: MasterPair) -> None:
+    def __init__(self, runner: Runner, batch: Batch, layout: str | None, masters: MasterTensors) -> None:
         self._runner, self._batch, self._masters, self._device = runner, batch, masters, runner.store.device
         self._is_tracked = is_tracked(batch.x, batch.weights, batch.shared_weights, *masters)
         batch.saves, batch.overlapped = runner.store.trainable and self._is_tracked, True

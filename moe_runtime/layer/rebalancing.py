@@ -11,7 +11,7 @@ from moe_runtime.layer.byte_packing import fields_of, packed_bytes
 from moe_runtime.layer.group import GroupPipeline
 from moe_runtime.layer.runner import Runner
 from moe_runtime.layer.sharding import digest_of
-from moe_runtime.layer.weights import Fp8Store
+from moe_runtime.layer.weights import QuantizedStore
 from moe_scheduling.moves import Move, moves_between
 from moe_scheduling.placement import Placement, resolve_placement
 from moe_scheduling.planning import plan_placement
@@ -53,7 +53,7 @@ def _checked(runner: Runner, placement: Any) -> Placement:
 class _Transfer:
     """One rank's part in the moves. Nothing is overwritten until all has arrived."""
 
-    def __init__(self, moves: list[Move], communicator: Communicator, weights: Fp8Store) -> None:
+    def __init__(self, moves: list[Move], communicator: Communicator, weights: QuantizedStore) -> None:
         self._communicator, self._weights = communicator, weights
         own = communicator.rank
         leaving = [move for move in sorted(moves, key=lambda move: move.to_rank) if move.from_rank == own]
@@ -80,13 +80,13 @@ class _Transfer:
                 part.copy_(field)
 
 
-def rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
+def rebalance(runner: Runner, weights: QuantizedStore, placement: Any) -> None:
     with runner.sharding.lock:
         _rebalance(runner, weights, placement)
 
 
 @torch.inference_mode()  # the caller's shards may have been made in it
-def _rebalance(runner: Runner, weights: Fp8Store, placement: Any) -> None:
+def _rebalance(runner: Runner, weights: QuantizedStore, placement: Any) -> None:
     sharding, device, load = runner.sharding, runner.pipeline().device, expert_load(runner, reset=False)
     if sharding.ep_group is None:  # every expert is here, and their order does not matter
         _checked(runner, placement)

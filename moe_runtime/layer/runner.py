@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +11,13 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.communicator import PeerError
-from moe_kernels.backend import training_kernels_for
+from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import check_choice, check_tensor
 from moe_kernels.formats import FLOATS
 from moe_kernels.launch_cache import CachedCall, key_of
 from moe_runtime.layer.group import GroupPipeline
 from moe_runtime.layer.sharding import Sharding
-from moe_runtime.layer.store import MasterPair, WeightStore
+from moe_runtime.layer.store import NO_MASTERS, MasterTensors, WeightStore
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import GradientTarget, WeightGradients
 from moe_runtime.mlp.compute import MlpWeights
@@ -46,7 +47,7 @@ class Call:
 
 
 class Runner:
-    """One layer's. `masters` are always this rank's master weights as the call has found them, or None twice."""
+    """One layer's. `masters` are always this rank's parameters as the call has found them, or `NO_MASTERS`."""
 
     def __init__(
         self, config: LayerConfig, sharding: Sharding, store: WeightStore, workspace: Workspace, layout: str
@@ -72,7 +73,7 @@ class Runner:
         self.__dict__.update(state)
         self._register()
 
-    def pipeline(self, masters: MasterPair = (None, None)) -> Pipeline:
+    def pipeline(self, masters: MasterTensors = NO_MASTERS) -> Pipeline:
         """For the device that the weights are on. Over a group, all ranks make it together."""
         device, pipeline = self.store.device if masters[1] is None else masters[1].device, self.current_pipeline
         if pipeline is not None and pipeline.device == device:
@@ -80,7 +81,7 @@ class Runner:
         if device.type == "meta":
             raise ValueError("the layer is on the meta device; load its weights with load_weights or load_expert")
         if self.store.trainable:
-            training_kernels_for(device)  # compiles now, never inside an exchange
+            expert_kernels_for(device, self.config.kind, training=True)  # compiles now, never inside an exchange
         with torch.inference_mode(False):
             self.current_pipeline = pipeline = self.sharding.new_pipeline(device)
         return pipeline
@@ -91,7 +92,7 @@ class Runner:
             check_choice("layout", layout, LAYOUTS)
         return layout == "masked"
 
-    def run(self, batch: Batch, masters: MasterPair) -> tuple[Tensor, SavedActivations | None]:
+    def run(self, batch: Batch, masters: MasterTensors) -> tuple[Tensor, SavedActivations | None]:
         """A whole call: its output, and what it has saved if the batch asks for that."""
         batch.counted = backward_pass_id() < 0
         if (ep_group := self.sharding.ep_group) is None:
@@ -99,7 +100,7 @@ class Runner:
         with ep_group.lock:
             return self._run(batch, masters)
 
-    def _run(self, batch: Batch, masters: MasterPair) -> tuple[Tensor, SavedActivations | None]:
+    def _run(self, batch: Batch, masters: MasterTensors) -> tuple[Tensor, SavedActivations | None]:
         pipeline, out, cached, saved = self.pipeline(masters), None, None, None
         key = None if self.store.trainable else pipeline.replay_key(batch.masked)
         if key and isinstance(x := batch.x, Tensor):
@@ -125,7 +126,7 @@ class Runner:
         self.raise_errors(call)
         return call.out, saved
 
-    def admit(self, pipeline: Pipeline, batch: Batch, masters: MasterPair, out: Tensor | None = None) -> Call:
+    def admit(self, pipeline: Pipeline, batch: Batch, masters: MasterTensors, out: Tensor | None = None) -> Call:
         """Checks a batch. If it is bad and other ranks are waiting, this rank joins them without tokens."""
         error: Exception | None
         try:
@@ -176,34 +177,30 @@ class Runner:
         if error := call.error or (None if call.out.is_cuda else call.pipeline.take_error()):
             raise error
 
-    def warm_up(self, masters: MasterPair) -> None:
+    def warm_up(self, masters: MasterTensors) -> None:
         with self.sharding.lock:
             pipeline, batch = self.pipeline(masters), replace(self.no_tokens(), masked=True)
             self.serve(Call(pipeline, batch, self.store.for_call(masters).as_fp8(pipeline.kernels), batch.x, None))
 
     def recompute_saved(self, batch: Batch) -> SavedActivations:
         """What an earlier call of a layer that is not trainable would have saved."""
-        if not self.config.is_fused:
-            raise RuntimeError(
-                f"the layer has {self.config.unfused_part}; such experts serve, and have no backward pass"
-            )
         pipeline = self.pipeline()
-        training_kernels_for(pipeline.device)
+        expert_kernels_for(pipeline.device, self.config.kind, training=True)
         batch = replace(batch, saves=True, expert_map=self.sharding.expert_map, counted=False, unanswered=True)
         with self.sharding.lock:
-            return recompute_saved(pipeline, batch, self.store.for_call((None, None)))
+            return recompute_saved(pipeline, batch, self.store.for_call(NO_MASTERS))
 
     def backward(
         self,
         grad_output: Tensor,
         saved: SavedActivations,
-        masters: MasterPair = (None, None),
+        masters: MasterTensors = NO_MASTERS,
         wants_x: bool = True,
-        gate_up: GradientTarget | None = None,
-        down: GradientTarget | None = None,
+        wanted: Sequence[GradientTarget | None] = NO_MASTERS,
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of x and of the slots' weights. Those of the master weights go to their targets."""
-        targets = WeightGradients(gate_up, down, self.gradient_scale)
+        """The gradients of x and of the slots' weights. Those of the masters go to the targets in `wanted`."""
+        gate_up, down, gate_up_bias, down_bias = wanted
+        targets = WeightGradients(gate_up, down, self.gradient_scale, gate_up_bias, down_bias)
         pipeline, weights = self.pipeline(masters), self.store.for_call(masters)
         if (ep_group := self.sharding.ep_group) is None:
             return backward(pipeline, grad_output, saved, weights, targets, wants_x)

@@ -3,51 +3,79 @@
 An expert's output is a sum over its intermediate columns, so the pieces' outputs add up to the whole one's.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_kernels.checks import check_even_rows, check_operand, values_of
-from moe_kernels.formats import BLOCK, FP8, Operand
+from moe_kernels.checks import check_weight
+from moe_kernels.formats import BLOCK, FP8
+from moe_kernels.weights import FloatWeight, Weight, empty_weight
+from moe_runtime.layer.arguments import check_halves, map_tensors
+from moe_runtime.layer.store import Biases
+from moe_scheduling.config import LayerConfig
 
 
 def check_shared(
-    gate_up: Any, down: Any, hidden: int, intermediate: int, width: int | None = None
-) -> tuple[Operand, Operand]:
+    gate_up: Any, down: Any, halves: int, hidden: int, intermediate: int, width: int | None = None
+) -> tuple[Weight, Weight]:
     """Both weights, if they can be cut. Scales are never changed, so their blocks have to fit the pieces."""
-    gate_up = check_operand("shared gate_up", gate_up, (2 * width if width else "2W", hidden), block_rows=BLOCK)
-    check_even_rows(values_of(gate_up))
-    width = len(values_of(gate_up)) // 2
-    down = check_operand("shared down", down, (hidden, width), block_rows=BLOCK)
-    quantized = not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
+    first = check_weight("shared gate_up", gate_up, (halves * width if width else ("W", "2W")[halves - 1], hidden))
+    check_halves(first.shape[0], halves)
+    width = first.shape[0] // halves
+    second = check_weight("shared down", down, (hidden, width))
+    quantized = not (isinstance(first, FloatWeight) and isinstance(second, FloatWeight))
     if quantized and width != intermediate and (width % BLOCK or intermediate % BLOCK):
         raise ValueError(
-            f"the shared expert is {width} wide and the others {intermediate}; as (values, scales) "
+            f"the shared expert is {width} wide and the others {intermediate}; as quantised weights "
             f"they must be equally wide, or both multiples of {BLOCK}"
         )
-    return gate_up, down
+    return first, second
 
 
-def _cut(tensor: Tensor, size: int, gated: bool) -> Tensor:
-    """[2W, H] to [pieces, 2 * size, H], or [H, W] to [pieces, H, size]. Zeros fill the last piece."""
+def _cut_columns(tensor: Tensor, size: int) -> Tensor:
+    """[H, W] to [pieces, H, size]. Zeros fill the last piece."""
+    return pad(tensor, (0, -tensor.shape[1] % size)).unflatten(1, (-1, size)).transpose(0, 1)
+
+
+def _cut_rows(tensor: Tensor, size: int, halves: int) -> Tensor:
+    """[halves * W, H] to [pieces, halves * size, H]."""
+    return torch.cat([_cut_columns(half.T, size).mT for half in tensor.chunk(halves)], 1)
+
+
+def _cut(tensor: Tensor, pieces: Tensor, halves: int) -> Tensor:
+    """One tensor of a weight, in the shape of `pieces`."""
     if tensor.dtype == FP8:
-        return _cut(tensor.view(torch.uint8), size, gated).view(FP8)
-    if not gated:
-        return pad(tensor, (0, -tensor.shape[1] % size)).unflatten(1, (-1, size)).transpose(0, 1)
-    return torch.cat([_cut(half.T, size, False).mT for half in tensor.chunk(2)], 1)
+        return _cut(tensor.view(torch.uint8), pieces, halves).view(FP8)
+    _, rows, columns = pieces.shape
+    if len(tensor) != rows:
+        return _cut_rows(tensor, rows // halves, halves)
+    if tensor.shape[1] != columns:
+        return _cut_columns(tensor, columns)
+    return tensor.expand(pieces.shape)  # there is one piece, or these are scales of whole rows, which all pieces share
 
 
-def pieces_of(gate_up: Operand, down: Operand, intermediate: int) -> tuple[Operand, Operand]:
+def pieces_of(gate_up: Weight, down: Weight, config: LayerConfig) -> tuple[Weight, Weight]:
     """The shared expert as gate_up [pieces, 2I, H] and down [pieces, H, I]."""
+    halves, meta = config.activation.halves, torch.device("meta")
 
-    def cut(operand: Operand, gated: bool) -> Operand:
-        if isinstance(operand, Tensor):
-            return _cut(operand.detach(), intermediate, gated)
-        values, scales = operand
-        if values_of(down).shape[1] == intermediate:
-            return values[None], scales[None]
-        return _cut(values, intermediate, gated), _cut(scales, intermediate // BLOCK, gated)
+    def cut(weight: Weight, *matrix: int) -> Weight:
+        shape, is_float = (config.shared, *matrix), isinstance(weight, FloatWeight)
+        pieces = FloatWeight(torch.empty(shape, device=meta)) if is_float else empty_weight(weight.format, shape, meta)
+        return map_tensors(partial(_cut, halves=halves), map_tensors(Tensor.detach, weight), pieces)
 
-    return cut(gate_up, True), cut(down, False)
+    return cut(gate_up, halves * config.intermediate, config.hidden), cut(down, config.hidden, config.intermediate)
+
+
+def biases_of_pieces(biases: Biases | None, config: LayerConfig, device: torch.device) -> Biases | None:
+    """[pieces, 2I] and [pieces, H], if the layer has biases. Only the first piece adds the down bias."""
+    if not config.bias:
+        return None
+    halves = config.activation.halves
+    widths = halves * config.shared_intermediate, config.hidden
+    first, second = (b.detach() for b in biases or [torch.zeros(width, device=device) for width in widths])
+    return _cut_rows(first[:, None], config.intermediate, halves)[..., 0], pad(
+        second[None], (0, 0, 0, config.shared - 1)
+    )

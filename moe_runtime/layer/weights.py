@@ -1,63 +1,49 @@
-"""One rank's FP8 expert weights: their storage, and loading into it."""
+"""One rank's quantised expert weights: their storage, and loading into it."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moe_kernels import checks, quantize_weights
-from moe_kernels.formats import BLOCK, Fp8Weight, Operand, Quantized, empty_quantized, with_aligned_rows
-from moe_runtime.layer.store import Biases, Exported, MasterPair
-from moe_runtime.mlp.arguments import check_bias_shapes
+from moe_kernels import quantize_weights
+from moe_kernels.formats import with_aligned_rows
+from moe_kernels.weights import WEIGHT_FORMATS, FloatWeight, FourBitWeight, Fp8Weight, Weight, empty_weight
+from moe_runtime.layer.arguments import map_tensors
+from moe_runtime.layer.store import BIAS_NAMES, NO_MASTERS, WEIGHT_NAMES, Biases, Exported, MasterTensors, shapes_of
 from moe_runtime.mlp.compute import MlpWeights
 from moe_scheduling.config import LayerConfig
 
-_BIASES = "gate_up_bias", "down_bias"
-_AS_INTEGERS = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their size
+_META = torch.device("meta")
 
 
-def check_weights(
-    gate_up: Any, down: Any, halves: int, *leads: checks.Shape, hidden: int | str = "H", intermediate: int | None = None
-) -> tuple[Operand, Operand]:
-    """Both weights, if they fit each other and the sizes. `halves` is the activation's; `leads` are leading axes."""
-    rows = ("I", "2I")[halves - 1] if intermediate is None else halves * intermediate
-    first = checks.check_operand("gate_up", gate_up, *((*lead, rows, hidden) for lead in leads), block_rows=BLOCK)
-    if halves == 2:
-        checks.check_even_rows(checks.values_of(first))
-    *lead, height, width = checks.values_of(first).shape
-    return first, checks.check_operand("down", down, (*lead, width, height // halves), block_rows=BLOCK)
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
-def check_biases(biases: Any, down: Operand, halves: int, wanted: bool) -> None:
-    """`down` is the checked weight that they come with."""
-    if (biases is not None) != wanted:
-        problem = (
-            "None; the layer has biases, so it must be a pair" if wanted else "given; build the layer with bias=True"
-        )
-        raise ValueError(f"biases is {problem}")
-    if biases is None:
-        return
-    check_bias_shapes(biases, checks.values_of(down), halves)
-    for index, bias in enumerate(biases):
-        if bias.is_meta and not checks.values_of(down).is_meta:
-            raise ValueError(f"biases[{index}] is on the meta device; it must hold data, as down does")
+def _quantized(weight: Weight, device: torch.device) -> Weight:
+    return Fp8Weight(*quantize_weights(weight.values.to(device))) if isinstance(weight, FloatWeight) else weight
 
 
-def select(operand: Operand, index: int) -> Operand:
-    return operand[index] if isinstance(operand, Tensor) else (operand[0][index], operand[1][index])
+def _as_given(weight: Weight) -> Any:
+    """FP8 pairs are plain tuples to a caller, who may pickle them."""
+    return weight if isinstance(weight, FourBitWeight) else tuple(weight)
 
 
-class Fp8Store(nn.Module):
-    """The `WeightStore` of a layer that serves. Its buffers are the layer's state dict."""
+def _entries(name: str, weight: Weight) -> dict[str, Tensor]:
+    """A weight's tensors, by their names as buffers."""
+    return {f"{name}_{field}": tensor for field, tensor in weight._asdict().items() if tensor is not None}
+
+
+class QuantizedStore(nn.Module):
+    """The `WeightStore` of a layer that serves.
+
+    Its buffers are the layer's state dict: each tensor of gate_up, each of down, and then any biases, in FP32.
+    """
 
     trainable = False
-    gate_up_values: Tensor
-    gate_up_scales: Tensor
-    down_values: Tensor
-    down_scales: Tensor
-    gate_up_bias: Tensor  # these two only with `config.bias`
-    down_bias: Tensor
     shared: Sequence[int] = ()  # the ids of the shared expert's pieces, which come last
 
     def __init__(self, config: LayerConfig, experts: list[int], device: torch.device) -> None:
@@ -66,29 +52,27 @@ class Fp8Store(nn.Module):
         self.experts = experts = experts + self.shared
         self.missing = set(experts)  # those with no weights yet
         self._is_invalid = False
-        self._activation = config.activation
-        self._shapes = {
-            "gate_up": (len(experts), config.activation.halves * config.intermediate, config.hidden),
-            "down": (len(experts), config.hidden, config.intermediate),
-        }
+        self._config, self._shapes = config, shapes_of(config, len(experts))
         with torch.inference_mode(False):
-            for name, shape in self._shapes.items():
-                self._hold(name, empty_quantized(shape, device, BLOCK))
-            for name, shape in zip(_BIASES if config.bias else (), self._shapes.values(), strict=False):
-                self.register_buffer(name, torch.empty(shape[:2], dtype=torch.float32, device=device))
+            gate_up, down = (empty_weight(config.weight_format, self._shapes[name], device) for name in WEIGHT_NAMES)
+            names = BIAS_NAMES if config.bias else ()
+            self._hold(gate_up, down, [torch.empty(self._shapes[n], dtype=torch.float32, device=device) for n in names])
+        self._type: Any = type(down)
+        self._values = [f"{name}_{down._fields[0]}" for name in WEIGHT_NAMES]  # the buffers that TMA reads
 
     @property
     def device(self) -> torch.device:
-        return self._buffers["down_values"].device  # type: ignore[union-attr]
+        return self._buffers[self._values[1]].device  # type: ignore[union-attr]
 
     def replay_key(self) -> Hashable:
         buffers: Any = self._buffers.values()
         return len(self.missing), *map(Tensor.data_ptr, buffers), *map(Tensor.stride, buffers)
 
-    def for_call(self, masters: MasterPair = (None, None)) -> MlpWeights:
-        return MlpWeights((self._pair("gate_up"),), self._pair("down"), self._activation, self._biases())
+    def for_call(self, masters: MasterTensors = NO_MASTERS) -> MlpWeights:
+        gate_up, down, biases = self._assemble(self._buffers)
+        return MlpWeights((gate_up,), down, self._config.activation, biases)
 
-    def before_forward(self, masters: MasterPair) -> None:
+    def before_forward(self, masters: MasterTensors) -> None:
         pass
 
     def check(self, wait: bool = False) -> None:
@@ -99,36 +83,35 @@ class Fp8Store(nn.Module):
     def invalidate(self) -> None:
         """Calls raise until every expert is loaded again. A graph's replay cannot, so it gets NaN."""
         self.missing, self._is_invalid = set(self.experts), True
-        self.down_scales.fill_(torch.nan)
+        for scales in self.for_call().down[1:]:
+            if scales is not None:
+                _bits(scales).zero_().bitwise_not_()  # all ones are NaN in FP32, E4M3 and E8M0
 
-    def _biases(self) -> Biases | None:
-        return (self.gate_up_bias, self.down_bias) if _BIASES[0] in self._buffers else None
+    def _assemble(self, tensors: dict[str, Any]) -> tuple[Weight, Weight, Biases | None]:
+        """From tensors that are named as the buffers are."""
+        fields = self._type._fields
+        gate_up, down = (self._type(*[tensors.get(f"{name}_{field}") for field in fields]) for name in WEIGHT_NAMES)
+        return gate_up, down, (tensors["gate_up_bias"], tensors["down_bias"]) if self._config.bias else None
 
-    def _pair(self, name: str) -> Fp8Weight:
-        return Fp8Weight(getattr(self, f"{name}_values"), getattr(self, f"{name}_scales"))
+    def _hold(self, gate_up: Weight, down: Weight, biases: Sequence[Tensor]) -> None:
+        tensors = _entries("gate_up", gate_up) | _entries("down", down) | dict(zip(BIAS_NAMES, biases, strict=False))
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.detach())
 
-    def _hold(self, name: str, pair: Quantized) -> None:
-        self.register_buffer(f"{name}_values", pair[0].detach())
-        self.register_buffer(f"{name}_scales", pair[1].detach())
-
-    def alias(self, gate_up: Operand, down: Operand, biases: Biases | None) -> None:
-        """Takes this rank's shards. Pairs are used where they lie; float tensors are quantised."""
-        for name, shard in zip(self._shapes, (gate_up, down), strict=True):
-            with torch.inference_mode(False):
-                self._hold(name, quantize_weights(shard) if isinstance(shard, Tensor) else shard)
-        for name, bias in zip(_BIASES, biases or (), strict=False):
-            with torch.inference_mode(False):
-                self.register_buffer(name, bias.detach().to(self.device, torch.float32))
+    @torch.inference_mode(False)
+    def alias(self, gate_up: Weight, down: Weight, biases: Biases | None) -> None:
+        """Takes this rank's shards. Quantised ones are used where they lie; float tensors are quantised."""
+        in_fp32 = [bias.detach().to(down.device, torch.float32) for bias in biases or ()]
+        self._hold(_quantized(gate_up, down.device), _quantized(down, down.device), in_fp32)
         self.missing.clear()
 
     @torch.no_grad()
-    def load(self, index: int, gate_up: Operand, down: Operand, biases: Biases | None = None) -> None:
-        for name, source in zip(self._shapes, (gate_up, down), strict=True):
-            pair = quantize_weights(source.to(self.device)) if isinstance(source, Tensor) else source
-            for target, part in zip(self._pair(name), pair, strict=True):
-                target[index] = part
-        for target, bias in zip(self._biases() or (), biases or (), strict=True):
-            target[index] = bias
+    def load(self, index: int, gate_up: Weight, down: Weight, biases: Biases | None = None) -> None:
+        *weights, own_biases = self._assemble(self._buffers)
+        for target, source in zip(weights, (gate_up, down), strict=True):
+            map_tensors(lambda stack, part: stack[index].copy_(part), target, _quantized(source, self.device))
+        for stack, bias in zip(own_biases or (), biases or (), strict=True):
+            stack[index] = bias
         self.missing.discard(self.experts[index])
 
     def finish_load(self) -> None:
@@ -140,21 +123,24 @@ class Fp8Store(nn.Module):
     def _export(self, expert: int) -> Exported:
         """Views of the buffers."""
         index = self.experts.index(expert)
-        gate_up, gate_up_scales, down, down_scales, *biases = (buffer[index] for buffer in self.buffers())
-        pairs = (gate_up, gate_up_scales), (down, down_scales)
-        return Exported(expert, *pairs, (biases[0], biases[1]) if biases else None)
+        return self.expert_from(expert, [buffer[index] for buffer in self.buffers()])
+
+    def expert_from(self, expert: int, tensors: Sequence[Tensor]) -> Exported:
+        """`tensors` are one expert's part of each buffer."""
+        gate_up, down, biases = self._assemble(dict(zip(self._buffers, tensors, strict=True)))
+        return Exported(expert, _as_given(gate_up), _as_given(down), biases)
 
     def bytes_of(self, index: int) -> list[Tensor]:
         """Views of all that the local expert at `index` consists of, as integers."""
-        return [buffer[index].view(_AS_INTEGERS[buffer.dtype]) for buffer in self.buffers()]
+        return [_bits(buffer[index]) for buffer in self.buffers()]
 
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows moves between devices, but not casts such as `model.bfloat16()`, which would destroy the format."""
         for name, buffer in list(self.named_buffers()):
-            bits = buffer.view(_AS_INTEGERS[buffer.dtype])
+            bits = _bits(buffer)
             if (moved := fn(bits)) is not bits:
-                moved = with_aligned_rows(moved) if moved.itemsize == 1 else moved
+                moved = with_aligned_rows(moved) if name in self._values else moved
                 self.register_buffer(name, moved.view(buffer.dtype))
         if self.device.type == "meta":
             self.missing = set(self.experts)
@@ -174,6 +160,9 @@ class Fp8Store(nn.Module):
         if stored is not None and stored.tolist() != self.experts:
             errors.append(f"{prefix[:-1]} holds experts {stored.tolist()}; it must hold this rank's, {self.experts}")
             return
+        if (other := self._format_of(state_dict, prefix)) not in (None, wanted := self._config.weight_format):
+            errors.append(f"{prefix[:-1]} has the format {other!r}; it must have the layer's weight_format, {wanted!r}")
+            return
         complete = all(
             getattr(state_dict.get(prefix + name), "dtype", None) == buffer.dtype
             for name, buffer in self.named_buffers()
@@ -183,3 +172,15 @@ class Fp8Store(nn.Module):
         if complete and len(errors) == errors_before and self.device.type != "meta":
             self.missing.clear()
             self.finish_load()
+
+    def _format_of(self, state_dict: Any, prefix: str) -> str | None:
+        """None if its weights are incomplete or of other sizes. Formats share names, so torch would load a part."""
+        start = f"{prefix}gate_up_"
+        stored = {key: getattr(value, "shape", None) for key, value in state_dict.items() if key.startswith(start)}
+        stored.pop(f"{prefix}gate_up_bias", None)
+        for name in (self._config.weight_format, *WEIGHT_FORMATS):
+            with contextlib.suppress(ValueError):  # this format cannot hold the layer's sizes
+                entries = _entries(f"{prefix}gate_up", empty_weight(name, self._shapes["gate_up"], _META))
+                if stored == {key: tensor.shape for key, tensor in entries.items()}:
+                    return name
+        return None

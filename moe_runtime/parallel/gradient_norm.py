@@ -31,7 +31,8 @@ def _groups_that_split(parameter: Tensor, expert_group: ProcessGroup | None) -> 
 def local_gradient(parameter: Tensor, layer: Experts | None) -> Tensor | None:
     """This rank's part of the parameter's gradient: `.grad`, or the buffer from its layer's `accumulate_into`."""
     if layer is not None and (masters := layer._masters).anchor is not None:
-        buffer = masters.gradient_buffers(parameter.device)[parameter is layer.down]
+        matches = [parameter is getattr(layer, name) for name in masters.shapes]
+        buffer = masters.gradient_buffers(parameter.device)[matches.index(True)]
         if buffer.shape != local(parameter).shape:
             raise ValueError("a layer that FSDP2 shards has buffers from accumulate_into; it must use .grad")
         return buffer

@@ -10,11 +10,8 @@ from accuracy import (
     assert_accurate,
     quantized_layer,
 )
-from helpers import CUDA, capture, error, float_weights, numbers, poison, same_bits, tokens
+from helpers import CUDA, capture, float_weights, poison, same_bits, tokens
 from internals import idle_arenas
-from moe_kernels.activations import activation_of
-from moe_kernels.backend import gate_kernels_for
-from moe_kernels.formats import empty_quantized
 from moe_runtime import Experts, Gate, parallelize
 from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules
@@ -24,39 +21,9 @@ from tiny_models import tiny_model
 GATE = Gate(alpha=1.702, limit=1.5, shift=1)  # a limit that many values pass
 
 
-def activate(gate_up, gate):
-    g, u = gate_up.chunk(2, -1)
-    g, u = g.where(g < gate.limit, gate.limit), u.where(u.abs() < gate.limit, u.sign() * gate.limit)
-    return g / (1 + (-gate.alpha * g).exp()) * (u + gate.shift)
-
-
-def oracle(x, ids, weights, gate_up, down, biases, gate):
-    return quantized_layer(x, ids, weights, gate_up, down, lambda sums: activate(sums, gate or Gate()), biases)
-
-
 def random_weights(experts, hidden, width, device="cpu"):
     biases = torch.randn(experts, 2 * width).to(device), torch.randn(experts, hidden).to(device)
     return *float_weights(experts, hidden, width, device), biases
-
-
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("experts, width", [(1, 1), (3, 100), (70, 129), (5, 1040)])
-def test_the_kernels_change_only_the_live_rows(device, masked, experts, width):
-    counts = torch.randint(-1, 4, (experts,), dtype=torch.int32)
-    counts[-1] = 2
-    owners = torch.arange(experts).repeat_interleave(counts.clamp(min=0)).to(device)
-    shape = (experts, 3) if masked else (len(owners) + 5,)
-    live = (torch.arange(3) < counts[:, None] if masked else torch.arange(shape[0]) < len(owners)).to(device)
-    rows, weights = torch.randn(*shape, 2 * width).bfloat16().to(device), torch.randn(shape).to(device)
-    bias, counts, kernels = torch.randn(experts, 2 * width).to(device), counts.to(device), gate_kernels_for(device)
-    out, before = empty_quantized((*shape, width), device), rows.clone()
-    out[1].fill_(math.inf)
-    kernels.activate_rows(rows, counts, bias, weights, activation_of(GATE), out)
-    assert error(numbers(out)[live], activate(rows[live] + bias[owners], GATE) * weights[live][:, None]) < 0.03
-    assert out[1][~live].isinf().all()
-    kernels.add_bias(rows, counts, bias, weights)
-    assert same_bits(rows[live], (before[live] + bias[owners] * weights[live][:, None]).bfloat16())
-    assert same_bits(rows[~live], before[~live])
 
 
 @pytest.mark.parametrize("gate, has_biases", [(GATE, True), (GATE, False), (None, True)])
@@ -68,7 +35,7 @@ def test_a_layer_matches_the_oracle(device, gate, has_biases, hidden, width, cou
     inputs = tokens(count, hidden, 5, 3, device)
     poison(layer.workspace, device)
     got = layer(*inputs)
-    assert_accurate(got, oracle(*inputs, gate_up, down, biases, gate))
+    assert_accurate(got, quantized_layer(*inputs, gate_up, down, gate, biases))
     assert idle_arenas(layer.workspace, device)[0].peak <= layer.workspace_bytes
     assert same_bits(layer(*inputs), got)
 
@@ -112,7 +79,7 @@ def test_a_graph_replays_with_new_routing_at_the_size_of_gpt_oss():
     for old, new in zip(inputs, tokens(512, 2880, 32, 4, CUDA), strict=True):
         old.copy_(new)
     graph.replay()
-    assert_accurate(out, oracle(*inputs, gate_up, down, biases, GATE))
+    assert_accurate(out, quantized_layer(*inputs, gate_up, down, GATE, biases))
 
 
 @pytest.mark.parametrize("settings", [{"alpha": math.nan}, {"limit": 0}, {"shift": "1"}, {"alpha": True}])
@@ -131,16 +98,6 @@ def test_bad_biases_are_refused_and_change_nothing():
     assert same_bits(layer(*inputs), want)
     with pytest.raises(ValueError, match="bias=True"):
         Experts(2, 32, 8).load_weights(gate_up, down, biases)
-
-
-def test_training_and_a_shared_expert_are_refused():
-    for options, message in [({"trainable": True}, "trainable must be"), ({"shared_intermediate": 8}, "shared expert")]:
-        with pytest.raises(ValueError, match=message):
-            Experts(2, 32, 8, gate=GATE, **options)
-    with pytest.raises(ValueError, match=r"GptOssExperts has .*biases.* do not train"):
-        parallelize(tiny_model("gpt_oss"), trainable=True)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        parallelize(tiny_model("gpt_oss"))(torch.arange(4)[None]).logits.sum().backward()
 
 
 def test_a_models_gate_is_read_from_it_and_tried():

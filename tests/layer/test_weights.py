@@ -66,7 +66,8 @@ def test_a_refused_load_changes_nothing(device, batch):
     layer = Experts.from_weights(*fp8_weights(E, H, WIDTH, device), **LIMITS)
     want, (gate_up, down) = layer(*batch), fp8_weights(E, H, WIDTH, device)
     for args, message in [
-        ((gate_up, (down[0], torch.ones(E, H, 1, device=device))), r"down\[1\] \(one scale per 128x128 block\)"),
+        ((gate_up, (down[0], torch.ones(E, H, 1, device=device))), "down has the format fp8_rows"),
+        ((gate_up, (down[0], torch.ones(E, H, 2, device=device))), r"down\[1\] \(one scale per 128x128 block\)"),
         ((gate_up, down[0]), "down is an FP8 tensor without scales"),
         (float_weights(E - 1, H, WIDTH), r"gate_up has shape \[3, 272, 200\]; it must be \[4, 272, 200\]"),
         (float_weights(E, H, WIDTH, "meta"), "meta device"),

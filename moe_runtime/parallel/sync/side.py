@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_kernels.activations import SWIGLU
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.masters import is_dtensor
 
@@ -51,7 +52,9 @@ class Side:
         for name, layer in self.layers.items():
             config = layer._config
             forms[name] = f"{config.num_experts} experts of {config.hidden} x {config.intermediate}"
-            forms[name] += "" if config.is_fused else f" with {config.activation} and bias={config.bias}"
+            is_plain = config.activation == SWIGLU and not config.bias
+            forms[name] += "" if is_plain else f" with {config.activation} and bias={config.bias}"
+            forms[name] += "" if config.weight_format == "fp8" else f" with weight_format={config.weight_format!r}"
         return {
             "forms": forms,
             "experts": {name: layer.local_experts for name, layer in self.layers.items()},

@@ -24,12 +24,12 @@ _CPU = torch.device("cpu")
 
 
 def _parts(exported: Exported) -> list[Tensor]:
-    return [*exported.gate_up, *exported.down, *(exported.biases or ())]
+    """In the order of a serving layer's buffers."""
+    return [part for part in (*exported.gate_up, *exported.down, *(exported.biases or ())) if part is not None]
 
 
 def _load_expert(layer: Experts, expert: int, parts: Sequence[Tensor]) -> None:
-    biases = (parts[4], parts[5]) if parts[4:] else None
-    layer.load_expert(expert, (parts[0], parts[1]), (parts[2], parts[3]), biases)
+    layer.load_expert(*layer._weights.expert_from(expert, parts))
 
 
 class _Sync:
@@ -134,7 +134,9 @@ def sync_weights(
     dtype: torch.dtype | None = None,
     timeout: float = 300.0,
 ) -> None:
-    """Copies a trainer's weights into a server's, in place, with the experts as FP8. All ranks of `group` call it.
+    """Copies a trainer's weights into a server's, in place, with the experts quantised. All ranks of `group` call it.
+
+    Both sides must have the same `weight_format`, which for a trainable layer is "fp8".
 
     Args:
         source: This rank's trained model or layer, or None on a rank that only serves.
