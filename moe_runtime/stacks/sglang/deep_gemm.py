@@ -12,6 +12,7 @@ from moe_kernels import dense_gemm
 from moe_kernels.formats import BLOCK, FP8
 from moe_runtime.stacks import rerouting
 from moe_runtime.stacks.sglang import features, hook, leaving_to_sglang, log_once
+from moe_runtime.stacks.sglang.weights import unsupported_weights
 
 
 def install() -> None:
@@ -46,7 +47,7 @@ def _multiply(
 def _fuse_masked_runner() -> None:
     from sglang.srt.layers.moe.moe_runner.deep_gemm import DeepGemmRunnerOutput
 
-    from moe_runtime.stacks.sglang.experts import new_output, rows_of, weights_of
+    from moe_runtime.stacks.sglang.experts import new_output, rows_of
 
     def run_masked(core: Any, runner_input: Any, quant_info: Any, running_state: Any, hooks: Any = None) -> Any:
         """Both GEMMs and the activation. SGLang applies the router weights afterwards."""
@@ -54,7 +55,8 @@ def _fuse_masked_runner() -> None:
             raise rerouting.Unsupported(reason)
         rows, out = rows_of(runner_input), new_output(runner_input.hidden_states)
         counts, expected = runner_input.masked_m, runner_input.expected_m
-        rerouting.served_mlp(rows, *weights_of(quant_info), counts, out=out, expected_rows=expected)
+        gate_up, down = (quant_info.w13_weight, quant_info.w13_scale), (quant_info.w2_weight, quant_info.w2_scale)
+        rerouting.served_mlp(rows, gate_up, down, counts, out=out, expected_rows=expected)
         log_once(logging.INFO, "moe-runtime runs the masked layout of the deep_gemm runner")
         return DeepGemmRunnerOutput(hidden_states=out)
 
@@ -69,8 +71,10 @@ def _fuse_masked_runner() -> None:
 
 
 def _unsupported_masked(core: Any, runner_input: Any, quant_info: Any, running_state: Any) -> str | None:
-    if reason := features.unsupported_weights(quant_info) or features.unsupported_config(core.config):
+    if reason := features.unsupported_config(core.config) or unsupported_weights(quant_info, core.config):
         return reason
+    if list(quant_info.block_shape or ()) != [BLOCK, BLOCK]:
+        return f"weights that are not in blocks of {[BLOCK, BLOCK]}"
     if core.use_swizzle or features.activation_for(core.config) != "swiglu":
         return "experts that are not plain SwiGLU"
     if running_state.get("down_gemm_overlap_args") is not None:

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 
 from moe_kernels.activations import Gate
-from moe_kernels.formats import BLOCK, FP8
 
-_ACTIVATION_OPTIONS = "gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit"
+_ACTIVATION_OPTIONS = "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit"
 _CONFIG_FIELDS = {
     *("num_experts", "num_local_experts", "num_fused_shared_experts", "top_k", "routing_method_type"),
     *("hidden_size", "intermediate_size_per_partition", "params_dtype", "layer", "layer_id", "runner_backend"),
     *("activation", "is_gated", "gate_up_interleaved", *_ACTIVATION_OPTIONS, "inplace", "routed_scaling_factor"),
-    "silu_mul_keep_fp32",
+    *("silu_mul_keep_fp32", "apply_router_weight_on_input"),
 }
-_WEIGHT_FIELDS = {"w13_weight", "w2_weight", "w13_scale", "w2_scale", "block_shape", "use_fp8", "use_fp8_w8a8"}
 _PLAIN = {  # by (activation, is_gated)
     ("silu", True): "swiglu",
     ("gelu", True): "geglu",
@@ -25,7 +23,7 @@ _PLAIN = {  # by (activation, is_gated)
 }
 
 
-def _unknown_option(options: Any, known: Container[str]) -> str | None:
+def unknown_option(options: Any, known: Container[str]) -> str | None:
     for field in dataclasses.fields(options):
         if field.name not in known and (value := getattr(options, field.name)) is not field.default:
             if isinstance(value, torch.Tensor):
@@ -35,25 +33,12 @@ def _unknown_option(options: Any, known: Container[str]) -> str | None:
     return None
 
 
-def unsupported_weights(weights: Any) -> str | None:
-    """For the `MoeQuantInfo` of the Triton or the DeepGEMM runner."""
-    if weights.w13_weight.dtype != FP8:
-        return f"the weights' dtype is {weights.w13_weight.dtype}; it must be {FP8}"
-    if list(weights.block_shape or ()) != [BLOCK, BLOCK]:
-        return f"the weights' block shape is {weights.block_shape}; it must be {[BLOCK, BLOCK]}"
-    if weights.w13_scale.dtype != torch.float32:
-        return f"the scales' dtype is {weights.w13_scale.dtype}; it must be torch.float32"
-    if (width := weights.w2_weight.shape[-1]) % BLOCK:  # gate and up would share a block of scales
-        return f"an expert's width on this rank is {width}; it must be a multiple of {BLOCK}"
-    return _unknown_option(weights, _WEIGHT_FIELDS)
-
-
 def unsupported_config(config: Any) -> str | None:
     """For a `MoeRunnerConfig`."""
     if _activation(config) is None:
         options = "".join(f", {name}={value}" for name, value in _activation_options(config).items())
         return f"the activation is {config.activation!r} with is_gated={config.is_gated}{options}, which it lacks"
-    return _unknown_option(config, _CONFIG_FIELDS)
+    return unknown_option(config, _CONFIG_FIELDS)
 
 
 def activation_for(config: Any) -> str | Gate:
@@ -61,6 +46,11 @@ def activation_for(config: Any) -> str | Gate:
     activation = _activation(config)
     assert activation is not None
     return activation
+
+
+def is_interleaved(config: Any) -> bool:
+    """Whether gate and up rows alternate. SGLang reads `gate_up_interleaved` only where there is an alpha."""
+    return config.gemm1_alpha is not None and bool(config.gate_up_interleaved)
 
 
 def _activation_options(config: Any) -> dict[str, float]:
@@ -73,7 +63,8 @@ def _activation(config: Any) -> str | Gate | None:
         return plain
     if plain == "swiglu" and options == {"swiglu_limit"}:
         return Gate(limit=config.swiglu_limit)
-    # SGLang reads `gate_up_interleaved` only where there is an alpha.
-    if plain == "swiglu" and options == {"gemm1_alpha", "gemm1_clamp_limit"} and not config.gate_up_interleaved:
+    # Beside an alpha, SGLang's runners add 1 to up whatever the beta is.
+    is_clamped = options - {"gemm1_beta"} == {"gemm1_alpha", "gemm1_clamp_limit"}
+    if plain == "swiglu" and is_clamped and config.gemm1_beta in (None, 1):
         return Gate(config.gemm1_alpha, config.gemm1_clamp_limit, 1)
     return None

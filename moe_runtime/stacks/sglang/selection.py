@@ -15,6 +15,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from moe_runtime.stacks.sglang import BACKEND, features, hook, log, request, support
 from moe_runtime.stacks.sglang.experts import Experts
+from moe_runtime.stacks.sglang.weights import storage_of
 
 
 @functools.cache
@@ -52,9 +53,10 @@ def take_layers(model: Any, only_tuned: bool) -> None:
 
 def _take(layer: Any, only_tuned: bool) -> tuple[int, str]:
     if not (reason := support.unsupported_layer(layer)):
-        activation = features.activation_for(layer.moe_runner_config)
-        reason = support.untuned_reason(layer, activation)
+        config = layer.moe_runner_config
+        experts = Experts(features.activation_for(config), storage_of(support.weights_of(layer), config))
+        reason = support.untuned_reason(layer, experts)
         if not (reason and only_tuned):
-            layer.quant_method.runner.fused_func = Experts(activation)
+            support.owner_of(layer).runner.fused_func = experts
             return logging.INFO, "runs the experts" + (f", but not on its tuned kernels: {reason}" if reason else "")
     return logging.WARNING, f"leaves the experts to SGLang: {reason}"
