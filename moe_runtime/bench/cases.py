@@ -1,5 +1,6 @@
 """What is measured: the suites and their shapes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,18 @@ from types import ModuleType
 
 import torch
 
-from moe_runtime.bench import dispatched_trial, gemm_trials, layer_trial, mqa_trials, packing_trial, router_trial
+from moe_runtime.bench import (
+    activation_trials,
+    dispatched_trial,
+    gemm_trials,
+    layer_trial,
+    mqa_trials,
+    packing_trial,
+    router_trial,
+)
+from moe_runtime.bench.family_trial import family
+from moe_runtime.bench.four_bit_trial import four_bit
+from moe_runtime.bench.random_experts import GPT_OSS_GATE, Model
 from moe_runtime.bench.training_trial import TrainingTrial
 from moe_runtime.bench.trial import Trial
 
@@ -28,6 +40,12 @@ _MODELS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b": (128, 2048, 768
 _OTHER_MODELS = {"olmoe-1b-7b": (64, 2048, 1024), "glm-4.5-air": (128, 4096, 1408)}
 _SHARDS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b/ep8": (16, 2048, 768)}
 _TINY = {"tiny": (16, 256, 128)}
+_FAMILIES = {
+    "gpt-oss-120b": Model(128, 2880, 2880, 4, GPT_OSS_GATE, bias=True),
+    "gemma-4-26b-a4b": Model(128, 2816, 704, 8, "geglu_tanh"),
+    "nemotron-3-nano": Model(128, 2688, 1856, 6, "relu2"),
+}
+_TINY_FAMILY = {"tiny": Model(8, 192, 64, 2, GPT_OSS_GATE, bias=True)}
 _TOKENS = 1, 16, 128, 1024, 8192
 
 # Suite, name, trial, the shapes on Hopper, and one that the reference can run in their place.
@@ -121,6 +139,32 @@ def _model_cases(
     ]
 
 
+def _cases_of(suite: str, trial: Callable[..., Trial], models: dict[str, Model], *batches: int) -> list[Case]:
+    return [
+        Case(suite, f"{name}, {tokens} tokens", partial(trial, model, tokens))
+        for name, model in models.items()
+        for tokens in batches
+    ]
+
+
+def _activation_cases(models: dict[str, Model], *batches: int) -> list[Case]:
+    """A model's cases follow each other, since they share its weights."""
+    cases = []
+    for name, model in models.items():
+        cases += _cases_of("activations", activation_trials.layers, {name: model}, *batches)
+        cases += _cases_of("activations", activation_trials.steps, {f"{name}, training": model}, batches[-1])
+    return cases
+
+
+def _four_bit_cases(models: dict[str, Model], *batches: int) -> list[Case]:
+    """INT4 has groups of 128 where they divide the sizes, and else of 64."""
+    mxfp4, int4 = {}, {}
+    for name, model in models.items():
+        mxfp4[name] = model._replace(format="mxfp4")
+        int4[name] = model._replace(format=f"int4_g{math.gcd(128, model.hidden, model.intermediate)}")
+    return [*_cases_of("layer-mxfp4", four_bit, mxfp4, *batches), *_cases_of("layer-int4", four_bit, int4, *batches)]
+
+
 def _dispatched_cases() -> list[Case]:
     return [
         Case(
@@ -156,9 +200,13 @@ def all_cases(hopper: bool) -> list[Case]:
             *_model_cases("layer", layer_trial.layer, {"granite-1b": (32, 1024, 512)}, (1, 128)),
             *_model_cases("layer-skewed", layer_trial.skewed, _TINY, (16,)),
             *_model_cases("layer-scaling", layer_trial.alone, _TINY, (80,)),
+            *_cases_of("layer-families", family, _TINY_FAMILY, 16),
+            *_four_bit_cases(_TINY_FAMILY, 16),
             *_model_cases("dispatched", dispatched_trial.dispatched, _TINY, (16,)),
+            *_activation_cases({"tiny": Model(4, 128, 128, 4)}, 64),
             *_model_cases("training", TrainingTrial, _TINY, (32,)),
         ]
+    plain = {name: Model(*shape) for name, shape in _MODELS.items()}
     return [
         *cases,
         *_packing_cases({"deepseek-v3": (256, 7168), "qwen3-30b-a3b": (128, 2048)}, 8192),
@@ -167,8 +215,11 @@ def all_cases(hopper: bool) -> list[Case]:
         *_model_cases("layer-skewed", layer_trial.skewed, _MODELS, _TOKENS[1:]),
         *_model_cases("layer-scaling", layer_trial.alone, _MODELS, (8, 80, 800, 8000)),
         *_model_cases("layer-models", layer_trial.layer, _OTHER_MODELS, _TOKENS),
+        *_cases_of("layer-families", family, _FAMILIES, *_TOKENS),
+        *_four_bit_cases({**plain, "gpt-oss-120b": _FAMILIES["gpt-oss-120b"]}, *_TOKENS),
         *_dispatched_cases(),
         # Last, since they leave the card hot.
+        *_activation_cases(plain, *_TOKENS),
         *_model_cases("training", TrainingTrial, _MODELS, (8192,)),
         *_model_cases("layer-sustained", layer_trial.layer, _MODELS, (128, 8192)),
     ]

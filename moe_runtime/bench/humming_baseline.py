@@ -30,14 +30,23 @@ def grouped(x: Quantized, weights: Quantized, counts: Tensor) -> dict[str, Calla
     is_masked, layer = x[0].dim() == 3, functools.cache(lambda: _layer(weights))
     values, scales = (tensor.flatten(0, -2).contiguous() for tensor in x)
     out = values.new_empty((*x[0].shape[:-1], weights[0].shape[1]), dtype=torch.bfloat16)
+    gemm_type = "grouped_masked" if is_masked else "grouped_contiguous"
     options = {
         "expert_layout": counts if is_masked else pad(counts.cumsum(0), (1, 0)),
         "valid_shape_m": int(counts.sum()),
-        "compute_config": json.dumps({"gemm_type": "grouped_masked" if is_masked else "grouped_contiguous"}),
+        "compute_config": json.dumps({"gemm_type": gemm_type}),
     }
 
+    @functools.cache
+    def with_pdl() -> str:
+        """Its own choice of tiles. The argument `use_pdl` reaches only its quantiser, which does not run here."""
+        from humming.tune import get_heuristics_config
+
+        tuning = get_heuristics_config(layer().humming_config, options["valid_shape_m"], gemm_type=gemm_type)
+        return json.dumps(tuning | {"use_pdl": True})
+
     def run(use_pdl: bool) -> Tensor:
-        layer()(values, out.flatten(0, -2), scales, use_pdl=use_pdl, **options)
+        layer()(values, out.flatten(0, -2), scales, tuning_config=with_pdl() if use_pdl else None, **options)
         return out
 
     return {"Humming/plain": functools.partial(run, False), "Humming/PDL": functools.partial(run, True)}

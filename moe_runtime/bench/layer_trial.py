@@ -9,10 +9,9 @@ from torch import Tensor
 
 from moe_runtime.bench import torch_baseline, vllm_baseline
 from moe_runtime.bench.model_inputs import TOP_K, mild_routing, model_weights, zipf_routing
-from moe_runtime.bench.trial import OURS, Trial, has_baseline, relative_error
+from moe_runtime.bench.trial import LAYER_TOLERANCE, OURS, Trial, has_baseline, relative_error
 from moe_runtime.layer.experts import Experts
 
-_TOLERANCE = 0.055
 _SAMPLE = 64  # tokens
 
 
@@ -46,7 +45,11 @@ def layer(
     weights = 3 * hidden * intermediate
     work = 2 * ids.numel() * weights, len(ids.unique()) * weights + 4 * x.numel()
     return Trial(
-        calls, lambda got: relative_error(got[checked], want), _TOLERANCE, *work, workspace_bytes=ours.workspace_bytes
+        calls,
+        lambda got: relative_error(got[checked], want),
+        LAYER_TOLERANCE,
+        *work,
+        workspace_bytes=ours.workspace_bytes,
     )
 
 

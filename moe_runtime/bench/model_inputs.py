@@ -12,7 +12,7 @@ from moe_runtime.bench.trial import random_fp8
 
 TOP_K = 8
 _ZIPF_EXPONENT = 1.2
-_WEIGHTS_SEED = 1000  # no case's seed, or the first rows of weights would repeat its tokens
+WEIGHTS_SEED = 1000  # no case's seed, or the first rows of weights would repeat its tokens
 
 
 class Weights(NamedTuple):
@@ -25,16 +25,16 @@ class Weights(NamedTuple):
 def model_weights(experts: int, hidden: int, intermediate: int, device: torch.device) -> Weights:
     """Seeded on their own, so that a case's inputs do not depend on which cases ran before it."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(_WEIGHTS_SEED)
+        torch.manual_seed(WEIGHTS_SEED)
         gate_up = random_fp8((experts, 2 * intermediate, hidden), device, weights=True)
         down = random_fp8((experts, hidden, intermediate), device, weights=True)
     bf16 = [torch.stack([dequantize_weights(p).bfloat16() for p in zip(*w, strict=True)]) for w in (gate_up, down)]
     return Weights(gate_up, down, bf16)
 
 
-def mild_routing(tokens: int, experts: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def mild_routing(tokens: int, experts: int, device: torch.device, top_k: int = TOP_K) -> tuple[Tensor, Tensor]:
     """Expert ids and router weights, from normal scores with a small bias for each expert."""
-    scores, ids = (torch.randn(tokens, experts, device=device) + 0.3 * torch.randn(experts, device=device)).topk(TOP_K)
+    scores, ids = (torch.randn(tokens, experts, device=device) + 0.3 * torch.randn(experts, device=device)).topk(top_k)
     return ids.int(), scores.softmax(1)
 
 

@@ -53,6 +53,16 @@ def _print_training(console: Console, case: Results) -> None:
         console.print(f"{BARE} were not timed: {reason}")
 
 
+def _print_variants(console: Console, cases: list[Results]) -> None:
+    names = list(dict.fromkeys(name for case in cases for name in case["variants"]))
+    labels = (name.removeprefix(OURS).strip() for name in names)
+    table = Table(f"Time over {OURS}'s", *labels, box=box.MARKDOWN)
+    for case in cases:
+        ratios = map(case["variants"].get, names)
+        table.add_row(case["name"], *(f"{ratio:.3f}x" if ratio else "-" for ratio in ratios))
+    console.print(table)
+
+
 def print_tables(results: Results) -> None:
     console, peak = Console(width=130, markup=False, highlight=False), results["ceilings"]
     console.print(
@@ -81,6 +91,10 @@ def print_tables(results: Results) -> None:
         if growths := [case["growth"] for case in cases if case["growth"]]:
             time, space = (max(growth[key] for growth in growths) for key in ("ours_us", "workspace_bytes"))
             console.print(f"Ten times the tokens takes at most {time:.2f}x the time and {space:.2f}x the workspace")
+        if any(case["variants"] for case in cases):
+            _print_variants(console, cases)
+        for note in dict.fromkeys(case["note"] for case in cases if case["note"]):
+            console.print(note)
         for case in cases:
             for name, failure in case["failures"].items():
                 console.print(f"{name} failed on {case['name']}: {failure}")

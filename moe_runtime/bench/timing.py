@@ -1,20 +1,31 @@
 """The timer, and the device's ceilings as measured by it."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moe_kernels.formats import FP8
-from moe_runtime.bench.trial import baseline_of
+from moe_runtime.bench.trial import baseline_of, first_line
 
 Calls = dict[str, Callable[[], Any]]
-_ROUNDS = 11
+_ROUNDS, _EAGER_ROUNDS, _TRACES = 11, 21, 3
 _SUSTAINED_SECONDS, _SETTING_SECONDS = 3.0, 0.05
+
+
+class CaptureError(RuntimeError):
+    """The call `name` cannot be replayed from a CUDA graph."""
+
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(f"{name} cannot be captured in a CUDA graph: {first_line(cause)}")
+        self.name = name
 
 
 def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
@@ -25,14 +36,31 @@ def _capture(run: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def _capture_all(calls: Calls) -> dict[str, torch.cuda.CUDAGraph]:
+    graphs = {}
+    for name, run in calls.items():
+        try:
+            graphs[name] = _capture(run)
+        except Exception as failure:
+            raise CaptureError(name, failure) from failure
+    return graphs
+
+
 def _graph_times(calls: Calls) -> list[float]:
-    """From the first kernel's start to the last one's end, for each replay.
+    graphs = list(_capture_all(calls).values())
+    for _ in range(_TRACES):
+        if times := _traced_times(graphs):
+            return times
+    raise RuntimeError("the profiler dropped events; run the benchmark again")
+
+
+def _traced_times(graphs: list[torch.cuda.CUDAGraph]) -> list[float] | None:
+    """From the first kernel's start to the last one's end, for each replay. None if the profiler dropped events.
 
     Before each, a 256 MB read evicts L2 without leaving dirty lines, and a pause lets the card recover from its
     power cap. The pauses also mark the replays in the trace. An untimed replay comes first of all, since the SMs keep
     code across launches: without it, only a baseline's second setting would find its code there.
     """
-    graphs = [_capture(run) for run in calls.values()]
     evict = torch.ones(64 << 20, device="cuda")
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
@@ -46,7 +74,7 @@ def _graph_times(calls: Calls) -> list[float]:
     events = sorted((e for e in trace.events() or () if e.device_type.name == "CUDA"), key=lambda e: e.time_range.start)
     marks = [i for i, event in enumerate(events) if "spin_kernel" in event.name]
     if len(marks) != 2 * _ROUNDS * len(graphs):
-        raise RuntimeError("the profiler dropped events; run the benchmark again")
+        return None
     replays = [events[first + 1 : last] for first, last in zip(marks[::2], marks[1::2], strict=True)]
     return [max(event.time_range.end for event in replay) - replay[0].time_range.start for replay in replays]
 
@@ -66,6 +94,23 @@ def microseconds(calls: Calls, device: torch.device, graphs: bool) -> dict[str, 
     """Each call's median time. They take turns, so that clock drift hits all alike."""
     times = _graph_times(calls) if graphs else _host_times(calls, device)
     return {name: statistics.median(times[i :: len(calls)]) for i, name in enumerate(calls)}
+
+
+def interleaved_microseconds(calls: Calls) -> dict[str, float]:
+    """Each eager call's median time on a GPU that stays busy. Every round has a new order, since a call's clocks
+    depend on the power that the one before it drew."""
+    shuffled = partial(random.Random(0).sample, list(calls), len(calls))
+    names = [name for _ in range(1 + _EAGER_ROUNDS) for name in shuffled()]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(names) + 1)]
+    marks[0].record()
+    for name, mark in zip(names, marks[1:], strict=True):
+        calls[name]()
+        mark.record()
+    marks[-1].synchronize()
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, (start, end) in zip(names, pairwise(marks), strict=True):
+        times[name].append(start.elapsed_time(end) * 1e3)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}  # the first round warms up
 
 
 def _back_to_back(graph: torch.cuda.CUDAGraph, seconds: float) -> float:
@@ -90,7 +135,7 @@ def sustained_microseconds(calls: Calls) -> dict[str, float]:
     Settings are compared in order and then in reverse, so that falling clocks hit all alike. Our call comes
     first in `calls` and is timed last, on the warmest card.
     """
-    graphs, times = {name: _capture(run) for name, run in calls.items()}, {}
+    graphs, times = _capture_all(calls), {}
     for baseline in reversed(dict.fromkeys(map(baseline_of, calls))):
         short = {name: 0.0 for name in calls if baseline_of(name) == baseline}
         for name in [*short, *reversed(short)] if len(short) > 1 else []:

@@ -20,7 +20,7 @@ from moe_runtime.layer.experts import Experts
 
 BASELINE, UNCACHED, BARE = "torch BF16", f"{OURS} uncached", "DeepGEMM's six GEMMs"
 GRADIENTS = "x", "router weights", "gate_up", "down"
-_TOLERANCE = 0.10
+TOLERANCE = 0.10
 _ROUND_MS, _SETTING_MS = 400, 20
 # Each call follows each of the others once, since a card that has been at its power cap stays slow for a while.
 _ORDERS = (0, 1, 3, 2), (1, 2, 0, 3), (2, 3, 1, 0), (3, 0, 2, 1)
@@ -131,8 +131,8 @@ def _in_turn(calls: list[Callable[[], Any]]) -> None:
 def _check(label: str, got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> dict[str, float]:
     errors = {name: relative_error(a, b.float()) for name, a, b in zip(GRADIENTS, got, want, strict=True)}
     for name, error in errors.items():
-        if not error < _TOLERANCE:
+        if not error < TOLERANCE:
             raise RuntimeError(
-                f"{label}'s gradient of {name} is off by {error:.3g} (relative L2); it may be by {_TOLERANCE}"
+                f"{label}'s gradient of {name} is off by {error:.3g} (relative L2); it may be by {TOLERANCE}"
             )
     return errors

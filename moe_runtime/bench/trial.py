@@ -1,7 +1,7 @@
 """One measurement: our call, the baselines' calls and their check. Also the random FP8 inputs that suites share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,17 +12,30 @@ from moe_kernels.backend import unsupported_reason
 from moe_kernels.formats import BLOCK, FP8, ROW_ALIGNMENT, Quantized, blocks, round_up
 
 OURS = "moe-runtime"
+LAYER_TOLERANCE = 0.055  # of a layer with FP8 activations, against the BF16 layer
 
 
 @dataclass
 class Trial:
-    calls: dict[str, Callable[[], Tensor]]  # ours, and each baseline's under "baseline" or "baseline/setting"
-    error: Callable[[Tensor], float]  # of a call's result, as relative L2
+    calls: dict[str, Callable[[], Tensor]]  # ours, any `variant`, and baselines as "baseline" or "baseline/setting"
+    error: Callable[[Any], float]  # of a call's result, as relative L2
     tolerance: float
     flops: int
     bytes: int  # each input read once and each output written once
     reset: Callable[[], Any] = lambda: None  # before each call's check
     workspace_bytes: int | None = None  # ours
+    own_errors: Mapping[str, Callable[[Any], float]] = field(default_factory=dict)  # where a call's result differs
+    note: str | None = None  # what a reader of the times has to know
+    eager: bool = False  # timed without CUDA graphs
+
+
+def variant(label: str) -> str:
+    """The name of a call that runs our layer in another way. It is compared with ours, and is no baseline."""
+    return f"{OURS} {label}"
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith(OURS)
 
 
 def has_baseline(package: str, device: torch.device) -> bool:
@@ -41,15 +54,19 @@ def check_rivals(trial: Trial) -> tuple[dict[str, float], dict[str, str]]:
     for name, call in trial.calls.items():
         try:
             trial.reset()
-            error = trial.error(call())
+            error = trial.own_errors.get(name, trial.error)(call())
             if not error < trial.tolerance:
                 raise RuntimeError(f"{name} is off by {error:.3g} (relative L2); it may be by {trial.tolerance}")
             errors[name] = error
         except Exception as failure:
             if name == OURS:
                 raise
-            failures[name] = str(failure).partition("\n")[0]
+            failures[name] = first_line(failure)
     return errors, failures
+
+
+def first_line(failure: BaseException) -> str:
+    return str(failure).strip().partition("\n")[0] or type(failure).__name__
 
 
 def random_values(shape: tuple[int, ...], device: torch.device) -> Tensor:
