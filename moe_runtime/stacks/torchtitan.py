@@ -8,10 +8,12 @@ import torch_remat
 from torch import Tensor
 from torchtitan.config import derive, override
 from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
-from torchtitan.models.common.activation import SwiGLU
+from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
+from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 
+from moe_kernels.activations import Gate
 from moe_runtime.mlp.expert_mlp import expert_mlp
 
 __all__ = ["fp8_experts"]
@@ -48,23 +50,30 @@ class Fp8Experts(RoutedExperts):
         return self.token_dispatcher.combine(y, way_back, x_TD)
 
     def _compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        w13, w2, function = self.w13, self.w2, self.activation_fn
+        gate = Gate(function.alpha, function.limit, shift=1) if isinstance(function, ClampedSwiGLU) else "swiglu"
         with spmd_types.no_typecheck():
-            y = expert_mlp(rows, self.w13.weight.flatten(1, 2), self.w2.weight, counts).to(rows.dtype)
+            biases = (w13.bias.flatten(1), w2.bias) if isinstance(w2, GptOssGroupedLinear) else None
+            y = expert_mlp(rows, w13.weight.flatten(1, 2), w2.weight, counts, activation=gate, biases=biases)
+            y = y.to(rows.dtype)
         if spmd_types.is_type_checking():
             spmd_types.assert_type_like(y, rows)
         return y
 
 
+def _check_kind(config: Any, *kinds: Any) -> Any:
+    """The one of these classes that it builds. A subclass may compute something else."""
+    for kind in kinds:
+        if type(config) is kind.Config:
+            return kind
+    names = " or ".join(kind.__name__ for kind in kinds)
+    raise ValueError(f"the experts have a {type(config).__qualname__}; fp8_experts needs a plain {names}")
+
+
 @override(target=RoutedExperts.Config, description="Routed experts in FP8, on moe-runtime's kernels")
 def fp8_experts(config: Any) -> Any:
-    """Raises for experts that compute anything but plain SwiGLU."""
-    parts = [
-        (config, RoutedExperts),
-        (config.w13, GroupedLinear),
-        (config.w2, GroupedLinear),
-        (config.activation_fn, SwiGLU),
-    ]
-    for part, kind in parts:
-        if type(part) is not kind.Config:
-            raise ValueError(f"the experts have a {type(part).__qualname__}; fp8_experts needs a plain {kind.__name__}")
+    """Raises for experts that compute anything but SwiGLU or its clamped form, with or without gpt-oss's biases."""
+    _check_kind(config, RoutedExperts)
+    _check_kind(config.activation_fn, SwiGLU, ClampedSwiGLU)
+    _check_kind(config.w2, _check_kind(config.w13, GroupedLinear, GptOssGroupedLinear))
     return derive(config, Fp8Experts.Config)

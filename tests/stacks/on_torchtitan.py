@@ -1,8 +1,9 @@
-"""torchtitan's small DeepSeek-V3, built, sharded and checkpointed by its own code. See test_stacks.py."""
+"""torchtitan's small models, built, sharded and checkpointed by its own code. See test_stacks.py."""
 
 # ruff: noqa: E402
+import importlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,11 +35,16 @@ from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed.activation_remat import DefaultActivationRematConfig
 from torchtitan.distributed.parallelism_context import DistributedTopology
-from torchtitan.models import deepseek_v3, gpt_oss
+from torchtitan.models import deepseek_v3
+from torchtitan.models.common.activation import SiTUGLU
 from torchtitan.models.common.attention.attention import InnerAttention, VarlenInnerAttention
+from torchtitan.models.common.linear import GroupedLinear
+from torchtitan.models.common.moe import RoutedExperts
 
-from helpers import error
+from gradients import GRADIENT_ERROR
+from helpers import FP8_ERROR, error
 from moe_runtime.layer.masters import local
+from moe_runtime.stacks.torchtitan import fp8_experts
 from ranks import run_ranks
 
 OURS, TOKENS, STEPS = "moe_runtime.stacks.torchtitan.fp8_experts", 32, 8
@@ -151,7 +157,55 @@ def test_two_ranks_train_as_with_its_own_experts(expert_ranks, steps, tmp_path):
     run_ranks(_side_by_side, 2, DEVICE, expert_ranks, steps, tmp_path)
 
 
+def routed_config(family):
+    """The model's own configuration, and that of its last layer's experts."""
+    models = importlib.import_module(f"torchtitan.models.{family}")
+    flavor = "debugmodel_moe" if family == "qwen3" else "debugmodel"
+    config = models.build_model_config(flavor, parallelism=ParallelismConfig())
+    return config, [found for _, found, *_ in config.traverse(RoutedExperts.Config)][-1]
+
+
+def results(experts, inputs, direction):
+    x, scores, ids = (tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in inputs)
+    y = experts(x, scores, ids, torch.bincount(ids.flatten(), minlength=experts.w2.group_size))
+    y.backward(direction)
+    return {"y": y.detach(), "x": x.grad, "scores": scores.grad} | {n: p.grad for n, p in experts.named_parameters()}
+
+
+def errors_beside_its_own(config, spoil=lambda ours: None):
+    torch.manual_seed(0)
+    theirs, ours = config.build().to(DEVICE), fp8_experts(config).build().to(DEVICE)
+    for name, weight in theirs.named_parameters():  # one in a hundred of gpt-oss's values reaches its limit
+        weight.data.normal_(std=2.5 * weight.shape[-1] ** -0.5 if name.endswith("weight") else 1)
+    ours.load_state_dict(theirs.state_dict())
+    spoil(ours)
+    ids = torch.rand(64, config.w2.group_size - 1).topk(config.token_dispatcher.top_k).indices  # one expert is idle
+    x, direction = torch.randn(2, 64, config.w13.in_features).to(DEVICE, torch.bfloat16)
+    inputs = x, torch.rand(ids.shape).to(DEVICE), ids.to(DEVICE)
+    got, want = (results(experts, inputs, direction) for experts in (ours, theirs))
+    assert got.keys() == want.keys()
+    return {name: error(got[name], want[name]) for name in want}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4", "gpt_oss", "kimi_k2_7", "muse_spark", "qwen3"])
+def test_each_models_experts_match_its_own(family):
+    errors = errors_beside_its_own(routed_config(family)[1])
+    print(family, errors)
+    assert 0 < errors["y"] < FP8_ERROR and max(errors.values()) < GRADIENT_ERROR, errors
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda ours: setattr(ours.activation_fn, "limit", 4), lambda ours: ours.w13.bias.data.zero_()]
+)
+def test_another_limit_or_a_lost_bias_would_fail(spoil):
+    errors = errors_beside_its_own(routed_config("gpt_oss")[1], spoil)
+    assert errors["y"] > FP8_ERROR and errors["w13.weight"] > GRADIENT_ERROR
+
+
 def test_experts_of_another_kind_are_refused():
-    config = gpt_oss.build_model_config("debugmodel", parallelism=ParallelismConfig())
-    with pytest.raises(ValueError, match=r"GptOssGroupedLinear.*needs a plain GroupedLinear"):
+    with pytest.raises(ValueError, match=r"SiTUGLU.*needs a plain SwiGLU or ClampedSwiGLU"):
+        fp8_experts(replace(routed_config("qwen3")[1], activation_fn=SiTUGLU.Config()))
+    config, experts = routed_config("gpt_oss")
+    experts.w2 = GroupedLinear.Config(**{field.name: getattr(experts.w2, field.name) for field in fields(experts.w2)})
+    with pytest.raises(ValueError, match=r"a GroupedLinear.*needs a plain GptOssGroupedLinear"):
         apply_overrides(OverrideConfig(imports=[OURS]), config)
