@@ -1,6 +1,7 @@
 """Loads a checkpoint straight into a parallelized model."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,24 @@ def _default_device(group: ProcessGroup | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
-def _choose_formats(stored: dict[Any, Any], options: dict[str, Any]) -> None:
+def _owners(model: Any, sources: Container[str]) -> dict[Any, str]:
+    """The experts modules and their names. Those with tied weights share a layer, so only a stored one is listed."""
+    names = {module: name for name, module in model.named_modules()}
+    owners: dict[int, Any] = {}
+    for module in experts_modules(model):
+        if id(module.down_proj) not in owners or f"{names[module]}.down_proj" in sources:
+            owners[id(module.down_proj)] = module
+    return {module: names[module] for module in owners.values()}
+
+
+def _choose_formats(model: Any, stored: dict[Any, Any], options: dict[str, Any]) -> None:
     """Tells each experts module the format of its `StoredExperts`, which `parallelize` then builds its layer in."""
     if (wanted := options.get("weight_format")) is not None:
         check_choice("weight_format", wanted, WEIGHT_FORMATS)
-    for module, experts in stored.items():
-        module.stored_format = experts.choose_format(wanted, bool(options.get("trainable")))
+    trainable = bool(options.get("trainable"))
+    formats = {id(module.down_proj): experts.choose_format(wanted, trainable) for module, experts in stored.items()}
+    for module in experts_modules(model):
+        module.stored_format = formats[id(module.down_proj)]
     if any(module.stored_format != "fp8" for module in stored):
         options["fuse_shared"] = False  # a shared expert is in floats by now, and only "fp8" takes those
 
@@ -63,10 +76,9 @@ def load_model(
         catalog, probe = Catalog(Shards(folder, hub_name), quantization), meta_model(config, any_task=True)
         sources = sources_of(catalog, probe)
         model = load_dense(catalog, sources, probe)
-        names = {module: name for name, module in model.named_modules()}
-        stored = {m: StoredExperts(catalog, sources, names[m], m, device) for m in experts_modules(model)}
+        stored = {m: StoredExperts(catalog, sources, name, m, device) for m, name in _owners(model, sources).items()}
         next(iter(stored.values())).check_sizes()  # of one layer, so that it costs at most one more download
-        _choose_formats(stored, options)
+        _choose_formats(model, stored, options)
         if Path(folder, "generation_config.json").is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
         for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():

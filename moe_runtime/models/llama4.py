@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from moe_runtime.models.unmodified import unmodified_class_name
+from moe_kernels import select_experts
+from moe_runtime.models.unmodified import is_untouched, unmodified_class_name
 
 
 def is_llama4_experts(module: Any) -> bool:
@@ -20,14 +22,26 @@ def check_block(block: Any) -> None:
         raise ValueError(f"num_experts_per_tok is {block.top_k}; in Llama-4 it must be 1, as in the published models")
 
 
-def _forward(children: dict[str, Any], hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _route(router: Any, x: Tensor, fuses: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits, weights and ids. The router gives a weight for every expert, so the fused way cannot be its `forward`.
+
+    Hence each call looks for hooks and adapters, even transformers' own for `output_router_logits`.
+    """
+    if fuses and unmodified_class_name(router) == "Llama4Router" and is_untouched(router) and not router._forward_hooks:
+        logits = linear(x, router.weight, router.bias)
+        ids, weights = select_experts(logits, 1, scoring="sigmoid", renormalize=False, weights_dtype=logits.dtype)
+        return logits, weights, ids
+    scores, logits = router(x)  # zero but for the chosen expert
+    return logits, *scores.max(-1, keepdim=True)
+
+
+def _forward(children: dict[str, Any], fuse_router: bool, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    scores, logits = children["router"](x)  # zero but for the chosen expert
-    weights, ids = scores.max(-1, keepdim=True)
+    logits, weights, ids = _route(children["router"], x, fuse_router)
     routed = children["experts"].parallel(x * weights, ids, torch.ones_like(weights))
     return children["shared_expert"](x) + routed, logits
 
 
-def route_to_layer(block: Any) -> None:
+def route_to_layer(block: Any, fuse_router: bool) -> None:
     """transformers' own `forward` sends every token to every expert."""
-    block.forward = partial(_forward, block._modules)  # bound to the block, it would form a cycle
+    block.forward = partial(_forward, block._modules, fuse_router)  # bound to the block, it would form a cycle

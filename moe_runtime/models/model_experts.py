@@ -10,10 +10,13 @@ from torch.nn.functional import gelu, relu
 
 from moe_kernels.activations import ACTIVATIONS, Gate
 from moe_kernels.formats import FLOATS
+from moe_kernels.weights import empty_weight
 from moe_runtime.models.llama4 import is_llama4_experts
 from moe_runtime.models.unmodified import is_silu
 
 _SWIGLU = Gate()
+_NORM = "post_expert_norm."
+_MASTERS = "gate_up", "down", "gate_up_bias", "down_bias"
 # By whether the experts have a gate: `Experts`' other activations, and the `act_fn` that each stands for.
 _FUNCTIONS: dict[bool, dict[str, Any]] = {
     True: {"geglu": gelu, "geglu_tanh": partial(gelu, approximate="tanh")},
@@ -26,19 +29,25 @@ def gate_first(gate_up: Tensor, axis: int) -> Tensor:
     return gate_up.unflatten(axis, (-1, 2)).transpose(axis - 1, axis).flatten(axis - 1, axis)
 
 
+def _alternating(gate_up: Tensor, axis: int) -> Tensor:
+    """Undoes `gate_first`."""
+    return gate_up.unflatten(axis, (2, -1)).transpose(axis - 1, axis).flatten(axis - 1, axis)
+
+
 def _parameter_names(has_gate: bool, has_bias: bool) -> tuple[str, ...]:
     weights = "gate_up_proj" if has_gate else "up_proj", "down_proj"
     return (*weights, *(f"{name}_bias" for name in weights if has_bias))
 
 
 class Form(NamedTuple):
-    """A module's activation, and how it stores its weights. `Experts` trains only the defaults."""
+    """A module's activation, and how it stores its weights."""
 
     gate: Gate = _SWIGLU
     bias: bool = False
     transposed: bool = False
     interleaved: bool = False  # gate and up rows alternate
     activation: str = "swiglu"  # only this one has a `gate` of its own
+    normed: bool = False  # each expert's output is normalised before its router weight multiplies it
 
     @property
     def halves(self) -> int:
@@ -47,6 +56,24 @@ class Form(NamedTuple):
     @property
     def parameters(self) -> tuple[str, ...]:
         return _parameter_names(self.halves == 2, self.bias)
+
+    @property
+    def masters(self) -> dict[str, str]:
+        """The name that each of the `parameters` has in a trainable `Experts`."""
+        return dict(zip(self.parameters, _MASTERS, strict=False))
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            return self.gate(gate, up)
+        function = _FUNCTIONS[self.halves == 2][self.activation]
+        return function(gate) * up if self.halves == 2 else function(up)
+
+    def in_module_layout(self, master: str, tensor: Tensor) -> Tensor:
+        """From the layout of the master weight or bias of this name, for one expert or a stack of them."""
+        is_bias = master.endswith("_bias")
+        if self.interleaved and master.startswith("gate_up"):
+            tensor = _alternating(tensor, -1 if is_bias else -2)
+        return tensor if is_bias else self.matrices(tensor)
 
     def matrices(self, weights: Tensor) -> Tensor:
         """A view with a row for each output."""
@@ -57,6 +84,8 @@ class Form(NamedTuple):
         gate_up, down, *biases = (getattr(module, name).detach() for name in self.parameters)
         ordered = gate_first if self.interleaved else lambda rows, _: rows
         arguments: dict[str, Any] = {"gate_up": ordered(self.matrices(gate_up), -2), "down": self.matrices(down)}
+        if (stored := getattr(module, "stored_format", "fp8")) != "fp8":  # from `load_model`, which fills the layer
+            arguments = {name: empty_weight(stored, w.shape, w.device).operand for name, w in arguments.items()}
         arguments |= {"gate": self.gate} if self.gate != _SWIGLU else {}
         arguments |= {"activation": self.activation} if self.activation != "swiglu" else {}
         return arguments | ({"biases": (ordered(biases[0], -1), biases[1])} if biases else {})
@@ -100,6 +129,16 @@ def _probes() -> Tensor:
     return torch.cat([-sizes, sizes])
 
 
+def probe_pairs() -> tuple[Tensor, ...]:
+    """Gates and ups from -4096 to 4096, each with each."""
+    return torch.meshgrid([_probes()] * 2, indexing="ij")
+
+
+def is_close(ours: Tensor, theirs: Tensor) -> bool:
+    """To within BF16's rounding. Step-3.5 clamps after the SiLU, which at a limit of 7 gives 0.09% more."""
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, 2**-9, 1e-6)
+
+
 @torch.no_grad()
 def _activation_of(module: Any) -> str | None:
     """`Experts`' name for the module's `act_fn`, if they match from -4096 to 4096. `_gate_of` judges other gates."""
@@ -118,13 +157,17 @@ def _gate_of(module: Any) -> Gate | None:
     """The `Gate` that the module's settings describe, if the module's own function matches it from -4096 to 4096."""
     if not module.has_gate or _has_default_gate(module):
         return _SWIGLU
-    gate, up = torch.meshgrid([_probes()] * 2, indexing="ij")
+    gate, up = probe_pairs()
     try:
         theirs = module._apply_gate(torch.stack([gate, up], -2 if module.is_concatenated else -1).flatten(-2))
         gates = [Gate(_setting(module, "alpha", 1), _setting(module, "limit", math.inf), shift) for shift in (0, 1)]
-        return next((ours for ours in gates if torch.allclose(ours(gate, up), theirs, 1e-4, 1e-6)), None)
+        return next((ours for ours in gates if is_close(ours(gate, up), theirs)), None)
     except (RuntimeError, TypeError, ValueError):  # it needs more than two numbers
         return None
+
+
+def _is_normed(module: Any) -> bool:
+    return bool(getattr(module, "has_post_expert_norm", False))
 
 
 def unsupported(module: Any) -> str | None:
@@ -135,8 +178,8 @@ def unsupported(module: Any) -> str | None:
     names = _parameter_names(module.has_gate, module.has_bias)
     weights = [getattr(module, name, None) for name in names[:2]]
     others = [name for name in module.state_dict() if name not in names]
+    others = [name for name in others if not (_is_normed(module) and name.startswith(_NORM))]
     features = {
-        "a norm after each expert": getattr(module, "has_post_expert_norm", False),
         "a gate function of its own": _gate_of(module) is None,
         f"the activation {function}{'' if module.has_gate else ' without a gate'}": _activation_of(module) is None,
         "quantised weights": any(w is not None and w.dtype not in FLOATS for w in weights),
@@ -152,12 +195,4 @@ def form_of(module: Any) -> Form:
     """The form of a module in which nothing is `unsupported`."""
     module = _described(module)
     layout = bool(module.has_bias), bool(module.is_transposed), module.has_gate and not module.is_concatenated
-    return Form(_gate_of(module) or _SWIGLU, *layout, _activation_of(module) or "swiglu")
-
-
-def check_trainable(module: Any) -> None:
-    form = form_of(module)
-    names = ["a gate function of its own", "biases", "transposed weights", "interleaved gate and up rows"]
-    names.append(f"the activation {form.activation}")
-    if features := [name for name, own, plain in zip(names, form, Form(), strict=True) if own != plain]:
-        raise ValueError(f"{type(module).__name__} has {', '.join(features)}; such experts serve, but do not train")
+    return Form(_gate_of(module) or _SWIGLU, *layout, _activation_of(module) or "swiglu", _is_normed(module))

@@ -1,6 +1,7 @@
 """Runs a transformers model's experts on this runtime, through transformers' experts interface."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,11 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from moe_kernels.checks import check_choice
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.wrappers import is_from_peft
-from moe_runtime.models import llama4
+from moe_runtime.models import llama4, normed
 from moe_runtime.models.adapters import check_not_adapted, keep_names_for_peft
 from moe_runtime.models.fused_router import fuse_router_of
-from moe_runtime.models.fused_shared import drop_shared_expert, shared_weights_of
-from moe_runtime.models.model_experts import Form, check_trainable, form_of, is_experts_module, unsupported
+from moe_runtime.models.fused_shared import Fusion, drop_shared_expert, fusion_of
+from moe_runtime.models.model_experts import Form, form_of, is_experts_module, unsupported
 from moe_scheduling.config import LAYOUTS
 from moe_scheduling.workspace import Workspace
 
@@ -29,6 +30,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **shared: Any) -> Tensor:
+    if getattr(module, "has_post_expert_norm", False):
+        return normed.forward(module, hidden_states, top_k_index, top_k_weights)
     return module.parallel(hidden_states, top_k_index, top_k_weights, **shared)
 
 
@@ -85,6 +88,38 @@ def _top_k(module: Any) -> int:
     raise ValueError(f"{type(module.config).__name__} names no number of experts a token; pass top_k")
 
 
+def blocks_of(model: nn.Module, modules: list[Any]) -> list[Any]:
+    """The parent of each experts module, or the module itself if it is the whole model."""
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    return [parents.get(module, module) for module in modules]
+
+
+def _layers_for(
+    modules: list[Any], blocks: list[Any], forms: list[Form], fusions: list[Fusion | None], group: Any, options: Any
+) -> list[Experts]:
+    """Modules whose weights are tied, as in DiffusionGemma's encoder and decoder, get the same layer."""
+    layers: dict[Any, Experts] = {}
+    keys = []
+    for module, block, form, fusion in zip(modules, blocks, forms, fusions, strict=True):
+        keys.append(key := (form, fusion and block, *(id(getattr(module, name)) for name in form.parameters)))
+        if key not in layers:
+            shared: dict[str, Any] = {"shared": fusion.weights(block.state_dict())} if fusion else {}
+            sized = normed.options_for_slots(options) if form.normed else options
+            layers[key] = Experts.from_weights(group=group, **form.arguments(module), **shared, **sized)
+    return [layers[key] for key in keys]
+
+
+def _replace_weights(module: Any, form: Form, layer: Experts) -> None:
+    if layer.trainable:
+        for name, master in form.masters.items():
+            getattr(layer, master).requires_grad_(getattr(module, name).requires_grad)
+        module._is_hf_initialized = True  # or transformers would look for the weights that go now
+    keep_names_for_peft(module, form.parameters)
+    for name in form.parameters:
+        delattr(module, name)
+    module.parallel = layer
+
+
 def parallelize(
     model: Model,
     group: ProcessGroup | DeviceMesh | None = None,
@@ -108,46 +143,34 @@ def parallelize(
     from transformers.integrations.moe import ExpertsInterface
 
     modules = experts_modules(model)
-    parents = {child: parent for parent in model.modules() for child in parent.children()}
-    blocks = [parents.get(module, module) for module in modules]
+    blocks, forms = blocks_of(model, modules), [form_of(module) for module in modules]
     if options.get("workspace") is None:
         options["workspace"] = Workspace()
     if "top_k" not in options:
         options["top_k"] = max(map(_top_k, modules))
     if trainable:
         options["trainable"] = True
-        for module in modules:
-            check_trainable(module)
     from_meta = all(module.down_proj.is_meta for module in modules)
-    layers, absorbing, forms = [], [], [form_of(module) for module in modules]
-    for block, module, form in zip(blocks, modules, forms, strict=True):
-        shared: dict[str, Any] = {}
-        if fuse_shared and form == Form() and (weights := shared_weights_of(block)):
-            if trainable:
-                raise ValueError("fuse_shared is True; with trainable it must be False: fused experts cannot train")
-            shared["shared"] = weights
-            absorbing.append(block)
-        layers.append(Experts.from_weights(group=group, **form.arguments(module), **shared, **options))
+    fusions = [fusion_of(block, form) if fuse_shared else None for block, form in zip(blocks, forms, strict=True)]
+    if trainable and any(fusions):
+        warnings.warn(
+            "fuse_shared is True, but with trainable the shared experts stay modules of their own", stacklevel=2
+        )
+        fusions = [None] * len(modules)
+    layers = _layers_for(modules, blocks, forms, fusions, group, options)
 
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
-    for block, module, form, layer in zip(blocks, modules, forms, layers, strict=True):
-        if trainable:
-            layer.gate_up.requires_grad_(module.gate_up_proj.requires_grad)
-            layer.down.requires_grad_(module.down_proj.requires_grad)
-            module._is_hf_initialized = True  # or transformers would look for the weights that go now
-        keep_names_for_peft(module, form.parameters)
-        for name in form.parameters:
-            delattr(module, name)
-        module.parallel = layer
+    for block, module, form, fusion, layer in zip(blocks, modules, forms, fusions, layers, strict=True):
+        _replace_weights(module, form, layer)
         if llama4.is_llama4_experts(module):
-            llama4.route_to_layer(block)
+            llama4.route_to_layer(block, fuse_router)
             continue
         module.config = copy.copy(module.config)  # other models may share the original
         module.config._experts_implementation_internal = _IMPLEMENTATION
         if fuse_router:
             fuse_router_of(block)
-    for block in absorbing:  # after the routers, which stay as they are under a replaced `forward`
-        drop_shared_expert(block)
+        if fusion:  # after the router, which stays as it is under a replaced `forward`
+            drop_shared_expert(block, fusion)
     for part in model.modules():  # transformers would load such a checkpoint with random experts; PEFT saves adapters
         if hasattr(type(part), "save_pretrained") and not is_from_peft(part) and layers_of(part):
             part.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]

@@ -1,7 +1,8 @@
 """The tensors of a checkpoint: their names, and how they are written and read.
 
 Each trained parameter has `weights/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME` in FP32, under the name that
-transformers gives it. Each expert is a tensor of its own, `.../NAME/EXPERT`, so any placement can read it.
+transformers gives it. Each expert is a tensor of its own, `.../NAME/EXPERT`, so any placement can read it. Its
+layout is that of `Experts` in every family: a row for each output, and the gate's rows first.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from moe_runtime.models.model_experts import check_trainable
+from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules
 from moe_runtime.training.format_1 import Format1Reader
 from moe_runtime.training.manifest import Manifest, Place, damaged, read_manifest
@@ -25,10 +26,8 @@ _READERS = 4  # threads, so that one tensor's checksum overlaps the next one's r
 def stacked_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """For each [E, ...] parameter of a model that is not yet parallelized: its module, and its name in `Experts`."""
     modules = set(experts_modules(model))
-    for module in modules:
-        check_trainable(module)
     named = [(name, module) for name, module in model.named_modules() if module in modules]
-    return {f"{name}.{part}_proj": (module, part) for name, module in named for part in ("gate_up", "down")}
+    return {f"{name}.{own}": (module, part) for name, module in named for own, part in form_of(module).masters.items()}
 
 
 def entries(kind: str, name: str, tensor: Tensor, experts: Iterable[int] | None) -> dict[str, Tensor]:

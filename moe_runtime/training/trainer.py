@@ -15,7 +15,8 @@ from torch.nn.functional import cross_entropy
 
 import moe_runtime
 from moe_runtime.loading.finite import first_not_finite
-from moe_runtime.models.parallelize import layers_of, parallelize
+from moe_runtime.models.llama4 import is_llama4_experts
+from moe_runtime.models.parallelize import blocks_of, layers_of, parallelize
 from moe_runtime.training import tensors
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.manifest import Place
@@ -91,7 +92,8 @@ class Trainer:
             buffer.data = buffer.data.clone()
         for name, (module, part) in stacked.items():
             if not layers_of(module):  # one by one, so that frozen experts keep nothing but FP8
-                parallelize(module, self._group, **options, **(masters if settings.trains(name) else {}))
+                whole = blocks_of(model, [module])[0] if is_llama4_experts(module) else module  # its block calls it
+                parallelize(whole, self._group, **options, **(masters if settings.trains(name) else {}))
             if settings.trains(name) and (experts := module.parallel.local_experts):
                 trained[name] = getattr(module.parallel, part), experts
         model.to(self._device)
@@ -99,7 +101,8 @@ class Trainer:
 
     def _skip_padding(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x, ids, *others = inputs
-        return x, ids.masked_fill(self._padding.view(-1, 1), -1), *others
+        by_token = ids.reshape(self._padding.numel(), -1)  # before a norm, each of a token's slots has a row
+        return x, by_token.masked_fill(self._padding.view(-1, 1), -1).view(ids.shape), *others
 
     def _total_loss(self, sequences: list[Sequence]) -> Tensor:
         inputs, targets, self._padding = _padded(sequences, self._device)

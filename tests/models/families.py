@@ -36,6 +36,7 @@ def _rope(*sections):
 _CHANGES = {  # by model type, for what the patterns do not cover
     "deepseek_ocr2_text": _SPARSE | _ALL,
     "deepseek_v2": _ALL,
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision", "hidden_size": 48, "num_hidden_layers": 1}},
     "diffusion_gemma_text": _GEMMA,
     "dots1": {**_ALL, "n_routed_experts": EXPERTS, "n_shared_experts": 1},
@@ -98,14 +99,25 @@ def _shrunk(config):
     return fields | copy.deepcopy(_CHANGES.get(config.model_type, {}))
 
 
-def tiny_config(family):
+def tiny_config(family, **changes):
+    """`changes` are to the text model."""
     kind = _MODEL_TYPES.get(family, family)
-    return AutoConfig.for_model(kind, **_shrunk(CONFIG_MAPPING[kind]()))
+    fields = _shrunk(CONFIG_MAPPING[kind]())
+    fields.get("text_config", fields).update(changes)
+    return AutoConfig.for_model(kind, **fields)
 
 
-def tiny_family(family):
+def blocks_of(model):
+    return [module for module in model.modules() if "experts" in module._modules]
+
+
+def is_fused(router):
+    return getattr(getattr(router.forward, "func", None), "__module__", None) == "moe_runtime.models.fused_router"
+
+
+def tiny_family(family, **changes):
     """With all of its modalities, as it would be published."""
-    config = tiny_config(family)
+    config = tiny_config(family, **changes)
     mappings = (getattr(transformers, f"MODEL_FOR_{name}_MAPPING") for name in _CLASSES)
     kind = next(mapping[type(config)] for mapping in mappings if type(config) in mapping)
     with torch.device("meta"):
@@ -113,8 +125,11 @@ def tiny_family(family):
     torch.manual_seed(0)
     model = kind(config).eval()
     for name, weight in model.named_parameters():
-        if ".experts." in name:  # large enough to matter in the logits
-            weight.data.normal_(std=0.03)
+        if ".experts." in name and "norm" not in name:  # large enough to matter in the logits
+            weight.data.normal_(std=0.1 if name.endswith("_bias") else 0.03)
         elif not weight.any():
             weight.data.normal_(std=0.02)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token id start as zeros
+            table.copy_(torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]])
     return model

@@ -3,6 +3,7 @@ from functools import partial, wraps
 
 import pytest
 import torch
+from families import blocks_of, is_fused, tiny_family
 
 from helpers import FP8_ERROR, error
 from moe_runtime import parallelize, use_layout
@@ -36,6 +37,12 @@ def _two_ranks(group, device):
         assert {layer.layout for layer in layers_of(shared)} == {"masked"}
         assert torch.equal(shared(tokens).logits, alone(tokens).logits)
     assert {layer.layout for layer in layers_of(shared)} == {"auto"}
+
+    # A norm after each expert makes each slot a token, and the limits still count the model's tokens.
+    options = {"batch_invariant": True, "max_tokens": 6, "max_decode_tokens": 6}
+    alone, shared = (parallelize(tiny_family("muse_spark").to(device), g, **options) for g in (None, group))
+    with use_layout(shared, "masked"), torch.no_grad():
+        assert torch.equal(shared(tokens).logits, alone(tokens).logits)
 
 
 def test_two_ranks_match_one(device):
@@ -79,10 +86,6 @@ def test_parallelizing_twice_and_saving_are_refused(tmp_path):
         model.save_pretrained(tmp_path)
 
 
-def blocks_of(model):
-    return [module for module in model.modules() if "experts" in dict(module.named_children())]
-
-
 def router_of(block):
     return block.router if hasattr(block, "router") else block.gate
 
@@ -91,8 +94,7 @@ def routes(block, x):
     """The logits, each expert's weight, and whether the router is fused."""
     out = router_of(block)(x)
     logits, weights, ids = out if out[0].is_floating_point() else out[::-1]
-    fused = getattr(router_of(block).forward, "func", routes).__module__ == "moe_runtime.models.fused_router"
-    return logits, torch.zeros_like(logits).float().scatter(1, ids, weights.float()), fused
+    return logits, torch.zeros_like(logits).float().scatter(1, ids, weights.float()), is_fused(router_of(block))
 
 
 V3 = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_tok": 6, "moe_intermediate_size": 8}
@@ -101,7 +103,7 @@ V3 = {"n_routed_experts": 32, "n_group": 8, "topk_group": 3, "num_experts_per_to
 @pytest.mark.parametrize(
     "family, changes",
     [
-        *((family, {}) for family in FAMILIES if family != "gpt_oss"),
+        *((family, {}) for family in FAMILIES),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("deepseek_v2", {"topk_method": "greedy", "routed_scaling_factor": 16.0}),
         ("deepseek_v2", V3),

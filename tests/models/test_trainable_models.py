@@ -94,9 +94,20 @@ def test_a_model_from_the_meta_device_initialises_its_experts_once():
     assert not torch.equal(first, last) and torch.equal(layers_of(model)[0].down, first)
 
 
-def test_saving_and_fusing_shared_experts_are_refused(tmp_path):
+def test_a_shared_expert_stays_a_module_that_trains():
+    with pytest.warns(UserWarning, match="fuse_shared is True, but with trainable the shared experts stay"):
+        model = parallelize(tiny_model("qwen2_moe"), trainable=True, fuse_shared=True)
+    assert gradients(model)["model.layers.0.mlp.shared_expert.up_proj.weight"].any()
+
+
+def test_a_frozen_bias_stays_frozen():
+    model = tiny_model("gpt_oss", num_hidden_layers=1)
+    experts_modules(model)[0].gate_up_proj_bias.requires_grad_(False)
+    (layer,) = layers_of(parallelize(model, trainable=True))
+    assert [name for name, weight in layer.named_parameters() if not weight.requires_grad] == ["gate_up_bias"]
+
+
+def test_saving_is_refused(tmp_path):
     model = tiny_model("qwen2_moe")
-    with pytest.raises(ValueError, match="fuse_shared is True; with trainable it must be False"):
-        parallelize(model, trainable=True, fuse_shared=True)
     with pytest.raises(RuntimeError, match=r"only this rank's experts.*save its state_dict\(\)"):
         parallelize(model, trainable=True).save_pretrained(tmp_path)
