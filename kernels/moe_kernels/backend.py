@@ -12,6 +12,7 @@ import torch
 
 from moe_kernels import native, reference
 from moe_kernels.jit import launch, programs
+from moe_kernels.projections import ExpertKind
 from moe_kernels.protocol import Kernels as Kernels
 
 
@@ -38,14 +39,13 @@ def compiler_unsupported_reason() -> str | None:
 
 @functools.cache
 def kernels_for(device: torch.device) -> Kernels:
-    """The implementation for tensors on `device`. The first call for a GPU compiles and loads a layer's kernels."""
+    """The implementation for tensors on `device`. A kernel is compiled at its first launch."""
     if device.type == "meta":
         raise ValueError("the tensors are on the meta device; they must hold data")
     if reason := unsupported_reason(device):
         if device.type != "cpu":
             warnings.warn(f"moe-runtime uses its slow PyTorch reference on {device}: {reason}", stacklevel=2)
         return reference
-    launch.loaded(device.index)
     return native
 
 
@@ -56,18 +56,13 @@ def _with_programs(device: torch.device, names: Iterable[str]) -> Kernels:
 
 
 @functools.cache
-def training_kernels_for(device: torch.device) -> Kernels:
-    """As `kernels_for`. The first call for a GPU also compiles and loads what a backward pass needs."""
-    return _with_programs(device, programs.TRAINING_PROGRAMS)
+def expert_kernels_for(device: torch.device, kind: ExpertKind, training: bool = False) -> Kernels:
+    """As `kernels_for`. On a GPU it compiles and loads, side by side, all that such experts launch on one rank."""
+    names = [*programs.LAYER_PROGRAMS, *programs.for_serving(kind), *(programs.for_training(kind) if training else ())]
+    return _with_programs(device, names)
 
 
 @functools.cache
 def group_kernels_for(device: torch.device) -> Kernels:
-    """As `kernels_for`. The first call for a GPU also compiles and loads what an exchange between ranks needs."""
-    return _with_programs(device, programs.GROUP_PROGRAMS)
-
-
-@functools.cache
-def gate_kernels_for(device: torch.device) -> Kernels:
-    """As `kernels_for`. The first call for a GPU also compiles and loads what biases and unfused activations need."""
-    return _with_programs(device, programs.GATE_PROGRAMS)
+    """As `kernels_for`. On a GPU it compiles and loads what an exchange between ranks needs."""
+    return _with_programs(device, [*programs.LAYER_PROGRAMS, *programs.GROUP_PROGRAMS])

@@ -7,21 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import (
-    BLOCK,
-    FLOATS,
-    FP8,
-    INTEGERS,
-    FloatWeight,
-    Fp8Weight,
-    GateUp,
-    Quantized,
-    Weight,
-    blocks,
-    contiguous,
-    split_gate_up,
-)
+from moe_kernels.formats import BLOCK, FLOATS, FP8, INTEGERS, Quantized, blocks, contiguous
 from moe_kernels.launch_cache import mark_not_replayable
+from moe_kernels.projections import GateUp, split_gate_up
+from moe_kernels.weights import (
+    INT4_GROUPS,
+    MXFP4_GROUP,
+    NVFP4_GROUP,
+    FloatWeight,
+    FourBitWeight,
+    Fp8RowWeight,
+    Fp8Weight,
+    Int4,
+    Mxfp4,
+    Nvfp4,
+    Weight,
+    has_row_scales,
+)
 
 Shape = Sequence[int | str]  # a string names an axis of any size
 
@@ -97,10 +99,50 @@ def check_operand(
     return check_tensor(name, value, FLOATS, *shapes, device=device)
 
 
+def _check_groups(name: str, value: Any, dtype: torch.dtype, packed: Tensor, groups: Sequence[int]) -> Tensor:
+    """A tensor with one value for each group along K."""
+    depth = 2 * packed.shape[-1]
+    shapes = [(*packed.shape[:-1], depth // group) for group in groups if depth and not depth % group]
+    if not shapes:
+        raise ValueError(f"{name} is for rows of {depth} values; that must be a multiple of {groups[0]}, a group")
+    return check_tensor(name, value, (dtype,), *shapes, device=packed.device)
+
+
+def _check_four_bit(name: str, value: FourBitWeight, *shapes: Shape, device: torch.device | None) -> FourBitWeight:
+    for *_, depth in shapes:
+        if not isinstance(depth, str) and depth % 2:
+            raise ValueError(f"{name} has two values in a byte; it cannot have rows of {depth}")
+    halved = [(*lead, f"{depth}/2" if isinstance(depth, str) else depth // 2) for *lead, depth in shapes]
+    packed = check_tensor(f"{name}.packed", value.packed, (torch.uint8,), *halved, device=device)
+    if isinstance(value, Mxfp4):
+        _check_groups(f"{name}.exponents", value.exponents, torch.uint8, packed, (MXFP4_GROUP,))
+    elif isinstance(value, Nvfp4):
+        _check_groups(f"{name}.scales", value.scales, FP8, packed, (NVFP4_GROUP,))
+        shape = (*packed.shape[:-1], 1)
+        check_tensor(f"{name}.row_scales", value.row_scales, (torch.float32,), shape, device=packed.device)
+    else:
+        scales = _check_groups(f"{name}.scales", value.scales, torch.float32, packed, INT4_GROUPS)
+        if value.zeros is not None:
+            check_tensor(f"{name}.zeros", value.zeros, (torch.uint8,), scales.shape, device=packed.device)
+    return value
+
+
 def check_weight(name: str, value: Any, *shapes: Shape, device: torch.device | None = None) -> Weight:
     """A caller's weight, as the type of its format."""
-    operand = check_operand(name, value, *shapes, block_rows=BLOCK, device=device)
-    return FloatWeight(operand) if isinstance(operand, Tensor) else Fp8Weight(*operand)
+    if isinstance(value, (Mxfp4, Int4, Nvfp4)):
+        return _check_four_bit(name, value, *shapes, device=device)
+    if isinstance(value, Tensor):
+        return FloatWeight(values_of(check_operand(name, value, *shapes, device=device)))
+    values, scales = check_tensor(f"{name}[0]", check_pair(name, value)[0], (FP8,), *shapes, device=device), value[1]
+    if isinstance(scales, Tensor) and has_row_scales(values, scales):
+        check_tensor(f"{name}[1]", scales, (torch.float32,), scales.shape, device=values.device)
+        return Fp8RowWeight(values, scales)
+    return Fp8Weight(*check_quantized(name, value, *shapes, block_rows=BLOCK, device=device))
+
+
+def check_same_format(first_name: str, first: Weight, name: str, other: Weight) -> None:
+    if other.format != first.format:
+        raise ValueError(f"{name} has the format {other.format}; it must have {first_name}'s, {first.format}")
 
 
 def is_tracked(*inputs: Any) -> bool:
@@ -118,7 +160,7 @@ def values_of(operand: Tensor | Quantized) -> Tensor:
 
 def is_separate(gate_up: Any) -> bool:
     """Whether this is (gate, up) and not one fused operand."""
-    if not isinstance(gate_up, tuple | list) or len(gate_up) != 2:
+    if not isinstance(gate_up, tuple | list) or len(gate_up) != 2 or isinstance(gate_up, Mxfp4):
         return False
     first = gate_up[0]
     return not isinstance(first, Tensor) or (first.is_floating_point() and first.itemsize > 1)
@@ -133,10 +175,11 @@ def check_gate_up(gate_up: Any, hidden: int, device: torch.device) -> GateUp:
     """The halves of a fused pair, or of a pair of pairs."""
     if is_separate(gate_up):
         gate = check_quantized("gate", gate_up[0], ("E", "I", hidden), block_rows=BLOCK, device=device)
-        return GateUp(gate, check_quantized("up", gate_up[1], gate[0].shape, block_rows=BLOCK, device=device))
+        up = check_quantized("up", gate_up[1], gate[0].shape, block_rows=BLOCK, device=device)
+        return GateUp((Fp8Weight(*gate), Fp8Weight(*up)))
     fused = check_quantized("gate_up", gate_up, ("E", "2I", hidden), block_rows=BLOCK, device=device)
     check_even_rows(fused[0])
-    return split_gate_up(fused)
+    return split_gate_up(Fp8Weight(*fused))
 
 
 def check_counts(counts: Any, rows: Tensor, experts: int) -> Tensor:

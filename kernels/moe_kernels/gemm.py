@@ -67,10 +67,10 @@ def grouped_swiglu(
     x = checks.check_quantized("x", x, *_LAYOUTS)
     *lead, depth = x[0].shape
     device = x[0].device
-    halves = checks.check_gate_up(gate_up, depth, device)
+    first = checks.check_gate_up(gate_up, depth, device)
     checks.check_size("K", depth)
-    experts, width, _ = halves.gate[0].shape
+    experts, width, _ = first.halves[0].shape
     counts = checks.check_counts(counts, x[0], experts)
     out = empty_quantized((*lead, width), device)
-    kernels_for(device).grouped_swiglu(x, halves, counts, checks.check_row_weights(row_weights, x[0]), out)
+    kernels_for(device).first_gemm(x, first, counts, checks.check_row_weights(row_weights, x[0]), out)
     return out

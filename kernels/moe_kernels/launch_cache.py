@@ -95,7 +95,7 @@ def key_of(options: Hashable, fixed: Iterable[Any] = ()) -> Key:
 
     Args:
         options: A tuple of all that the checks and the launches depend on, beside the tensors.
-        fixed: Tensors, tuples of one or two tensors, or None. A replay needs them at the same addresses.
+        fixed: Tensors, tuples of these, or None. A replay needs them at the same addresses.
     """
     key: list[Any] = [options]
     try:
@@ -108,8 +108,7 @@ def key_of(options: Hashable, fixed: Iterable[Any] = ()) -> Key:
                 a, b = item
                 key += "2", a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
             else:
-                (a,) = item
-                key += "1", a.data_ptr(), a.shape, a.stride(), a.dtype
+                key.append(tuple([a is None or (a.data_ptr(), a.shape, a.stride(), a.dtype) for a in item]))
     except _NOT_TENSORS:
         return ()
     return tuple(key)

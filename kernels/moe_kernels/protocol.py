@@ -6,9 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 from moe_kernels.activations import Activation
-from moe_kernels.formats import GateUp, Quantized
+from moe_kernels.formats import Quantized
 from moe_kernels.peer_layout import BufferLayout, PhaseEnd, TagCheck
-from moe_kernels.records import KBlocks, PermutedRows, Ranges, Routing, Runs, SwigluGradients
+from moe_kernels.projections import Down, GateUp
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Ranges, Routing, Runs
 from moe_kernels.reference.router import Rule
 
 
@@ -93,16 +94,16 @@ class Kernels(Protocol):
 
     def gathers(self, rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool: ...
 
-    def swiglu_mlp(
+    def both_gemms(
         self,
         permuted: PermutedRows,
-        weights: tuple[GateUp, Quantized],
+        weights: tuple[GateUp, Down],
         activations: Quantized,
         out: Tensor,
         batch_invariant: bool = False,
     ) -> None: ...
 
-    def grouped_swiglu(
+    def first_gemm(
         self,
         x: Quantized,
         weights: GateUp,
@@ -112,6 +113,16 @@ class Kernels(Protocol):
         batch_invariant: bool = False,
         row_to_token: Tensor | None = None,
         saved: Quantized | None = None,
+    ) -> None: ...
+
+    def second_gemm(
+        self,
+        x: Quantized,
+        weights: Down,
+        counts: Tensor,
+        row_weights: Tensor | None,
+        out: Tensor,
+        batch_invariant: bool = False,
     ) -> None: ...
 
     def grouped_gemm(
@@ -125,18 +136,6 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def dense_gemm(self, x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None: ...
-
-    def activate_rows(
-        self,
-        gate_up: Tensor,
-        counts: Tensor,
-        bias: Tensor | None,
-        row_weights: Tensor | None,
-        activation: Activation,
-        out: Quantized,
-    ) -> None: ...
-
-    def add_bias(self, rows: Tensor, counts: Tensor, bias: Tensor, row_weights: Tensor | None) -> None: ...
 
     def mqa_logits(
         self,
@@ -160,14 +159,25 @@ class Kernels(Protocol):
 
     def transpose_blocks(self, x: Tensor | Quantized, out: Quantized) -> None: ...
 
-    def swiglu_gradient(
+    def activation_gradient(
         self,
         gradient: Tensor,
         saved: Quantized,
         row_weights: Tensor,
         k_blocks: KBlocks,
+        activation: Activation,
         intermediate: int,
-        out: SwigluGradients,
+        out: ActivationGradients,
+    ) -> None: ...
+
+    def bias_gradient(
+        self,
+        gradient: Quantized,
+        row_to_token: Tensor | None,
+        row_weights: Tensor | None,
+        k_blocks: KBlocks,
+        bias: Tensor | None,
+        out: BiasGradients,
     ) -> None: ...
 
     def sum_slots(self, parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...

@@ -36,13 +36,22 @@ class KBlocks(NamedTuple):
     sizes: Tensor  # int32 [E]: 128 times each expert's K blocks
 
 
-class SwigluGradients(NamedTuple):
+class ActivationGradients(NamedTuple):
     """What the activation's backward pass writes. W is I rounded up to whole blocks; None is left out."""
 
     row_weights: Tensor  # FP32 [W / 128, R]: summed over its first axis, the gradient of each row's weight
-    rows: Quantized | None  # [R, 2W]: of gate, then of up, with zeros past each one's I columns
-    columns: Quantized | None  # the same 2I columns, as a weight gradient's flat operand
-    activations: Quantized | None  # silu(gate) * up * weight, likewise
+    rows: Quantized | None  # [R, halves * W]: of gate, then of up, with zeros past each one's I columns
+    columns: Quantized | None  # the same halves * I columns, as a weight gradient's flat operand
+    activations: Quantized | None  # the activation times the row's weight, likewise
+
+
+class BiasGradients(NamedTuple):
+    """What `bias_gradient` writes, all FP32. None is left out."""
+
+    bias: Tensor | None  # [E, columns]
+    accumulate: bool = False  # adds to `bias`
+    factor: float = 1.0  # multiplies what goes to `bias`
+    row_weights: Tensor | None = None  # [blocks of columns, R]: summed over its first axis, each row's weight's
 
 
 class Runs(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from moe_kernels.formats import BLOCK, PROGRESS_WORDS, round_up
+from moe_kernels.formats import BLOCK, PROGRESS_WORDS, ROW_ALIGNMENT, round_up
 
 WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of grouped_gemm.cu
 GRADIENT_WIDTHS = (128, 120, 112)  # columns in a tile of wgrad.cu
@@ -45,13 +45,14 @@ def mean_rows(rows: int, experts: int, expected: int | None) -> float:
     return share if expected is None else min(share, expected)
 
 
-def _whole_blocks(hidden: int, intermediate: int) -> bool:
-    return intermediate > 0 and not hidden % BLOCK and not intermediate % BLOCK
+def is_aligned(hidden: int, intermediate: int) -> bool:
+    """Whether rows can be copied in runs of 16 bytes."""
+    return intermediate > 0 and not hidden % ROW_ALIGNMENT and not intermediate % ROW_ALIGNMENT
 
 
 def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: int) -> bool:
     """Whether fused_mlp.cu runs both GEMMs. With more rows grouped_gemm.cu's taller tiles pay."""
-    fits = 0 < experts < PROGRESS_WORDS and capacity <= _MLP_CAPACITY and _whole_blocks(hidden, intermediate)
+    fits = 0 < experts < PROGRESS_WORDS and capacity <= _MLP_CAPACITY and is_aligned(hidden, intermediate)
     return fits and mean <= _MLP_MEAN_ROWS
 
 
@@ -60,10 +61,15 @@ def fused_reads_ahead(mean: float) -> bool:
     return 2 < mean <= 32
 
 
-def first_gemm_tiles(mean: float, experts: int, intermediate: int) -> int:
-    """How many tiles of fused_mlp.cu the first GEMM has at most, if the mean is right."""
+def row_tiles(mean: float, experts: int) -> int:
+    """How many tiles of fused_mlp.cu the rows fall into at most, if the mean is right."""
     rows = max(round(mean * experts), 1)
-    return min(rows, experts + rows // 64) * (intermediate // BLOCK)
+    return min(rows, experts + rows // 64)
+
+
+def column_tiles(columns: int, halves: int) -> int:
+    """The tiles of fused_mlp.cu that cover an output, of which each column takes `halves` weight rows."""
+    return -(-columns * halves // WIDTHS[0])
 
 
 def gathers(mean: float, hidden: int, intermediate: int) -> bool:
@@ -71,7 +77,7 @@ def gathers(mean: float, hidden: int, intermediate: int) -> bool:
 
     That slows tall tiles by 9%, so it pays only while memory sets the pace, or a row meets few weights.
     """
-    return _whole_blocks(hidden, intermediate) and (mean <= 192 or intermediate <= 1024)
+    return is_aligned(hidden, intermediate) and (mean <= 192 or intermediate <= 1024)
 
 
 class Skinny(NamedTuple):

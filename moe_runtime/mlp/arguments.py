@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.activations import activation_of
 from moe_kernels.formats import FLOATS
-from moe_kernels.launch_cache import mark_not_replayable
+from moe_kernels.weights import Weight
 from moe_runtime.mlp.compute import MlpWeights
 
 
@@ -17,8 +17,8 @@ def parts_of(gate_up: Any) -> tuple[Any, ...]:
     return tuple(gate_up) if checks.is_separate(gate_up) else (gate_up,)
 
 
-def check_bias_shapes(biases: Any, down: Tensor, halves: int, device: torch.device | None = None) -> None:
-    """`down` is the values of the checked weight that they come with."""
+def check_bias_shapes(biases: Any, down: Tensor | Weight, halves: int, device: torch.device | None = None) -> None:
+    """`down` is the checked weight that they come with."""
     if not isinstance(biases, tuple | list) or len(biases) != 2:
         raise TypeError(f"biases has type {type(biases).__name__}; it must be a pair, of gate_up and of down")
     *lead, hidden, intermediate = down.shape
@@ -30,7 +30,7 @@ def check_mlp_weights(x: Tensor, parts: tuple[Any, ...], down: Any, activation: 
     """`x` is the values of the checked rows or tokens that the weights multiply, and `parts` is from `parts_of`."""
     hidden, device, function = x.shape[-1], x.device, activation_of(activation)
     down = checks.check_weight("down", down, ("E", hidden, "I"), device=device)
-    experts, _, intermediate = down.values.shape
+    experts, _, intermediate = down.shape
     if len(parts) > function.halves:
         raise ValueError(
             f"gate_up is (gate, up); activation {function} has no gate, so it must be one weight [E, I, H]"
@@ -38,20 +38,12 @@ def check_mlp_weights(x: Tensor, parts: tuple[Any, ...], down: Any, activation: 
     names, rows = (("gate", "up"), intermediate) if len(parts) == 2 else (("gate_up",), function.halves * intermediate)
     pairs = zip(names, parts, strict=True)
     gate_up = tuple(checks.check_weight(name, part, (experts, rows, hidden), device=device) for name, part in pairs)
+    for name, part in zip(names, gate_up, strict=True):
+        checks.check_same_format("down", down, name, part)
     if biases is not None:
-        check_bias_shapes(biases, down.values, function.halves, device)
+        check_bias_shapes(biases, down, function.halves, device)
         biases = biases[0], biases[1]
     return MlpWeights(gate_up, down, function, biases)
-
-
-def with_fp32_biases(weights: MlpWeights) -> MlpWeights:
-    """As the kernels read them."""
-    if weights.biases is None:
-        return weights
-    first, second = weights.biases
-    if first.dtype != torch.float32 or second.dtype != torch.float32:
-        mark_not_replayable()
-    return weights._replace(biases=(first.detach().float(), second.detach().float()))
 
 
 def float_tensors(parts: tuple[Any, ...], down: Any, biases: Any) -> tuple[Any, ...]:

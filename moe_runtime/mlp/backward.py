@@ -6,25 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels import dequantize_weights
 from moe_kernels.backend import Kernels
-from moe_kernels.formats import (
-    BLOCK,
-    FP8,
-    FloatWeight,
-    Fp8Weight,
-    Quantized,
-    Weight,
-    blocks,
-    split_gate_up,
-)
+from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.records import KBlocks, SwigluGradients
+from moe_kernels.projections import split_gate_up
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
+from moe_kernels.weights import FloatWeight, Fp8Weight, Weight, part_of
 from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 
 AllocateWeight = Callable[[tuple[int, ...]], Quantized]  # gives FP8 weights of this shape to write
+_DEQUANTIZED_VALUES = 1 << 26  # at once, unless one expert has more
 
 
 class GradientTarget(NamedTuple):
@@ -39,7 +32,13 @@ class WeightGradients(NamedTuple):
 
     gate_up: GradientTarget | None = None
     down: GradientTarget | None = None
-    scale: float = 1.0  # multiplies both
+    scale: float = 1.0  # multiplies all four
+    gate_up_bias: GradientTarget | None = None  # these two are FP32
+    down_bias: GradientTarget | None = None
+
+    @property
+    def targets(self) -> tuple[GradientTarget | None, ...]:
+        return self.gate_up, self.down, self.gate_up_bias, self.down_bias
 
 
 def gradient_dtype(weight: Tensor) -> torch.dtype:
@@ -47,28 +46,39 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
 
 
+def _transpose(kernels: Kernels, weight: Weight, out: Quantized) -> None:
+    if isinstance(weight, FloatWeight | Fp8Weight):
+        return kernels.transpose_blocks(weight.operand, out)
+    # Other formats have scales that would vary within a K block of the transposed weight, so it is quantised anew.
+    mark_not_replayable()
+    step = max(_DEQUANTIZED_VALUES // max(weight.shape[1] * weight.shape[2], 1), 1)
+    for first in range(0, weight.shape[0], step):
+        some = slice(first, first + step)
+        kernels.transpose_blocks(part_of(weight, (some,)).dequantize(), (out[0][some], out[1][some]))
+    return None
+
+
 def _transposed(kernels: Kernels, parts: list[Weight], allocate: AllocateWeight) -> Fp8Weight:
     """[E, K, N] for weights [E, N, K], with the parts side by side. Zeros fill each up to whole blocks."""
-    values = parts[0].values
-    experts, width, height = len(values), blocks(values.shape[1]), blocks(values.shape[2])
+    experts, width, height = parts[0].shape[0], blocks(parts[0].shape[1]), blocks(parts[0].shape[2])
     out = allocate((experts, height * BLOCK, len(parts) * width * BLOCK))
     for index, part in enumerate(parts):
         target = out[0].narrow(2, index * width * BLOCK, width * BLOCK), out[1].narrow(2, index * width, width)
-        kernels.transpose_blocks(part.operand, target)
+        _transpose(kernels, part, target)
     return Fp8Weight(*out)
 
 
 def _gate_and_up(weights: MlpWeights) -> list[Weight]:
-    if len(weights.gate_up) == 2:
+    if len(weights.gate_up) == weights.activation.halves:
         return list(weights.gate_up)
-    both, half = weights.gate_up[0], weights.down.values.shape[2]
+    both, half = weights.gate_up[0], weights.down.shape[2]
     if isinstance(both, FloatWeight):
         return [FloatWeight(both.values[:, :half]), FloatWeight(both.values[:, half:])]
-    gate, up, offset = split_gate_up(both)
+    (gate, up), offset, *_ = split_gate_up(both)
     if not offset:
-        return [Fp8Weight(*gate), Fp8Weight(*up)]
+        return [gate, up]
     mark_not_replayable()  # up rows that start inside a block of scales need new ones
-    return [Fp8Weight(*gate), FloatWeight(dequantize_weights(both)[:, half:])]
+    return [gate, FloatWeight(both.dequantize()[:, half:])]
 
 
 def transposed_gate_up(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
@@ -91,32 +101,42 @@ class ExpertsBackward:
         self._kernels, self._saved, self._weights, self._arena = kernels, saved, weights, arena
         self._sizes, self._row_to_token = saved.sizes, saved.row_to_token if saved.sizes.slots else None
 
+    @property
+    def partial_sums_shape(self) -> tuple[int, int]:
+        """Of the FP32 table that, summed over its first axis, is the gradient of each row's weight."""
+        sizes = self._sizes
+        return blocks(sizes.intermediate) + (blocks(sizes.hidden) if self._weights.biases else 0), sizes.rows
+
     def through_first_gemm(
         self, grad_output: Quantized, grad_row_weights: Tensor, targets: WeightGradients, wants_rows: bool
     ) -> Quantized | None:
         """From the gradient of each token's output to that of the first GEMM's. Writes the weights' gradients.
 
-        `grad_row_weights` is as `SwigluGradients.row_weights`, and only its live rows are written. With `wants_rows`
+        `grad_row_weights` has `partial_sums_shape`, and only its live rows are written. With `wants_rows`
         the result is what `grad_rows` takes.
         """
         saved, kernels, arena, sizes = self._saved, self._kernels, self._arena, self._sizes
         if not (sizes.rows and sizes.experts and sizes.hidden and sizes.intermediate):
             mark_not_replayable()
-            for target in (targets.gate_up, targets.down):
+            for target in targets.targets:
                 if target is not None and not target.accumulate:
                     target.out.zero_()
             return None
 
         k_blocks, width = self._find_k_blocks(), blocks(sizes.intermediate) * BLOCK
-        grad_gate_up = arena.quantized((sizes.rows, 2 * width)) if wants_rows else None
+        grad_gate_up = (
+            arena.quantized((sizes.rows, sizes.halves * width)) if wants_rows or targets.gate_up_bias else None
+        )
         with arena.temporaries():
-            inner = SwigluGradients(
-                row_weights=grad_row_weights,
+            inner = ActivationGradients(
+                row_weights=grad_row_weights[: width // BLOCK],
                 rows=grad_gate_up,
-                columns=self._new_columns(2 * sizes.intermediate, k_blocks) if targets.gate_up else None,
+                columns=self._new_columns(sizes.halves * sizes.intermediate, k_blocks) if targets.gate_up else None,
                 activations=self._new_columns(sizes.intermediate, k_blocks) if targets.down else None,
             )
             self._through_activation(grad_output, k_blocks, inner)
+            if self._weights.biases:
+                self._through_biases(grad_output, grad_gate_up, k_blocks, grad_row_weights[width // BLOCK :], targets)
             if targets.down and inner.activations:
                 with arena.temporaries():
                     columns = self._columns_of(grad_output, k_blocks, targets.scale)
@@ -134,7 +154,7 @@ class ExpertsBackward:
             self._multiply(grad_gate_up, _unpadded(weight, 1, self._sizes.hidden), out)
         return out
 
-    def _through_activation(self, grad_output: Quantized, k_blocks: KBlocks, out: SwigluGradients) -> None:
+    def _through_activation(self, grad_output: Quantized, k_blocks: KBlocks, out: ActivationGradients) -> None:
         saved, kernels, arena, sizes = self._saved, self._kernels, self._arena, self._sizes
         with arena.temporaries():
             grad_activations = arena.rows((sizes.rows, blocks(sizes.intermediate) * BLOCK), torch.bfloat16)
@@ -143,9 +163,33 @@ class ExpertsBackward:
                 _unpadded(transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
                 grad_activations,
             )
-            kernels.swiglu_gradient(
-                grad_activations, saved.gate_up, saved.row_weights, k_blocks, sizes.intermediate, out
+            activation = self._weights.activation
+            kernels.activation_gradient(
+                grad_activations, saved.gate_up, saved.row_weights, k_blocks, activation, sizes.intermediate, out
             )
+
+    def _through_biases(
+        self,
+        grad_output: Quantized,
+        grad_gate_up: Quantized | None,
+        k_blocks: KBlocks,
+        grad_row_weights: Tensor,
+        targets: WeightGradients,
+    ) -> None:
+        """Writes the biases' gradients, and the part of the row weights' gradient that the second bias gives."""
+        kernels, intermediate = self._kernels, self._sizes.intermediate
+        second, accumulate = targets.down_bias or (None, False)
+        out = BiasGradients(second, accumulate, targets.scale, grad_row_weights)
+        kernels.bias_gradient(
+            grad_output, self._row_to_token, self._saved.row_weights, k_blocks, self._weights.bias(1), out
+        )
+        if targets.gate_up_bias and grad_gate_up:
+            bias, accumulate = targets.gate_up_bias
+            for values, scales, half in zip(
+                *(t.chunk(self._sizes.halves, 1) for t in (*grad_gate_up, bias)), strict=True
+            ):
+                out = BiasGradients(half, accumulate, targets.scale)
+                kernels.bias_gradient((values[:, :intermediate], scales), None, None, k_blocks, None, out)
 
     def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor) -> None:
         saved = self._saved

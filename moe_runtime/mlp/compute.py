@@ -7,8 +7,12 @@ from torch import Tensor
 
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.backend import Kernels
-from moe_kernels.formats import Fp8Weight, GateUp, Quantized, Weight, split_gate_up
+from moe_kernels.formats import Quantized
+from moe_kernels.launch_cache import mark_not_replayable
+from moe_kernels.projections import Down, ExpertKind, GateUp, split_gate_up, up_offset_of
 from moe_kernels.records import PermutedRows
+from moe_kernels.tiles import is_aligned
+from moe_kernels.weights import FloatWeight, Fp8Weight, StoredWeight, Weight
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 
@@ -19,30 +23,48 @@ class MlpWeights(NamedTuple):
     gate_up: tuple[Weight, ...]  # one weight [E, 2I, H], or [E, I, H] without a gate; or gate and up apart
     down: Weight  # [E, H, I]
     activation: Activation = SWIGLU
-    biases: tuple[Tensor, Tensor] | None = None  # FP32, of gate_up and of down
+    biases: tuple[Tensor, Tensor] | None = None  # of gate_up and of down
     transposed: tuple[Fp8Weight, Fp8Weight] | None = None  # gate_up and down for the backward pass, if they are cached
 
     @property
-    def is_fused(self) -> bool:
-        """Whether the first GEMM applies the activation itself. Only such experts have a backward pass."""
-        return self.biases is None and self.activation == SWIGLU
+    def kind(self) -> ExpertKind:
+        activation, weight_format, (_, hidden, intermediate) = self.activation, self.down.format, self.down.shape
+        up_offset = up_offset_of(activation, weight_format, intermediate) if len(self.gate_up) == 1 else 0
+        return ExpertKind(
+            activation, self.biases is not None, weight_format, up_offset, is_aligned(hidden, intermediate)
+        )
 
-    def tensors(self) -> tuple[tuple[Tensor, ...] | None, ...]:
+    def tensors(self) -> tuple[tuple[Tensor | None, ...] | None, ...]:
         """For the launch cache."""
         return *self.gate_up, self.down, self.biases, *(self.transposed or ())
 
     def as_fp8(self, kernels: Kernels) -> Self:
         """With any float weights quantised into torch's memory: once for all of a call's chunks."""
-        return self._replace(gate_up=tuple(w.as_fp8(kernels) for w in self.gate_up), down=self.down.as_fp8(kernels))
+        *gate_up, down = (w.as_fp8(kernels) if isinstance(w, FloatWeight) else w for w in (*self.gate_up, self.down))
+        return self._replace(gate_up=tuple(gate_up), down=down)
+
+    def bias(self, index: int) -> Tensor | None:
+        """In FP32, as the kernels read it."""
+        if self.biases is None:
+            return None
+        if self.biases[index].dtype != torch.float32:
+            mark_not_replayable()
+        return self.biases[index].detach().float()
 
 
-def _for_gemm(kernels: Kernels, weight: Weight, arena: Arena) -> Fp8Weight:
-    return weight.as_fp8(kernels, None if weight.copy_shape is None else arena.weight(weight.copy_shape))
+def _stored(kernels: Kernels, weight: Weight, arena: Arena) -> StoredWeight:
+    return weight.as_fp8(kernels, arena.weight(weight.shape)) if isinstance(weight, FloatWeight) else weight
 
 
-def _halves(kernels: Kernels, weights: MlpWeights, arena: Arena) -> GateUp:
-    first, *second = (_for_gemm(kernels, part, arena) for part in weights.gate_up)
-    return GateUp(first, second[0]) if second else split_gate_up(first)
+def _gate_up(kernels: Kernels, weights: MlpWeights, arena: Arena) -> GateUp:
+    parts, activation = tuple(_stored(kernels, part, arena) for part in weights.gate_up), weights.activation
+    if len(parts) == 2:
+        return GateUp(parts, 0, activation, weights.bias(0))
+    return split_gate_up(parts[0], activation, weights.bias(0))
+
+
+def _down(kernels: Kernels, weights: MlpWeights, arena: Arena) -> Down:
+    return Down(_stored(kernels, weights.down, arena), weights.bias(1))
 
 
 def _shape_of(rows: PermutedRows) -> tuple[int, ...]:
@@ -66,22 +88,15 @@ def first_gemm(
     saved: SavedActivations | None = None,
 ) -> Quantized:
     """The rows' weighted activations, in FP8. `saved.gate_up` gets what the GEMM has given the activation."""
-    shape, (experts, hidden, intermediate) = _shape_of(rows), weights.down.values.shape
+    shape, (experts, hidden, intermediate) = _shape_of(rows), weights.down.shape
     x, row_to_token, activations = rows.rows, rows.row_to_token, arena.quantized((*shape, intermediate))
-    if not weights.is_fused:
-        sums = arena.rows((*shape, weights.activation.halves * intermediate), torch.bfloat16)
-        for part, columns in zip(weights.gate_up, sums.chunk(len(weights.gate_up), -1), strict=True):
-            kernels.grouped_gemm(x, _for_gemm(kernels, part, arena), rows.counts, columns, batch_invariant)
-        bias = weights.biases[0] if weights.biases else None
-        kernels.activate_rows(sums, rows.counts, bias, rows.row_weights, weights.activation, activations)
-        return activations
     with arena.temporaries():
         # What is saved is a copy of each token. Where gathering from those is slower, their rows are a temporary.
         if saved and row_to_token is not None and not kernels.gathers(shape[0], experts, None, hidden, intermediate):
             x, row_to_token = rows_of_tokens(kernels, x, saved, arena), None
-        kernels.grouped_swiglu(
+        kernels.first_gemm(
             x,
-            _halves(kernels, weights, arena),
+            _gate_up(kernels, weights, arena),
             rows.counts,
             rows.row_weights,
             activations,
@@ -102,15 +117,15 @@ def run_experts(
     saved: SavedActivations | None = None,
 ) -> Tensor:
     """Each live row's weighted output, in BF16: in `out`, or else in the arena. `saved` changes no bit of it."""
-    shape, (_, hidden, intermediate) = _shape_of(rows), weights.down.values.shape
-    if weights.is_fused and saved is None:  # for few rows, one launch runs both GEMMs
+    shape, (_, hidden, intermediate) = _shape_of(rows), weights.down.shape
+    if saved is None:  # for few rows, one launch runs both GEMMs
         out = arena.rows((*shape, hidden), torch.bfloat16) if out is None else out
-        both = _halves(kernels, weights, arena), _for_gemm(kernels, weights.down, arena)
-        kernels.swiglu_mlp(rows, both, arena.quantized((*shape, intermediate)), out, batch_invariant)
+        both = _gate_up(kernels, weights, arena), _down(kernels, weights, arena)
+        kernels.both_gemms(rows, both, arena.quantized((*shape, intermediate)), out, batch_invariant)
         return out
     activations = first_gemm(kernels, rows, weights, arena, batch_invariant, saved)
     out = arena.rows((*shape, hidden), torch.bfloat16) if out is None else out
-    kernels.grouped_gemm(activations, _for_gemm(kernels, weights.down, arena), rows.counts, out, batch_invariant)
-    if weights.biases:
-        kernels.add_bias(out, rows.counts, weights.biases[1], rows.row_weights)
+    kernels.second_gemm(
+        activations, _down(kernels, weights, arena), rows.counts, rows.row_weights, out, batch_invariant
+    )
     return out

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from moe_kernels import checks
 from moe_kernels.activations import Gate
-from moe_kernels.backend import Kernels, gate_kernels_for, kernels_for
+from moe_kernels.backend import Kernels, expert_kernels_for
 from moe_kernels.formats import INTEGERS, PROGRESS_WORDS, Operand, Quantized
 from moe_kernels.launch_cache import CachedCall, key_of, mark_not_replayable
 from moe_kernels.records import PermutedRows
+from moe_kernels.weights import WeightOperand
 from moe_runtime.mlp import warm
-from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of, with_fp32_biases
+from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of
 from moe_runtime.mlp.compute import MlpWeights, run_experts
 from moe_runtime.mlp.operators import differentiable_mlp
 from moe_runtime.mlp.torch_guards import forward_only, not_compiled
@@ -22,8 +23,8 @@ from moe_scheduling.workspace import Arena, Workspace, check_apart, check_worksp
 
 def expert_mlp(
     rows: Operand,
-    gate_up: Operand | tuple[Operand, Operand],
-    down: Operand,
+    gate_up: WeightOperand | tuple[WeightOperand, WeightOperand],
+    down: WeightOperand,
     counts: Tensor,
     row_weights: Tensor | None = None,
     out: Tensor | None = None,
@@ -39,7 +40,8 @@ def expert_mlp(
         rows: A float tensor, or (values, scales) in 1x128 blocks. Either [R, H], sorted by expert with no gaps,
             or masked [E, capacity, H]. Rows past the counts may hold anything.
         gate_up: [E, 2I, H] with gate rows first, or (gate, up), each [E, I, H].
-        down: [E, H, I]. Weights are (values, scales) in 128x128 blocks, or float tensors, which each call quantises.
+        down: [E, H, I]. All weights have one format: (values, scales) in FP8, with a scale for each 128x128 block or
+            each row; an `Mxfp4` or an `Int4`; or float tensors, which each call quantises in blocks.
         counts: [E], int32 or int64, on the rows' device. On a GPU the host never reads it.
         row_weights: [R] or [E, capacity].
         out: BF16, shaped as the rows. A call with it has no backward pass.
@@ -51,7 +53,7 @@ def expert_mlp(
 
     Returns:
         BF16, shaped as the rows. Rows past the counts are not written, and get gradients of zero.
-        With "swiglu" and no biases it is differentiable in `row_weights` and in every operand that is a float tensor.
+        It is differentiable in `row_weights` and in every operand that is a float tensor.
     """
     parts = parts_of(gate_up)
     if expected_rows is not None:
@@ -59,11 +61,10 @@ def expert_mlp(
     tracked = torch.is_grad_enabled() and checks.is_tracked(rows, row_weights, *float_tensors(parts, down, biases))
     if out is None and (tracked or (workspace is None and torch.compiler.is_compiling())):
         rows, weights = _check(rows, parts, down, activation, biases, workspace)
-        if weights.is_fused:
-            values = checks.values_of(rows)
-            checks.check_tensor("counts", counts, INTEGERS, (len(weights.down.values),), device=values.device)
-            checks.check_row_weights(row_weights, values)
-            return differentiable_mlp(rows, weights, counts, row_weights)
+        values = checks.values_of(rows)
+        checks.check_tensor("counts", counts, INTEGERS, (weights.down.shape[0],), device=values.device)
+        checks.check_row_weights(row_weights, values)
+        return differentiable_mlp(rows, weights, counts, row_weights)
     return _serve(rows, parts, down, counts, row_weights, out, workspace, expected_rows, activation, biases, tracked)
 
 
@@ -98,9 +99,7 @@ def _serve(
         checked, weights = _check(rows, parts, down, activation, biases, workspace)
         result = _run(checked, weights, counts, row_weights, out, workspace, expected_rows, call)
     if tracked:
-        return forward_only(
-            result, "expert_mlp", out is not None, rows, row_weights, *float_tensors(parts, down, biases)
-        )
+        return forward_only(result, "expert_mlp", rows, row_weights, *float_tensors(parts, down, biases))
     return result
 
 
@@ -114,16 +113,16 @@ def _run(
     expected_rows: int | None,
     call: CachedCall | None,
 ) -> Tensor:
-    values, (experts, hidden, intermediate) = checks.values_of(rows), weights.down.values.shape
+    values, (experts, hidden, intermediate) = checks.values_of(rows), weights.down.shape
     checks.check_size("hidden", hidden)
     checks.check_size("intermediate", intermediate)
     device, count = values.device, values.shape[:-1].numel()
     out = checks.check_out(out, values.shape, device)
-    nbytes = mlp_bytes(count, hidden, intermediate, weights.activation, weights.biases is not None)
+    nbytes = mlp_bytes(count, hidden, intermediate)
     if workspace is not None:
         check_apart(workspace, rows=values, out=out)
         workspace.reserve(nbytes)
-    kernels = kernels_for(device) if weights.is_fused else gate_kernels_for(device)
+    kernels = expert_kernels_for(device, weights.kind)
 
     borrowed = call.scratch_bytes if call else 0
     with lease(workspace, device, borrowed) as arena, call.recording(arena) if call else nullcontext():
@@ -135,7 +134,7 @@ def _run(
         in_place = any(_share_storage(out, tensor) for tensor in (*quantized, row_weights) if tensor is not None)
         progress = arena.dense((PROGRESS_WORDS,))
         permuted = PermutedRows(quantized, counts, row_weights, progress, expected_rows, in_place=in_place)
-        run_experts(kernels, permuted, with_fp32_biases(weights).as_fp8(kernels), arena, out.detach())
+        run_experts(kernels, permuted, weights.as_fp8(kernels), arena, out.detach())
     return out
 
 

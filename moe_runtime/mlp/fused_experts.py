@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from moe_kernels import checks
-from moe_kernels.activations import SWIGLU, Gate, activation_of
+from moe_kernels.activations import Gate, activation_of
 from moe_kernels.backend import unsupported_reason
-from moe_kernels.formats import BLOCK, FLOATS, INTEGERS, Operand
+from moe_kernels.formats import FLOATS, INTEGERS, ROW_ALIGNMENT, Operand
+from moe_kernels.weights import WeightOperand
 from moe_runtime.mlp import one_rank
 from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of
 from moe_runtime.mlp.compute import MlpWeights
@@ -19,8 +20,8 @@ from moe_scheduling.workspace import ALIGNMENT, Workspace, check_apart, check_wo
 
 def fused_experts(
     x: Operand,
-    gate_up: Operand | tuple[Operand, Operand],
-    down: Operand,
+    gate_up: WeightOperand | tuple[WeightOperand, WeightOperand],
+    down: WeightOperand,
     expert_ids: Tensor,
     router_weights: Tensor,
     *,
@@ -35,7 +36,8 @@ def fused_experts(
     Args:
         x: [T, H]: a float tensor, or (values, scales) in 1x128 blocks.
         gate_up: [E, 2I, H] with gate rows first, or (gate, up), each [E, I, H].
-        down: [E, H, I]. Weights are (values, scales) in 128x128 blocks, or float tensors, which each call quantises.
+        down: [E, H, I]. All weights have one format: (values, scales) in FP8, with a scale for each 128x128 block or
+            each row; an `Mxfp4` or an `Int4`; or float tensors, which each call quantises in blocks.
         expert_ids: [T, k], int32 or int64. -1 contributes nothing; a repeated id counts each time. Any other id that
             names no expert raises: on a GPU it counts as -1, and a later call on that device raises.
         router_weights: [T, k].
@@ -47,17 +49,14 @@ def fused_experts(
             does.
 
     Returns:
-        [T, H], in x's dtype, or in BF16 for an FP8 pair. With "swiglu" and no biases it is differentiable in
-        `router_weights` and in every operand that is a float tensor.
+        [T, H], in x's dtype, or in BF16 for an FP8 pair. It is differentiable in `router_weights` and in every
+        operand that is a float tensor.
     """
     parts, batch = parts_of(gate_up), Batch(x, expert_ids, router_weights, None, expert_map)
     tracked = torch.is_grad_enabled() and checks.is_tracked(x, router_weights, *float_tensors(parts, down, biases))
     if out is None and (tracked or (workspace is None and torch.compiler.is_compiling())):
         weights = _check(batch, parts, down, activation, biases, workspace)
-        if not tracked:
-            return one_rank.as_operator(batch, weights)
-        if weights.is_fused:
-            return one_rank.differentiable(batch, weights)
+        return (one_rank.differentiable if tracked else one_rank.as_operator)(batch, weights)
     return _serve(batch, parts, down, activation, biases, out, workspace, tracked)
 
 
@@ -98,7 +97,7 @@ def _serve(
         one_rank.serve(batch, weights, checks.check_out(result, x.shape, x.device, FLOATS).detach(), workspace, call)
     if tracked:
         inputs = x, batch.weights, *float_tensors(parts, down, biases)
-        return forward_only(result, "fused_experts", out is not None, *inputs)
+        return forward_only(result, "fused_experts", *inputs)
     return result
 
 
@@ -127,15 +126,14 @@ def query_fused_experts(
     checks.check_size("hidden", hidden)
     checks.check_size("intermediate", intermediate)
     checks.check_flag("bias", bias)
-    function, device = activation_of(activation), torch.device(device)
+    activation_of(activation)
+    device = torch.device(device)
     has_device = device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
     reasons = (
         unsupported_reason(device) if has_device else f"there is no device {device}",
-        function != SWIGLU and f"activation {function} takes the unfused path",
-        bias and "biases take the unfused path",
-        hidden % BLOCK and f"hidden is {hidden}, no multiple of {BLOCK}",
-        intermediate % BLOCK and f"intermediate is {intermediate}, no multiple of {BLOCK}",
+        hidden % ROW_ALIGNMENT and f"hidden is {hidden}, no multiple of {ROW_ALIGNMENT}",
+        intermediate % ROW_ALIGNMENT and f"intermediate is {intermediate}, no multiple of {ROW_ALIGNMENT}",
     )
     reason = next((text for text in reasons if isinstance(text, str)), None)
-    nbytes = one_rank.scratch_bytes(tokens, top_k, experts, hidden, intermediate, function, bias)
+    nbytes = one_rank.scratch_bytes(tokens, top_k, experts, hidden, intermediate)
     return Support(reason is None, reason, nbytes + ALIGNMENT)  # the caller's memory may start anywhere

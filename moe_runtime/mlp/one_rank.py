@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.activations import Activation
-from moe_kernels.backend import training_kernels_for
+from moe_kernels.activations import SWIGLU, Activation
+from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault, values_of
 from moe_kernels.formats import with_aligned_rows
 from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.operators import define, only_needed
+from moe_kernels.projections import ExpertKind
 from moe_runtime.mlp import operators, warm
-from moe_runtime.mlp.arguments import with_fp32_biases
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.pipeline import (
     Batch,
@@ -38,37 +38,29 @@ def fault_on(device: torch.device) -> Fault:
 
 
 @functools.lru_cache(1024)
-def _config(
-    experts: int, hidden: int, intermediate: int, top_k: int, activation: Activation, bias: bool
-) -> LayerConfig:
+def _config(experts: int, hidden: int, intermediate: int, top_k: int, activation: Activation = SWIGLU) -> LayerConfig:
     """A call has no limits of its own. A rank may hold no expert, and a token may have no slot."""
-    return LayerConfig(
-        max(experts, 1), hidden, intermediate, max(top_k, 1), 1, 1, False, activation=activation, bias=bias
-    )
+    return LayerConfig(max(experts, 1), hidden, intermediate, max(top_k, 1), 1, 1, False, activation=activation)
 
 
 @functools.lru_cache(1024)
-def _pipeline(config: LayerConfig, experts: int, device: torch.device) -> LocalPipeline:
-    return LocalPipeline(config, experts, device, fault_on(device))
+def _pipeline(shape: tuple[int, ...], top_k: int, kind: ExpertKind, device: torch.device) -> LocalPipeline:
+    return LocalPipeline(_config(*shape, top_k, kind.activation), shape[0], device, fault_on(device), kind=kind)
 
 
 def _pipeline_for(weights: MlpWeights, top_k: int) -> LocalPipeline:
-    down = weights.down.values
-    config = _config(*down.shape, top_k, weights.activation, weights.biases is not None)
-    return _pipeline(config, len(down), down.device)
+    return _pipeline(weights.down.shape, top_k, weights.kind, weights.down.device)
 
 
-def scratch_bytes(
-    tokens: int, top_k: int, experts: int, hidden: int, intermediate: int, activation: Activation, bias: bool
-) -> int:
+def scratch_bytes(tokens: int, top_k: int, experts: int, hidden: int, intermediate: int) -> int:
     """The most that a call takes, with or without an `expert_map`."""
-    config = _config(experts, hidden, intermediate, top_k, activation, bias)
+    config = _config(experts, hidden, intermediate, top_k)
     return experts_bytes(tokens, tokens * top_k, config) + dense_bytes(tokens * top_k)
 
 
 def _check_ids(batch: Batch, weights: MlpWeights) -> None:
     """On a GPU the kernels check the values, and a later call raises."""
-    experts, device, table = len(weights.down.values), weights.down.values.device, batch.expert_map
+    experts, device, table = weights.down.shape[0], weights.down.device, batch.expert_map
     check_routing(batch, experts if table is None else len(table), device)
     if table is not None and not table.is_cuda and len(wrong := table[(table < -1) | (table >= experts)]):
         raise ValueError(f"expert_map holds {int(wrong[0])}; each index must be -1 or from 0 to {experts - 1}")
@@ -92,15 +84,15 @@ def new_output(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def serve(batch: Batch, weights: MlpWeights, out: Tensor, workspace: Workspace | None, call: CachedCall | None) -> None:
-    (tokens, top_k), down = batch.ids.shape, weights.down.values
+    (tokens, top_k), down = batch.ids.shape, weights.down
     pipeline, (experts, hidden, intermediate) = _pipeline_for(weights, top_k), down.shape
     _check_ids(batch, weights)
-    nbytes = scratch_bytes(tokens, top_k, experts, hidden, intermediate, weights.activation, weights.biases is not None)
+    nbytes = scratch_bytes(tokens, top_k, experts, hidden, intermediate)
     if workspace is not None:
         workspace.reserve(nbytes)
     with lease(workspace, down.device, nbytes) as arena, call.recording(arena) if call else nullcontext():
         _align(batch)
-        forward(pipeline, batch, with_fp32_biases(weights).as_fp8(pipeline.kernels), arena, out)
+        forward(pipeline, batch, weights.as_fp8(pipeline.kernels), arena, out)
 
 
 _TOKENS = "Tensor x, Tensor? x_scales, Tensor ids, Tensor router_weights, Tensor? expert_map"
@@ -119,27 +111,29 @@ def _train(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the block that the backward pass needs."""
     batch, weights, out = _batch(x, scales, ids, router_weights, expert_map), operators.unflatten(flat), new_output(x)
-    training_kernels_for(x.device)
+    expert_kernels_for(x.device, weights.kind, training=True)
     _check_ids(batch, weights)
     _align(batch)
     batch.saves = True
     return out, forward_saving(_pipeline_for(weights, ids.shape[1]), batch, weights, out)[0].block
 
 
-def _saved_sizes(tokens: int, top_k: int, down: Tensor) -> SavedSizes:
-    return SavedSizes(tokens, top_k, tokens * top_k, *down.shape)
+def _saved_sizes(tokens: int, top_k: int, weights: MlpWeights) -> SavedSizes:
+    experts, hidden, intermediate = weights.down.shape
+    return SavedSizes(tokens, top_k, tokens * top_k, experts, hidden, intermediate, weights.activation.halves)
 
 
 def _fake_train(
-    x: Tensor, scales: Any, ids: Tensor, router_weights: Tensor, expert_map: Any, down: Tensor, *others: Any
+    x: Tensor, scales: Any, ids: Tensor, router_weights: Tensor, expert_map: Any, *flat: Any
 ) -> tuple[Tensor, Tensor]:
-    return new_output(x), x.new_empty(_saved_sizes(ids.shape[0], ids.shape[1], down).nbytes(), dtype=torch.uint8)
+    sizes = _saved_sizes(ids.shape[0], ids.shape[1], operators.unflatten(flat))
+    return new_output(x), x.new_empty(sizes.nbytes(), dtype=torch.uint8)
 
 
 def _use_saved(grad_output: Tensor, block: Tensor, top_k: int, wanted: list[bool], *flat: Any) -> tuple[Tensor, ...]:
-    """The gradients of x, the router weights, gate_up and down. `wanted` is for all but the router weights."""
+    """The gradients of x, the router weights, gate_up, down and the biases. `wanted` is for all but the second."""
     weights, (wants_x, *wants_weights) = operators.unflatten(flat), wanted
-    saved = SavedActivations(_saved_sizes(len(grad_output), top_k, weights.down.values), block.device, block)
+    saved = SavedActivations(_saved_sizes(len(grad_output), top_k, weights), block.device, block)
     grad_weights = operators.new_weight_gradients(weights, wants_weights)
     targets = operators.targets_of(grad_weights, wants_weights)
     return *backward(_pipeline_for(weights, top_k), grad_output, saved, weights, targets, wants_x), *grad_weights
@@ -152,19 +146,17 @@ def _fake_use_saved(grad_output: Tensor, block: Tensor, top_k: int, wanted: list
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _x, _scales, ids, _router_weights, _expert_map, *flat = inputs
-    ctx.set_materialize_grads(False)  # or the block would get a gradient of its own size
-    ctx.save_for_backward(output[1], *flat)
+    _x, _scales, ids, *_others = inputs
+    operators.save_for_backward(ctx, inputs, output[1])
     ctx.top_k = ids.shape[1]
 
 
 def _differentiate(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad_output is None:
         return (None,) * len(ctx.needs_input_grad)
-    (block, *flat), wanted = ctx.saved_tensors, [ctx.needs_input_grad[0], *operators.wanted_weights(ctx)]
-    grad_x, grad_slots, grad_gate_up, grad_down = _backward_operator(grad_output, block, ctx.top_k, wanted, *flat)
-    grad_weights = operators.flat_gradients(operators.unflatten(tuple(flat)), grad_gate_up, grad_down)
-    return only_needed(ctx, grad_x, None, None, grad_slots, None, *grad_weights)
+    (block, flat), wanted = operators.saved_for_backward(ctx), [ctx.needs_input_grad[0], *operators.wanted_weights(ctx)]
+    grad_x, grad_slots, *grad_weights = _backward_operator(grad_output, block, ctx.top_k, wanted, *flat)
+    return only_needed(ctx, grad_x, None, None, grad_slots, None, *operators.flat_gradients(flat, grad_weights))
 
 
 _training_operator = define(
@@ -177,7 +169,7 @@ _training_operator = define(
 _backward_operator = define(
     "trained_fused_experts_backward",
     f"(Tensor gradient, Tensor block, SymInt top_k, bool[] wanted, {operators.WEIGHTS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _use_saved,
     _fake_use_saved,
 )
@@ -188,20 +180,9 @@ def differentiable(batch: Batch, weights: MlpWeights) -> Tensor:
 
 
 def _serve_flat(
-    x: Tensor,
-    scales: Tensor | None,
-    ids: Tensor,
-    router_weights: Tensor,
-    expert_map: Tensor | None,
-    name: str,
-    halves: int,
-    constants: list[float],
-    first_bias: Any,
-    second_bias: Any,
-    *flat: Any,
+    x: Tensor, scales: Tensor | None, ids: Tensor, router_weights: Tensor, expert_map: Tensor | None, *flat: Any
 ) -> Tensor:
-    biases = None if first_bias is None else (first_bias, second_bias)
-    weights = operators.unflatten(flat)._replace(activation=Activation(name, halves, *constants), biases=biases)
+    weights = operators.unflatten(flat)
     batch, out = _batch(x, scales, ids, router_weights, expert_map), new_output(x)
     call = cached_call(batch, weights.tensors(), weights.activation, out, True, None)
     if not replay(call, None, x.device):
@@ -211,8 +192,7 @@ def _serve_flat(
 
 _serving_operator = define(
     "fused_experts",
-    f"({_TOKENS}, str activation, int halves, float[] constants, Tensor? gate_up_bias, Tensor? down_bias, "
-    f"{operators.WEIGHTS}) -> Tensor",
+    f"({_TOKENS}, {operators.WEIGHTS}) -> Tensor",
     _serve_flat,
     lambda x, *others: new_output(x),
 )
@@ -220,9 +200,7 @@ _serving_operator = define(
 
 def as_operator(batch: Batch, weights: MlpWeights) -> Tensor:
     """For torch.compile, where no backward pass follows."""
-    name, halves, alpha, limit, shift = weights.activation
-    options = name, halves, [alpha, limit, shift], *(weights.biases or (None, None))
-    return _serving_operator(*_flat_batch(batch), *options, *operators.flatten(weights))
+    return _serving_operator(*_flat_batch(batch), *operators.flatten(weights))
 
 
 def cached_call(

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from moe_kernels import reference
-from moe_kernels.backend import gate_kernels_for, kernels_for
+from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault, check_tensor, values_of
-from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, Quantized, blocks
+from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, Quantized
 from moe_kernels.launch_cache import CachedCall, key_of
+from moe_kernels.projections import ExpertKind
 from moe_kernels.records import PermutedRows, Routing
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import ExpertsBackward, WeightGradients
@@ -128,7 +129,7 @@ def backward(
     grad_x = grad_output.new_empty(grad_output.shape)
     grad_slots = grad_output.new_empty((sizes.tokens, sizes.slots), dtype=torch.float32)
     if pipeline.has_warm_calls and isinstance(pipeline, LocalPipeline):
-        wanted = targets.gate_up, targets.down
+        wanted = targets.targets
         options = pipeline.identity, sizes, wants_x, targets.scale, *[target and target.accumulate for target in wanted]
         fixed = saved.block, *weights.tensors(), *[target and target.out for target in wanted]
         call = CachedCall(key_of(options, fixed), [grad_output, grad_x, grad_slots])
@@ -141,7 +142,7 @@ def backward(
         try:
             pipeline.finish_gradient_dispatch(exchange)
             experts = ExpertsBackward(kernels, saved, weights, arena)
-            partial_sums = arena.dense((blocks(sizes.intermediate), sizes.rows), torch.float32)
+            partial_sums = arena.dense(experts.partial_sums_shape, torch.float32)
             grad_gate_up = experts.through_first_gemm(exchange.rows, partial_sums, targets, wants_rows)
             kernels.sum_slots(partial_sums, saved.slot_to_row, grad_slots)
             if not wants_rows:
@@ -169,7 +170,7 @@ def check_routing(batch: Batch, experts: int, device: torch.device) -> None:
 def experts_bytes(tokens: int, rows: int, config: LayerConfig) -> int:
     """The scratch memory for the permutation of `tokens` into `rows`, and for the experts."""
     tables = tokens * config.slots, config.num_experts + config.shared, rows, rows
-    mlp = mlp_bytes(rows, config.hidden, config.intermediate, config.activation, config.bias)
+    mlp = mlp_bytes(rows, config.hidden, config.intermediate)
     return sum(map(dense_bytes, tables)) + mlp + rows_bytes(rows, config.hidden, torch.bfloat16)
 
 
@@ -179,13 +180,21 @@ class Pipeline(ABC):
     name: str  # of the transport
 
     def __init__(
-        self, config: LayerConfig, local_experts: int, device: torch.device, bad_id: Fault, load: Tensor | None = None
+        self,
+        config: LayerConfig,
+        local_experts: int,
+        device: torch.device,
+        bad_id: Fault,
+        load: Tensor | None = None,
+        kind: ExpertKind | None = None,
     ) -> None:
-        """`load` is int64, and counts each local expert's rows and then those of the shared expert's pieces."""
+        """`load` is int64, and counts each local expert's rows and then those of the shared expert's pieces.
+
+        `kind` is the weights', if it is not `config.kind`.
+        """
         self.config, self.device, self._experts = config, device, local_experts + config.shared
         self.identity = object()  # stands for this pipeline in the launch cache, without keeping its memory alive
-        # This compiles now, never inside an exchange.
-        self.kernels = kernels_for(device) if config.is_fused else gate_kernels_for(device)
+        self.kernels = expert_kernels_for(device, kind or config.kind)  # compiles now, never inside an exchange
         self.has_warm_calls = self.kernels is not reference
         self._bad_id, self._load = bad_id, load
 
@@ -233,9 +242,7 @@ class Pipeline(ABC):
         return bad_id_error(value, self.config.num_experts) if value else None
 
     def _gathers(self, rows: int, expected_rows: int | None) -> bool:
-        config = self.config
-        sizes = config.hidden, config.intermediate
-        return config.is_fused and self.kernels.gathers(rows, self._experts, expected_rows, *sizes)
+        return self.kernels.gathers(rows, self._experts, expected_rows, self.config.hidden, self.config.intermediate)
 
     def _new_rows(self, rows: int, tokens: Quantized | None, arena: Arena, expected: int | None) -> PermutedRows:
         """With `tokens` the rows only name them."""
@@ -260,8 +267,8 @@ class LocalPipeline(Pipeline):
             return None
         config, (tokens, top_k) = self.config, batch.ids.shape
         slots = top_k + config.shared
-        sizes = SavedSizes(tokens, slots, tokens * slots, self._experts, config.hidden, config.intermediate)
-        return SavedActivations(sizes, self.device)
+        widths = config.hidden, config.intermediate, config.activation.halves
+        return SavedActivations(SavedSizes(tokens, slots, tokens * slots, self._experts, *widths), self.device)
 
     def start_dispatch(self, batch: Batch, arena: Arena, saved: SavedActivations | None = None) -> Exchange:
         ids, shared, expected = batch.ids, self.config.shared, None

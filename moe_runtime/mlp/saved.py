@@ -18,10 +18,11 @@ class SavedSizes(NamedTuple):
     experts: int
     hidden: int
     intermediate: int
+    halves: int = 2  # the activation's
 
     @property
     def gate_up_shape(self) -> tuple[int, int]:
-        return self.rows, 2 * round_up(self.intermediate, BLOCK)
+        return self.rows, self.halves * round_up(self.intermediate, BLOCK)
 
     def nbytes(self, own_tokens: int = 0) -> int:
         """The sizes may be symbolic."""

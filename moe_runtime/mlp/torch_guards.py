@@ -34,14 +34,7 @@ class _ForwardOnly(torch.autograd.Function):
         raise NotImplementedError(ctx.message)
 
 
-def forward_only(out: Tensor, function: str, was_given: bool, *inputs: Any) -> Tensor:
-    """`out`, such that a backward pass through it raises instead of losing the inputs' gradients.
-
-    Either the caller has given `out`, or the experts take the unfused path.
-    """
-    message = (
-        f"{function} was given out, so it has no backward pass; call it without"
-        if was_given
-        else f"{function} has a backward pass only for activation='swiglu' without biases"
-    )
+def forward_only(out: Tensor, function: str, *inputs: Any) -> Tensor:
+    """The caller's `out`, such that a backward pass through it raises instead of losing the inputs' gradients."""
+    message = f"{function} was given out, so it has no backward pass; call it without"
     return _ForwardOnly.apply(out, message, *filter(is_tracked, inputs))

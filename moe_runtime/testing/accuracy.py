@@ -23,7 +23,7 @@ TOKEN_GRADIENT = Bounds(total=0.035, slope=0.01, row=0.2)
 ROUTER_GRADIENT = Bounds(total=0.035, slope=0.01, row=0.4, floor=1.0)
 # The oracle leaves out two roundings here, which make 0.032 of the total. The slope needs some tens of tokens.
 WEIGHT_GRADIENT = Bounds(total=0.06, slope=0.01, row=0.5, floor=1.0)
-LAYER_GRADIENTS = OUTPUT, TOKEN_GRADIENT, ROUTER_GRADIENT, WEIGHT_GRADIENT, WEIGHT_GRADIENT
+LAYER_GRADIENTS = OUTPUT, TOKEN_GRADIENT, ROUTER_GRADIENT, *[WEIGHT_GRADIENT] * 4
 
 
 class Measure(NamedTuple):
@@ -79,6 +79,8 @@ def assert_accurate(got: Tensor, want: Tensor, bounds: Bounds = OUTPUT, what: st
 
 def assert_gradients_accurate(got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
     """For a layer's output and gradients, in the order of `quantized_gradients`."""
+    names: tuple[str, ...]
     names = "the output", "x's gradient", "the router weights' gradient", "gate_up's gradient", "down's gradient"
+    names += "gate_up_bias's gradient", "down_bias's gradient"
     for index, (ours, wanted) in enumerate(zip(got, want, strict=True)):
         assert_accurate(ours, wanted, LAYER_GRADIENTS[index], names[index])

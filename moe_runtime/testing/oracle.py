@@ -1,8 +1,9 @@
 """The experts in plain FP32, rounded wherever the recipe rounds. It shares no code with what it checks.
 
-A weight, or the tokens, may be a float tensor or an FP8 pair. Gradients flow to the float tensors.
+A weight may have any format, and the tokens may be an FP8 pair. Gradients flow to the float tensors.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-Operand = Tensor | tuple[Tensor, Tensor]
-Activation = Callable[[Tensor], Tensor]  # from the first GEMM's rows, gate and then up, to the second one's
+Operand = Any  # a float tensor, an FP8 pair, or a weight in 4 bits
+# A name, a `Gate`, or a function from the first GEMM's rows, gate and then up, to the second one's. None is SwiGLU.
+Activation = Any
 Biases = tuple[Tensor, Tensor]
+
+_CURVES: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: silu,
+    "swiglu": silu,
+    "geglu": lambda g: g * (1 + (g / 2**0.5).erf()) / 2,
+    "geglu_tanh": lambda g: g * (1 + ((2 / math.pi) ** 0.5 * (g + 0.044715 * g**3)).tanh()) / 2,
+}
 
 
 def numbers(pair: tuple[Tensor, Tensor], block_rows: int = 1) -> Tensor:
@@ -22,15 +31,21 @@ def numbers(pair: tuple[Tensor, Tensor], block_rows: int = 1) -> Tensor:
     return values.float() * spread[..., : values.shape[-2], : values.shape[-1]]
 
 
-def rounded(matrix: Operand, block_rows: int = 1) -> Tensor:
+def _has_row_scales(pair: Operand) -> bool:
+    return pair[1].shape == (*pair[0].shape[:-1], 1)
+
+
+def rounded(matrix: Operand, block_rows: int = 1, largest: int = 448) -> Tensor:
     """The numbers that are left of a matrix after quantisation."""
     if not isinstance(matrix, Tensor):
-        return numbers(matrix, block_rows)
+        if matrix[0].dtype == torch.uint8:
+            return matrix.dequantize()
+        return matrix[0].float() * matrix[1] if _has_row_scales(matrix) else numbers(matrix, block_rows)
     rows, columns = matrix.shape
     padded = pad(matrix.float(), (0, -columns % 128, 0, -rows % block_rows))
     blocks = padded.reshape(len(padded) // block_rows, block_rows, padded.shape[1] // 128, 128)
     # BF16 inputs often fall on a tie. Dividing by the scale would break those ties another way than the recipe does.
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) * (1 / 448)
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) * (1 / largest)
     values = (blocks * scales.reciprocal()).to(torch.float8_e4m3fn)
     return (values.float() * scales).reshape(padded.shape)[:rows, :columns]
 
@@ -43,41 +58,67 @@ def _bf16(tensor: Tensor) -> Tensor:
     return tensor.bfloat16().float()
 
 
-def _swiglu(sums: Tensor) -> Tensor:
+def _clamped(activation: Activation, sums: Tensor) -> Tensor:
+    """Which of the first GEMM's sums a `Gate` replaces by its limit."""
+    if not hasattr(activation, "limit"):
+        return torch.zeros_like(sums, dtype=torch.bool)
     gate, up = sums.chunk(2, -1)
-    return silu(gate) * up
+    return torch.cat([gate, up.abs()], -1) > activation.limit
 
 
-def _halves_rounded(matrix: Tensor, axis: int, block_rows: int = 1) -> Tensor:
-    return torch.cat([rounded(half, block_rows) for half in matrix.chunk(2, axis)], axis)
+def activate(activation: Activation, sums: Tensor, clamped: Tensor | None = None) -> Tensor:
+    """`clamped` is for sums that have been rounded since it was found."""
+    if hasattr(activation, "limit"):
+        clamped = _clamped(activation, sums) if clamped is None else clamped
+        gate, up = torch.where(clamped, sums.detach().sign() * activation.limit, sums).chunk(2, -1)
+        return gate / (1 + (-activation.alpha * gate).clamp(max=80).exp()) * (up + activation.shift)
+    if callable(activation):
+        return activation(sums)
+    if activation == "relu2":
+        return sums.clamp(min=0) ** 2
+    gate, up = sums.chunk(2, -1)
+    return _CURVES[activation](gate) * up
 
 
-class _Swiglu(torch.autograd.Function):
-    """One expert whose first GEMM applies the activation to its FP32 sums.
+def _halves_rounded(matrix: Tensor, halves: int, axis: int, block_rows: int = 1, largest: int = 448) -> Tensor:
+    return torch.cat([rounded(half, block_rows, largest) for half in matrix.chunk(halves, axis)], axis)
+
+
+class _Expert(torch.autograd.Function):
+    """One expert, whose first GEMM applies the activation to its FP32 sums.
 
     The operands of the weights' gradients are not rounded to their 128x1 blocks. Those depend on the order of an
     expert's rows, which a transport is free to choose.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Operand, gate_up: Operand, down: Operand, row_weights: Tensor) -> Tensor:
-        x, first, second = rounded(rows), rounded(gate_up, 128), rounded(down, 128)
-        sums = gemm(x, first)
-        ctx.saved = x, gate_up if isinstance(gate_up, Tensor) else first, second, sums, row_weights[:, None]
-        return _bf16(gemm(rounded(_swiglu(sums)) * row_weights[:, None], second))
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        rows, gate_up, down, row_weights, first_bias, second_bias, activation = arguments
+        x, first, second, weights = rounded(rows), rounded(gate_up, 128), rounded(down, 128), row_weights[:, None]
+        sums = gemm(x, first) + first_bias
+        has_blocks = isinstance(down, Tensor) or (down[0].dtype != torch.uint8 and not _has_row_scales(down))
+        kept = second if has_blocks else rounded(second, 128)
+        ctx.saved = x, gate_up if isinstance(gate_up, Tensor) else first, kept, sums, weights, second_bias, activation
+        return _bf16(gemm(rounded(activate(activation, sums)) * weights, second) + second_bias * weights)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (x, first, second, sums, row_weights), grad_output = ctx.saved, rounded(grad_output)
-        sums, grad_weighted = _halves_rounded(sums, 1), _bf16(gemm(grad_output, second.T))
+        (x, first, second, sums, weights, second_bias, activation), grad_output = ctx.saved, rounded(grad_output)
+        halves, clamped = sums.shape[1] // second.shape[1], _clamped(activation, sums)
+        has_numbers = hasattr(activation, "limit") and vars(activation) != {"alpha": 1, "limit": math.inf, "shift": 0}
+        sums = _halves_rounded(sums, halves, 1, largest=416 if has_numbers else 448)
+        grad_weighted = _bf16(gemm(grad_output, second.T))
         with torch.enable_grad():
-            activations = _swiglu(sums.requires_grad_())
-        (grad_sums,) = torch.autograd.grad(activations, sums, grad_weighted * row_weights)
+            activations = activate(activation, sums.requires_grad_(), clamped)
+        (grad_sums,) = torch.autograd.grad(activations, sums, grad_weighted * weights)
         gradients = (
-            _bf16(gemm(_halves_rounded(grad_sums, 1), _halves_rounded(first, 0, 128).T)),
+            _bf16(gemm(_halves_rounded(grad_sums, halves, 1), _halves_rounded(first, halves, 0, 128).T)),
             grad_sums.T @ x,
-            grad_output.T @ (activations * row_weights),
-            (grad_weighted * activations).sum(1),
+            grad_output.T @ (activations * weights),
+            (grad_weighted * activations).sum(1) + (grad_output * second_bias).sum(1),
+            grad_sums.sum(0),
+            (grad_output * weights).sum(0),
+            None,
         )
         return tuple(grad if wanted else None for grad, wanted in zip(gradients, ctx.needs_input_grad, strict=True))
 
@@ -87,31 +128,24 @@ def quantized_mlp(
     gate_up: Operand,
     down: Operand,
     row_weights: Tensor | None = None,
-    activation: Activation | None = None,
+    activation: Activation = None,
     biases: Biases | None = None,
 ) -> Tensor:
-    """One expert's weighted outputs for rows [R, H], in FP32.
-
-    Leave `activation` out for plain SwiGLU. With one, or with biases, the first GEMM's sums are rounded to BF16, and
-    there are no gradients.
-    """
+    """One expert's weighted outputs for rows [R, H], in FP32."""
     values = rows if isinstance(rows, Tensor) else rows[0]
     row_weights = torch.ones(len(values), device=values.device) if row_weights is None else row_weights.float()
-    if activation is None and biases is None:
-        return _Swiglu.apply(rows, gate_up, down, row_weights)
-    with torch.no_grad():
-        first_bias, second_bias = (0, 0) if biases is None else (bias.float() for bias in biases)
-        activations = (activation or _swiglu)(_bf16(gemm(rounded(rows), rounded(gate_up, 128))) + first_bias)
-        out = _bf16(gemm(rounded(activations) * row_weights[:, None], rounded(down, 128)))
-        return _bf16(out + second_bias * row_weights[:, None])
+    first_bias, second_bias = (0, 0) if biases is None else (bias.float() for bias in biases)
+    return _Expert.apply(rows, gate_up, down, row_weights, first_bias, second_bias, activation)
 
 
 def part_of(operand: Operand, index: int | Tensor) -> Operand:
     """Indexes the first axis."""
     if isinstance(operand, Tensor):
         return operand[index]
-    values, scales = operand
-    return values.view(torch.uint8)[index].view(values.dtype), scales[index]
+    parts = [
+        t if t is None else t.view(torch.uint8)[index].view(t.dtype) if t.itemsize == 1 else t[index] for t in operand
+    ]
+    return operand._make(parts) if hasattr(operand, "_make") else tuple(parts)
 
 
 def quantized_layer(
@@ -120,7 +154,7 @@ def quantized_layer(
     router_weights: Tensor,
     gate_up: Operand,
     down: Operand,
-    activation: Activation | None = None,
+    activation: Activation = None,
     biases: Biases | None = None,
 ) -> Tensor:
     """Each token's sum over its slots, in FP32."""
@@ -135,11 +169,20 @@ def quantized_layer(
 
 
 def quantized_gradients(
-    gate_up: Operand, down: Operand, x: Tensor, ids: Tensor, router_weights: Tensor, grad_output: Tensor
+    gate_up: Operand,
+    down: Operand,
+    x: Tensor,
+    ids: Tensor,
+    router_weights: Tensor,
+    grad_output: Tensor,
+    activation: Activation = None,
+    biases: Biases | None = None,
 ) -> list[Tensor]:
-    """The layer's output, then the gradients of x, the router weights and each weight that is a float tensor."""
-    x, router_weights = (t.detach().float().requires_grad_() for t in (x, router_weights))
-    gate_up, down = (w.detach().float().requires_grad_() if isinstance(w, Tensor) else w for w in (gate_up, down))
-    out = quantized_layer(x, ids, router_weights, gate_up, down)
-    leaves = [t for t in (x, router_weights, gate_up, down) if isinstance(t, Tensor)]
+    """The layer's output, then the gradients of x, the router weights, each float weight, and any biases."""
+    x, router_weights, gate_up, down, *both = (
+        t.detach().float().requires_grad_() if isinstance(t, Tensor) else t
+        for t in (x, router_weights, gate_up, down, *(biases or ()))
+    )
+    out = quantized_layer(x, ids, router_weights, gate_up, down, activation, (both[0], both[1]) if both else None)
+    leaves = [t for t in (x, router_weights, gate_up, down, *both) if isinstance(t, Tensor)]
     return [out.detach(), *torch.autograd.grad(out, leaves, grad_output.float())]

@@ -4,7 +4,10 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 from moe_kernels.activations import SWIGLU, Activation
-from moe_kernels.checks import check_flag, check_size
+from moe_kernels.checks import check_choice, check_flag, check_size
+from moe_kernels.projections import ExpertKind, up_offset_of
+from moe_kernels.tiles import is_aligned
+from moe_kernels.weights import WEIGHT_FORMATS, group_of
 
 # Ranks must make the same kind of exchange, so "auto" cannot depend on one rank's token count: it is "contiguous".
 LAYOUTS = ("auto", "contiguous", "masked")
@@ -25,24 +28,24 @@ class LayerConfig:
     max_rows: int | None = None
     activation: Activation = SWIGLU
     bias: bool = False
+    weight_format: str = "fp8"
 
     def __post_init__(self) -> None:
         for field in fields(self):
             if field.type is int or (field.name == "max_rows" and self.max_rows is not None):
                 check_size(field.name, getattr(self, field.name), least=int(field.default != 0))
         check_flag("bias", self.bias)
-        if self.shared and not self.is_fused:
-            raise ValueError(f"the layer has {self.unfused_part}; a shared expert must then stay a module of its own")
+        check_choice("weight_format", self.weight_format, WEIGHT_FORMATS)
+        for name in ("hidden", "intermediate"):
+            if (size := getattr(self, name)) % (group := group_of(self.weight_format)):
+                raise ValueError(f"{name} is {size}; in {self.weight_format} it must be a multiple of {group}")
 
     @cached_property
-    def is_fused(self) -> bool:
-        """Whether the first GEMM applies the activation itself. That is plain SwiGLU, without biases."""
-        return self.activation == SWIGLU and not self.bias
-
-    @property
-    def unfused_part(self) -> str:
-        """For messages."""
-        return "a gate or biases" if self.activation.name == "swiglu" else f"the activation {self.activation}"
+    def kind(self) -> ExpertKind:
+        """A layer keeps gate and up in one tensor."""
+        up_offset = up_offset_of(self.activation, self.weight_format, self.intermediate)
+        aligned = is_aligned(self.hidden, self.intermediate)
+        return ExpertKind(self.activation, self.bias, self.weight_format, up_offset, aligned)
 
     @cached_property
     def shared(self) -> int:

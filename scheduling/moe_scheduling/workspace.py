@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from moe_kernels.activations import SWIGLU, Activation, Gate, activation_of
+from moe_kernels.activations import Gate, activation_of
 from moe_kernels.checks import check_flag, check_size
 from moe_kernels.formats import BLOCK, FP8, PROGRESS_WORDS, ROW_ALIGNMENT, Quantized, blocks, round_up
 from moe_scheduling.streams import StreamOrder
@@ -34,11 +34,9 @@ def quantized_bytes(rows: int, width: int) -> int:
     return rows_bytes(rows, width, FP8) + dense_bytes(rows * blocks(width))
 
 
-def mlp_bytes(rows: int, hidden: int, intermediate: int, activation: Activation, bias: bool) -> int:
+def mlp_bytes(rows: int, hidden: int, intermediate: int) -> int:
     """What the experts take for their FP8 rows, and for everything between their two GEMMs."""
-    is_fused = activation == SWIGLU and not bias
-    unfused = 0 if is_fused else rows_bytes(rows, activation.halves * intermediate, torch.bfloat16)
-    return quantized_bytes(rows, hidden) + quantized_bytes(rows, intermediate) + dense_bytes(PROGRESS_WORDS) + unfused
+    return quantized_bytes(rows, hidden) + quantized_bytes(rows, intermediate) + dense_bytes(PROGRESS_WORDS)
 
 
 def _outside_inference_mode() -> AbstractContextManager[object]:
@@ -154,7 +152,8 @@ class Workspace:
         check_size("hidden", hidden)
         check_size("intermediate", intermediate)
         check_flag("bias", bias)
-        return mlp_bytes(rows, hidden, intermediate, activation_of(activation), bias)
+        activation_of(activation)
+        return mlp_bytes(rows, hidden, intermediate)
 
     def reserve(self, nbytes: int) -> None:
         """Makes later calls' blocks at least this large."""

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moe_kernels import peer_layout
+from moe_kernels.activations import ACTIVATIONS, Gate, activation_of
 from moe_kernels.backend import compiler_unsupported_reason
-from moe_kernels.jit import cache
+from moe_kernels.jit import cache, programs
 from moe_kernels.jit.arguments import Pointer, Struct
 from moe_kernels.jit.params.permute import Ids, TickParams
 from moe_kernels.jit.programs import LAYER_PROGRAMS, PROGRAMS, Program
+from moe_kernels.projections import ExpertKind
 
 if reason := compiler_unsupported_reason():
     if os.environ.get("EXPECTED_NVRTC"):
@@ -37,7 +39,34 @@ def python(code, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+def variants(kinds):
+    return {name for kind in kinds for name in (*programs.for_serving(kind), *programs.for_training(kind))}
+
+
+GATE = activation_of(Gate(limit=7))
+FIXED = {name for name in PROGRAMS if "-" not in name}
+# Those of published models, and an offset that is known only at run time.
+USUAL = variants(
+    [
+        ExpertKind(),
+        ExpertKind(GATE, True, "fp8", 64),
+        ExpertKind(ACTIVATIONS["geglu_tanh"], up_offset=64),
+        ExpertKind(ACTIVATIONS["relu2"]),
+        ExpertKind(weight_format="fp8_rows"),
+        ExpertKind(ACTIVATIONS["geglu"], up_offset=77, aligned=False),
+    ]
+)
+OTHERS = variants(
+    ExpertKind(activation, bias, *weights)
+    for activation in (*ACTIVATIONS.values(), GATE)
+    for bias in (False, True)
+    for weights in [("fp8", 0), ("fp8_rows", 0), *[("fp8", 96), ("fp8", 77, False)] * (activation.halves - 1)]
+)
+
+
+@pytest.mark.parametrize(
+    "name", [*sorted(FIXED | USUAL), *(pytest.param(n, marks=pytest.mark.slow) for n in sorted(OTHERS - USUAL - FIXED))]
+)
 def test_every_program_compiles_without_spills_or_serialised_wgmma(name):
     major = compiler.nvrtc_version()[0]
     assert major == int(os.environ.get("EXPECTED_NVRTC", major))
@@ -138,7 +167,7 @@ start = time.perf_counter()
 call(128, 2048, 768, 16)
 print(time.perf_counter() - start)
 compiler.compile_program = None
-for shape in [(2, 100, 72, 1), (9, 512, 256, 3000)]:
+for shape in [(2, 100, 128, 1), (9, 512, 256, 3000)]:
     call(*shape)
 """
 
@@ -165,4 +194,4 @@ def test_kernels_compile_and_load_while_a_graph_is_captured():
 def test_a_cold_first_call_is_quick_and_nothing_compiles_after_it(folder):
     seconds = float(python(FIRST_CALL, CUDA_CACHE_DISABLE="1"))  # NVRTC has a cache of its own
     print(f"first call on a cold cache: {seconds:.1f} s")
-    assert seconds < 10 and len(list(folder.iterdir())) == len(LAYER_PROGRAMS)
+    assert seconds < 10 and len(list(folder.iterdir())) == len(LAYER_PROGRAMS) + len(programs.for_serving(ExpertKind()))

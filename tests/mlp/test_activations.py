@@ -9,10 +9,12 @@ import torch
 from accuracy import assert_accurate, quantized_layer
 from helpers import error, numbers, poison, same_bits, tokens
 from internals import idle_arenas
-from moe_kernels import quantize_weights
+from moe_kernels import quantize, quantize_weights
 from moe_kernels.activations import activation_of
-from moe_kernels.backend import gate_kernels_for
+from moe_kernels.backend import kernels_for
 from moe_kernels.formats import empty_quantized
+from moe_kernels.projections import split_gate_up
+from moe_kernels.weights import Fp8Weight
 from moe_runtime import Experts, Gate, Workspace, expert_mlp, fused_experts, query_fused_experts
 from ranks import run_ranks
 
@@ -41,16 +43,20 @@ def problem(activation, hidden, width, device, bias=True):
 
 
 @pytest.mark.parametrize("activation", FORMULAS, ids=str)
-def test_the_kernel_computes_the_formula(device, activation):
-    """Each row holds one value, so its scale carries the result at full precision. That tells the two GELUs apart."""
-    gates, function = torch.linspace(-3, 6, 145, device=device), activation_of(activation)
-    rows = torch.stack([gates, torch.full_like(gates, 1.25)], 1)[:, : function.halves].repeat_interleave(8, 1)
-    rows[-1, 0], out = math.nan, empty_quantized((145, 8), device)
-    counts = torch.tensor([145], dtype=torch.int32, device=device)
-    gate_kernels_for(device).activate_rows(rows.bfloat16(), counts, None, None, function, out)
-    want = FORMULAS[activation](rows.double())
-    torch.testing.assert_close(numbers(out)[:-1].double(), want[:-1], rtol=2e-4, atol=1e-6)
-    assert numbers(out)[-1, 0].isnan()
+def test_the_epilogue_computes_the_formula(device, activation):
+    """Each row's sums are its expert's biases, which are alike, so its scale carries the result at full precision."""
+    gates = torch.cat([torch.linspace(-3, 6, 145), torch.tensor([-1e4, -30, -9, 9, 30, 1e4, math.nan])]).to(device)
+    function, count = activation_of(activation), len(gates)
+    bias = torch.stack([gates, torch.full_like(gates, 1.25)], 1)[:, : function.halves].repeat_interleave(128, 1)
+    zeros = Fp8Weight(*quantize_weights(bias.new_zeros(*bias.shape, 16)))
+    x, out = quantize(bias.new_zeros(count, 16)), empty_quantized((count, 128), device)
+    counts = torch.ones(count, dtype=torch.int32, device=device)
+    kernels_for(device).first_gemm(x, split_gate_up(zeros, function, bias), counts, None, out)
+    got, want = numbers(out)[:-1].double(), FORMULAS[activation](bias.double())[:-1]
+    torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-4)
+    assert numbers(out)[-1].isnan().all()
+    if activation == "geglu":  # the tolerance tells the two GELUs apart
+        assert not torch.allclose(got, FORMULAS["geglu_tanh"](bias.double())[:-1], rtol=2e-5, atol=2e-4)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -102,8 +108,6 @@ def test_gate_is_another_name_for_activation():
     for options, message in [
         ({"activation": "geglu", "gate": GATE}, "give only one"),
         ({"activation": "gelu"}, "activation is 'gelu'; it must be one of"),
-        ({"activation": "geglu", "trainable": True}, "activation 'geglu'; such experts serve"),
-        ({"activation": "relu2", "shared_intermediate": 128}, "activation 'relu2'; a shared expert must"),
     ]:
         with pytest.raises(ValueError, match=message):
             Experts(E, 128, 128, **options)

@@ -102,7 +102,7 @@ def test_errors_name_the_argument():
     for change, message in [
         ({"rows": rows[:, :100]}, r"down\[0\] has shape \[4, 256, 128\]; it must be \[E, 100, I\]"),
         ({"gate_up": gate_up[0]}, "gate_up is an FP8 tensor without scales"),
-        ({"gate_up": (gate_up[0], torch.ones(4, 256, 1))}, r"gate_up\[1\] \(one scale per 128x128 block\) has shape"),
+        ({"gate_up": (gate_up[0], torch.ones(4, 256, 2))}, r"gate_up\[1\] \(one scale per 128x128 block\) has shape"),
         ({"down": None}, "down has type NoneType"),
         ({"counts": COUNTS}, "counts has type list; it must be a tensor"),
         ({"row_weights": torch.ones(3)}, r"row_weights has shape \[3\]; it must be \[193\]"),

@@ -104,9 +104,8 @@ def test_it_compiles_without_a_graph_break(device, activation):
 
 def test_a_call_without_a_backward_pass_says_so(device):
     weights, (x, *routing) = fp8_weights(E, H, WIDTH, device), tokens(5, H, E, K, device)
-    for options, message in [({"out": x.clone()}, "was given out"), ({"activation": "geglu"}, "only for activation=")]:
-        with pytest.raises(NotImplementedError, match=message):
-            fused_experts(x.requires_grad_(), *weights, *routing, **options).sum().backward()
+    with pytest.raises(NotImplementedError, match="was given out"):
+        fused_experts(x.requires_grad_(), *weights, *routing, out=x.detach().clone()).sum().backward()
 
 
 def test_bad_arguments_are_named_after_a_good_call_too(device):
@@ -170,15 +169,10 @@ def test_the_callers_memory_is_not_ours_to_manage():
 def test_the_query_says_what_is_tuned(device):
     support = query_fused_experts(64, 8, 128, 2048, 768, device=device)
     assert support.tuned == (device.type == "cuda") == (support.reason is None)
-    for options, reason in [
-        ({"activation": "geglu"}, "geglu"),
-        ({"bias": True}, "biases"),
-        ({"hidden": 100}, "hidden"),
-    ]:
-        other = query_fused_experts(
-            **{"hidden": 2048, **options}, tokens=64, top_k=8, experts=128, intermediate=768, device=device
-        )
-        assert not other.tuned and (reason if support.tuned else "cpu") in other.reason
+    other = query_fused_experts(64, 4, 128, 2880, 96, activation="geglu", bias=True, device=device)
+    assert other.tuned == support.tuned
+    other = query_fused_experts(64, 8, 128, 100, 768, device=device)
+    assert not other.tuned and ("hidden" if support.tuned else "cpu") in other.reason
     assert not query_fused_experts(1, 1, 1, 128, 128, device="cuda:99").tuned
     with pytest.raises(ValueError, match="tokens is -1"):
         query_fused_experts(-1, 8, 128, 2048, 768)

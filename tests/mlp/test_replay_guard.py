@@ -129,6 +129,21 @@ def test_training_passes(hidden, width, cache_weights, monkeypatch):
         assert replayed() >= 2
 
 
+@pytest.mark.parametrize("width", [WIDTH, 72, 77])
+@pytest.mark.parametrize("activation, halves", [(Gate(limit=7), 2), ("relu2", 1)])
+@pytest.mark.parametrize("row_scales", [False, True])
+def test_training_passes_with_biases(width, activation, halves, row_scales, monkeypatch):
+    same_memory(monkeypatch)
+    (x, ids, routed), shapes = tokens(500, H, E, K), [(E, halves * width, H), (E, H, width)]
+    weights = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    if row_scales:
+        weights = [(random_fp8(*shape)[0], torch.ones(*shape[:2], 1)) for shape in shapes]
+    options = {"activation": activation, "biases": [torch.randn(shape[:2], requires_grad=True) for shape in shapes]}
+    with guarded():
+        repeat(lambda: fused_experts(x.requires_grad_(), *weights, ids, routed, **options).backward(x.detach()))
+        assert replayed() or width != WIDTH
+
+
 @pytest.mark.parametrize("shape", [(90,), (E, 15)])
 def test_expert_mlp(shape):
     rows, pairs, floats = torch.randn(*shape, H), fp8_weights(E, H, WIDTH), float_weights(E, H, WIDTH)
@@ -176,6 +191,8 @@ def test_fused_experts(count, monkeypatch):
         ({"x": random_fp8(count, H)}, True),
         ({"expert_map": table}, True),
         ({"activation": Gate(limit=7)}, True),
+        ({"gate_up": (gate_up[0], torch.ones(E, 2 * WIDTH, 1)), "down": (down[0], torch.ones(E, H, 1))}, True),
+        ({"biases": (strided(torch.ones(E, 2 * WIDTH)), torch.ones(E, H))}, False),
         ({"x": unaligned(random_fp8(count, H))}, False),
         ({"expert_map": strided(table)}, False),
         ({"expert_ids": strided(ids)}, False),

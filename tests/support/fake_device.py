@@ -108,9 +108,8 @@ def _forget() -> None:
     launch_cache.clear()
     for choice in (
         backend.kernels_for,
-        backend.training_kernels_for,
+        backend.expert_kernels_for,
         backend.group_kernels_for,
-        backend.gate_kernels_for,
         one_rank._pipeline,  # holds a backend
     ):
         choice.cache_clear()

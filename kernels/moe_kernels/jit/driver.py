@@ -11,23 +11,21 @@ from cuda.bindings import driver as cu
 
 from moe_kernels.jit.compiler import cached_binary, checked
 from moe_kernels.jit.launch import Device
-from moe_kernels.jit.programs import LAYER_PROGRAMS
 
 
 class CudaDevice(Device):
-    """A layer's programs are compiled at once, and the others at their first launch."""
+    """A program is compiled at its first launch, unless `load` has been asked for it."""
 
     def __init__(self, index: int) -> None:
         super().__init__(index, torch.cuda.get_device_properties(index).multi_processor_count)
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         self._context_id = int(self._context)
         self._modules: dict[str, Any] = {}
-        self.load(LAYER_PROGRAMS)
         self._function = functools.cache(self._find_function)
 
     def load(self, programs: Iterable[str]) -> None:
         """Compiles side by side, and loads, those that are not loaded yet."""
-        if names := [name for name in programs if name not in self._modules]:
+        if names := [name for name in dict.fromkeys(programs) if name not in self._modules]:
             with ThreadPoolExecutor(len(names)) as pool:
                 for name, binary in zip(names, pool.map(cached_binary, names), strict=True):
                     self._modules[name] = self._call(cu.cuModuleLoadData, binary)

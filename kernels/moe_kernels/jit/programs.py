@@ -1,16 +1,24 @@
-"""All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads."""
+"""All that is ever compiled. Sizes, strides and element types are run-time values, but for the indexer's heads.
 
+The experts' kernels have a variant for each `ExpertKind`, which joins `PROGRAMS` when it is first asked for.
+"""
+
+import functools
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from moe_kernels import tiles
-from moe_kernels.activations import ACTIVATIONS
-from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS
+from moe_kernels.activations import Activation
+from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, ROW_ALIGNMENT
 from moe_kernels.jit.arguments import Struct, static_asserts
 from moe_kernels.jit.params import comm, elementwise, permute, sm90
+from moe_kernels.projections import ExpertKind
 
-_FP8 = "OPERAND=Fp8E4m3"  # a trait in cuda/sm90/operands.cuh
+_FP8 = "OPERAND=Fp8E4m3"
+_OPERANDS = {"fp8": "Fp8E4m3", "fp8_rows": "Fp8E4m3Rows"}  # traits in cuda/sm90/operands.cuh
+_FUNCTORS = {"swiglu": "Swiglu", "geglu": "Geglu", "geglu_tanh": "GegluTanh", "relu2": "Relu2"}  # in activations.cuh
 
 
 @dataclass(frozen=True)
@@ -31,26 +39,8 @@ class Program:
         return f'#include "{self.source}"\n{static_asserts(self.kernels)}'
 
 
-def _gemm(epilogue: str, straddles: int = 0, gathers: int = 0) -> Program:
-    macros = _FP8, f"EPILOGUE={epilogue}", f"UP_STRADDLES={straddles}", f"GATHERS_ROWS={gathers}"
-    return Program("sm90/gemm/grouped_gemm.cu", {"grouped_gemm": sm90.GemmParams}, macros)
-
-
-def _first_gemms(name: str, epilogue: str, suffix: str = "") -> dict[str, Program]:
-    return {
-        f"{name}{suffix}": _gemm(epilogue),
-        f"{name}_gathering{suffix}": _gemm(epilogue, gathers=1),
-        f"{name}_straddling{suffix}": _gemm(epilogue, straddles=1),
-    }
-
-
-# What a layer runs. These are compiled together, so that no call inside an exchange waits for a compiler.
+# What every layer runs. A layer's programs are compiled together, so that no call inside an exchange waits for one.
 LAYER_PROGRAMS = {
-    "gemm": _gemm("StoreBf16"),
-    **_first_gemms("swiglu", "StoreActivated<Swiglu>"),
-    "mlp": Program(
-        "sm90/mlp/fused_mlp.cu", {"mlp": sm90.MlpParams, "clear": sm90.ClearParams}, (_FP8, "ACTIVATION=Swiglu")
-    ),
     "permute": Program("permute/permute.cu", {"permute": permute.PermuteParams}),
     "rows": Program(
         "permute/rows.cu",
@@ -66,9 +56,8 @@ LAYER_PROGRAMS = {
     ),
     "router": Program("permute/router.cu", {f"select_{n}": permute.SelectParams for n in (4, 8, 16, "any")}),
 }
-# What a backward pass adds. These are compiled together too.
+# What every backward pass adds.
 TRAINING_PROGRAMS = {
-    **_first_gemms("swiglu", "SaveAndStoreActivated<Swiglu>", "_saving"),
     "transpose": Program(
         "elementwise/transpose.cu",
         {
@@ -77,10 +66,7 @@ TRAINING_PROGRAMS = {
             "transpose_blocks": elementwise.TransposeBlocksParams,
         },
     ),
-    "swiglu_gradient": Program(
-        "elementwise/swiglu_gradient.cu",
-        {"swiglu_gradient": elementwise.SwigluGradientParams, "sum_slots": elementwise.SumSlotsParams},
-    ),
+    "slot_sums": Program("elementwise/slot_sums.cu", {"sum_slots": elementwise.SumSlotsParams}),
     "wgrad": Program(
         "sm90/wgrad/wgrad.cu",
         dict.fromkeys(["bf16_128", *(f"fp32_{width}" for width in tiles.GRADIENT_WIDTHS)], sm90.WgradParams),
@@ -109,21 +95,11 @@ GROUP_PROGRAMS = {
         },
     ),
 }
-# What a layer adds that has biases, or an activation that no GEMM fuses.
-GATE_PROGRAMS = {
-    "activations": Program(
-        "elementwise/activations.cu",
-        {
-            "add_bias": elementwise.ExpertRows,
-            **{f"activate_{name}": elementwise.ActivateParams for name in ACTIVATIONS},
-        },
-    )
-}
 PROGRAMS = {
     **LAYER_PROGRAMS,
     **TRAINING_PROGRAMS,
     **GROUP_PROGRAMS,
-    **GATE_PROGRAMS,
+    "bias_gradient": Program("elementwise/bias_gradient.cu", {"bias_gradient": elementwise.BiasGradientParams}),
     "skinny": Program(
         "sm90/gemm/skinny_gemm.cu",
         {f"skinny_{n}x{blocks}": sm90.SkinnyParams for n, blocks in tiles.SKINNY_KERNELS},
@@ -139,3 +115,77 @@ PROGRAMS = {
         for heads, depth, paged in itertools.product(INDEXER_HEADS, INDEXER_DEPTHS, (0, 1))
     },
 }
+
+
+def _variant(stem: str, source: str, kernels: Mapping[str, type[Struct]], **macros: object) -> str:
+    """Lists a program under a name that shows its macros, and is safe as a file's."""
+    name = "-".join([stem, *(re.sub(r"\W", "", str(value).replace("-1", "any")) for value in macros.values())])
+    PROGRAMS[name] = Program(source, kernels, tuple(f"{macro}={value}" for macro, value in macros.items()))
+    return name
+
+
+def _functor(activation: Activation) -> str:
+    return "ClampedSwiglu" if activation.clamps else _FUNCTORS[activation.name]
+
+
+def _grouped_gemm(weight_format: str, bias: bool, epilogue: str, up_offset: int = 0, gathers: bool = False) -> str:
+    return _variant(
+        "gemm",
+        "sm90/gemm/grouped_gemm.cu",
+        {"grouped_gemm": sm90.GemmParams},
+        OPERAND=_OPERANDS[weight_format],
+        BIAS=int(bias),
+        EPILOGUE=epilogue,
+        UP_OFFSET=-1 if up_offset % ROW_ALIGNMENT else up_offset,
+        GATHERS_ROWS=int(gathers),
+    )
+
+
+@functools.cache
+def first_gemm(kind: ExpertKind, gathers: bool = False, saves: bool = False) -> str:
+    epilogue = f"{'SaveAnd' * saves}StoreActivated<{_functor(kind.activation)}>"
+    return _grouped_gemm(kind.weight_format, kind.bias, epilogue, kind.up_offset, gathers)
+
+
+@functools.cache
+def bf16_gemm(weight_format: str = "fp8", bias: bool = False) -> str:
+    return _grouped_gemm(weight_format, bias, "StoreBf16")
+
+
+@functools.cache
+def both_gemms(kind: ExpertKind) -> str:
+    return _variant(
+        "mlp",
+        "sm90/mlp/fused_mlp.cu",
+        {"mlp": sm90.MlpParams, "clear": sm90.ClearParams},
+        OPERAND=_OPERANDS[kind.weight_format],
+        BIAS=int(kind.bias),
+        ACTIVATION=_functor(kind.activation),
+        UP_STRADDLES=int(kind.up_offset > 0),
+    )
+
+
+@functools.cache
+def activation_gradient(activation: Activation) -> str:
+    return _variant(
+        "gradient",
+        "elementwise/activation_gradient.cu",
+        {"activation_gradient": elementwise.ActivationGradientParams},
+        ACTIVATION=_functor(activation),
+    )
+
+
+def _first_gemms(kind: ExpertKind, saves: bool) -> list[str]:
+    return [first_gemm(kind, gathers, saves) for gathers in (False, True)[: 1 + kind.aligned]]
+
+
+def for_serving(kind: ExpertKind) -> list[str]:
+    """What such experts add to `LAYER_PROGRAMS`."""
+    one_launch = [both_gemms(kind)] if kind.aligned else []
+    return [bf16_gemm(kind.weight_format, kind.bias), *_first_gemms(kind, False), *one_launch]
+
+
+def for_training(kind: ExpertKind) -> list[str]:
+    """What their backward pass adds to those."""
+    gradients = [activation_gradient(kind.activation), *["bias_gradient"] * kind.bias]
+    return [bf16_gemm(), *_first_gemms(kind, True), *gradients, *TRAINING_PROGRAMS]

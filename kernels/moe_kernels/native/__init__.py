@@ -1,11 +1,17 @@
 """Launchers of the CUDA kernels. The functions of the same names in `reference` say what each does."""
 
-from moe_kernels.native.activations import activate_rows, add_bias
 from moe_kernels.native.arrivals import address_slots, pack_messages, place_rows, sum_rows
 from moe_kernels.native.dense import dense_gemm
-from moe_kernels.native.gemm import grouped_gemm, grouped_swiglu
-from moe_kernels.native.gradients import find_k_blocks, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
-from moe_kernels.native.mlp import gathers, swiglu_mlp
+from moe_kernels.native.gemm import first_gemm, grouped_gemm, second_gemm
+from moe_kernels.native.gradients import (
+    activation_gradient,
+    bias_gradient,
+    find_k_blocks,
+    sum_slots,
+    transpose_blocks,
+    transpose_rows,
+)
+from moe_kernels.native.mlp import both_gemms, gathers
 from moe_kernels.native.mqa import mqa_logits
 from moe_kernels.native.peer import barrier, list_arrivals, reply_rows, send_rows
 from moe_kernels.native.permutation import permute
@@ -16,17 +22,18 @@ from moe_kernels.native.runs import find_runs
 from moe_kernels.native.wgrad import weight_gradient
 
 __all__ = [
-    "activate_rows",
-    "add_bias",
+    "activation_gradient",
     "address_slots",
     "barrier",
+    "bias_gradient",
+    "both_gemms",
     "combine_rows",
     "dense_gemm",
     "find_k_blocks",
     "find_runs",
+    "first_gemm",
     "gathers",
     "grouped_gemm",
-    "grouped_swiglu",
     "list_arrivals",
     "look_up",
     "mqa_logits",
@@ -36,14 +43,13 @@ __all__ = [
     "quantize_blocks",
     "quantize_scatter",
     "reply_rows",
+    "second_gemm",
     "select_experts",
     "send_rows",
     "sort_by_expert",
     "sort_many_by_expert",
     "sum_rows",
     "sum_slots",
-    "swiglu_gradient",
-    "swiglu_mlp",
     "tick",
     "transpose_blocks",
     "transpose_rows",

@@ -7,6 +7,8 @@ from moe_kernels.formats import Quantized, blocks, has_aligned_ends, with_aligne
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import SkinnyParams
 from moe_kernels.native.gemm import bf16_gemm
+from moe_kernels.projections import Down
+from moe_kernels.weights import Fp8Weight
 
 _THREADS = 384
 
@@ -16,7 +18,7 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | Non
     sms = device.sms(max_sms)
     tile = tiles.choose_dense(m, n, sms)
     if tile is None or out.stride(-1) != 1:
-        return bf16_gemm(x, weights, None, out, max_sms)
+        return bf16_gemm(x, Down(Fp8Weight(*weights)), None, out, max_sms)
     rows, matrix = with_aligned_rows(x[0]), with_aligned_rows(weights[0])
     row_tiles, column_tiles = tile.grid(m, n)
     count = row_tiles * column_tiles

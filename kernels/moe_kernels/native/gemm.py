@@ -3,10 +3,15 @@
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import GateUp, Quantized, blocks, contiguous, has_aligned_ends, with_aligned_rows
+from moe_kernels.activations import SWIGLU
+from moe_kernels.formats import Quantized, blocks, contiguous, has_aligned_ends, with_aligned_rows
+from moe_kernels.jit import programs
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import GemmParams, Rows
+from moe_kernels.native.terms import Terms, gate_of
+from moe_kernels.projections import Down, GateUp
 from moe_kernels.records import Runs
+from moe_kernels.weights import Fp8Weight
 
 _THREADS = 384
 _TILE_ROWS, _SLAB_ROWS = 128, 16
@@ -15,7 +20,7 @@ _TILE_ROWS, _SLAB_ROWS = 128, 16
 def _launch(
     program: str,
     x: Quantized,
-    halves: GateUp,
+    weights: GateUp | Down,
     counts: Tensor | Runs | None,
     out: Tensor,
     out_scales: Tensor | None = None,
@@ -29,24 +34,26 @@ def _launch(
     if not out.numel() or not runs:
         return
     device = loaded(out.get_device())
-    rows, first = with_aligned_rows(x[0]), with_aligned_rows(halves.gate[0])
+    halves, up_offset, activation, _ = weights if isinstance(weights, GateUp) else ((weights.weight,), 0, SWIGLU, None)
+    rows, first, terms = with_aligned_rows(x[0]), with_aligned_rows(halves[0][0]), Terms(weights)
     k_blocks = blocks(rows.shape[-1])
-    if out_scales is None:
+    if len(halves) == 1:
         weight_maps = [device.tensor_map(first, w // 2, 0, tiles.reads_ahead(k_blocks, w)) for w in tiles.WIDTHS]
     else:
-        second = with_aligned_rows(halves.up[0])
+        second = with_aligned_rows(halves[1][0])
         weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, tiles.reads_ahead(k_blocks)) for half in (first, second)]
         weight_maps += b"", b""
     out_aligned = has_aligned_ends(out)
     ctas = device.sms(max_sms) // 2 * 2
     columns, costs = out.shape[-1], tiles.tile_costs(k_blocks)
+    pitch = 0 if row_to_token is None else rows.stride(0)
     params = GemmParams(
         x_map=device.tensor_map(rows, _TILE_ROWS),
         x_slab_map=device.tensor_map(rows, _SLAB_ROWS),
         w_map=weight_maps,
         out_map=device.tensor_map(out, _SLAB_ROWS) if out_aligned else b"",
         x_scales=x[1],
-        w_scales=(halves.gate[1], halves.up[1]),
+        w_scales=(halves[0][1], halves[-1][1]),
         out=out,
         out_scales=out_scales,
         row_weights=row_weights,
@@ -58,23 +65,33 @@ def _launch(
         masked=rows.dim() == 3,
         columns=columns,
         k_blocks=k_blocks,
-        up_offset=halves.up_offset,
+        up_offset=up_offset,
         out_aligned=out_aligned,
         rows_read_once=tiles.rows_read_once(k_blocks),
         column_tiles=[-(-columns // width) for width in tiles.WIDTHS],
         tile_costs=costs[:-1],
         short_tile_cost=costs[-1],
-        x=Rows(data=rows, row_to_token=row_to_token, pitch=0 if row_to_token is None else rows.stride(0)),
+        x=Rows(data=rows, row_to_token=row_to_token, pitch=pitch, depth=rows.shape[-1]),
         saved=saved[0],
         saved_scales=saved[1],
+        terms=terms.packed,
+        gate=gate_of(activation),
     )
     device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
 
 
-def bf16_gemm(x: Quantized, weights: Quantized, counts: Tensor | Runs | None, out: Tensor, max_sms: int | None) -> None:
-    """`grouped_gemm`, or without counts a dense GEMM."""
+def bf16_gemm(
+    x: Quantized,
+    weights: Down,
+    counts: Tensor | Runs | None,
+    out: Tensor,
+    max_sms: int | None,
+    row_weights: Tensor | None = None,
+) -> None:
+    """Without counts it is a dense GEMM."""
     dense = out if out.stride(-1) == 1 else contiguous(out)
-    _launch("gemm", x, GateUp(weights, weights), counts, dense, max_sms=max_sms)
+    program = programs.bf16_gemm(weights.weight.format, weights.bias is not None)
+    _launch(program, x, weights, counts, dense, row_weights=row_weights, max_sms=max_sms)
     if dense is not out:
         out.copy_(dense)
 
@@ -87,10 +104,10 @@ def grouped_gemm(
     batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> None:
-    bf16_gemm(x, weights, counts, out, max_sms)
+    bf16_gemm(x, Down(Fp8Weight(*weights)), counts, out, max_sms)
 
 
-def grouped_swiglu(
+def first_gemm(
     x: Quantized,
     weights: GateUp,
     counts: Tensor,
@@ -100,6 +117,16 @@ def grouped_swiglu(
     row_to_token: Tensor | None = None,
     saved: Quantized | None = None,
 ) -> None:
-    program = "swiglu_straddling" if weights.up_offset else "swiglu" if row_to_token is None else "swiglu_gathering"
-    program = program if saved is None else f"{program}_saving"
+    program = programs.first_gemm(weights.kind, row_to_token is not None, saved is not None)
     _launch(program, x, weights, counts, *out, row_weights, row_to_token=row_to_token, saved=saved or (None, None))
+
+
+def second_gemm(
+    x: Quantized,
+    weights: Down,
+    counts: Tensor,
+    row_weights: Tensor | None,
+    out: Tensor,
+    batch_invariant: bool = False,
+) -> None:
+    bf16_gemm(x, weights, counts, out, None, row_weights)

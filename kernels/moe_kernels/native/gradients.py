@@ -1,22 +1,26 @@
-"""Launches cuda/elementwise/transpose.cu and swiglu_gradient.cu."""
+"""Launches the kernels of cuda/elementwise."""
 
 from torch import Tensor
 
+from moe_kernels.activations import Activation
 from moe_kernels.formats import BLOCK, Quantized, blocks, with_aligned_rows
+from moe_kernels.jit import programs
 from moe_kernels.jit.launch import loaded
 from moe_kernels.jit.params.elementwise import (
+    ActivationGradientParams,
+    BiasGradientParams,
     FindKBlocksParams,
     SumSlotsParams,
-    SwigluGradientParams,
     TransposeBlocksParams,
     TransposeRowsParams,
     WgradOperand,
 )
-from moe_kernels.records import KBlocks, SwigluGradients
+from moe_kernels.native.terms import gate_of
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
 
 _THREADS, _WARPS = 256, 8
 _BAND = 4
-_SWIGLU_BYTES = 3 * BLOCK * BLOCK * 2
+_SQUARE_BYTES = BLOCK * BLOCK * 2
 
 
 def _wgrad_operand(out: Quantized | None, factor: float = 1.0) -> WgradOperand:
@@ -65,16 +69,17 @@ def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
         loaded(values.get_device()).launch("transpose", "transpose_blocks", params, ctas, _THREADS)
 
 
-def swiglu_gradient(
+def activation_gradient(
     gradient: Tensor,
     saved: Quantized,
     row_weights: Tensor,
     k_blocks: KBlocks,
+    activation: Activation,
     intermediate: int,
-    out: SwigluGradients,
+    out: ActivationGradients,
 ) -> None:
     rows, row_scales = out.rows or (None, None)
-    params = SwigluGradientParams(
+    params = ActivationGradientParams(
         gradient=gradient,
         saved=saved[0],
         saved_scales=saved[1],
@@ -86,9 +91,38 @@ def swiglu_gradient(
         row_weights=row_weights,
         table=k_blocks.table,
         intermediate=intermediate,
+        gate=gate_of(activation),
     )
     ctas = k_blocks.table.shape[0] * blocks(intermediate)
-    loaded(gradient.get_device()).launch("swiglu_gradient", "swiglu_gradient", params, ctas, _THREADS, _SWIGLU_BYTES)
+    program, shared_bytes = programs.activation_gradient(activation), (activation.halves + 1) * _SQUARE_BYTES
+    loaded(gradient.get_device()).launch(program, "activation_gradient", params, ctas, _THREADS, shared_bytes)
+
+
+def bias_gradient(
+    gradient: Quantized,
+    row_to_token: Tensor | None,
+    row_weights: Tensor | None,
+    k_blocks: KBlocks,
+    bias: Tensor | None,
+    out: BiasGradients,
+) -> None:
+    values, scales = gradient
+    params = BiasGradientParams(
+        gradient=values,
+        scales=scales,
+        bias=bias,
+        grad_bias=out.bias,
+        grad_row_weights=out.row_weights,
+        row_to_token=row_to_token,
+        row_weights=row_weights,
+        table=k_blocks.table,
+        sizes=k_blocks.sizes,
+        columns=values.shape[1],
+        accumulate=out.accumulate,
+        factor=out.factor,
+    )
+    ctas = k_blocks.sizes.shape[0] * blocks(values.shape[1])
+    loaded(values.get_device()).launch("bias_gradient", "bias_gradient", params, ctas, _THREADS)
 
 
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
@@ -96,4 +130,4 @@ def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
         params = SumSlotsParams(
             parts=parts, slot_to_row=slot_to_row, out=out, slots=slots, blocks=parts.shape[0], rows=parts.shape[1]
         )
-        loaded(out.get_device()).launch("swiglu_gradient", "sum_slots", params, -(-slots // _THREADS), _THREADS)
+        loaded(out.get_device()).launch("slot_sums", "sum_slots", params, -(-slots // _THREADS), _THREADS)

@@ -1,10 +1,16 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
-from moe_kernels.reference.activations import activate_rows, add_bias
 from moe_kernels.reference.arrivals import address_slots, pack_messages, place_rows, sum_rows
-from moe_kernels.reference.gemm import dense_gemm, grouped_gemm, grouped_swiglu
-from moe_kernels.reference.gradients import find_k_blocks, sum_slots, swiglu_gradient, transpose_blocks, transpose_rows
-from moe_kernels.reference.mlp import gathers, swiglu_mlp
+from moe_kernels.reference.gemm import dense_gemm, first_gemm, grouped_gemm, second_gemm
+from moe_kernels.reference.gradients import (
+    activation_gradient,
+    bias_gradient,
+    find_k_blocks,
+    sum_slots,
+    transpose_blocks,
+    transpose_rows,
+)
+from moe_kernels.reference.mlp import both_gemms, gathers
 from moe_kernels.reference.mqa import mqa_logits
 from moe_kernels.reference.peer import barrier, list_arrivals, reply_rows, send_rows
 from moe_kernels.reference.permutation import permute
@@ -15,17 +21,18 @@ from moe_kernels.reference.runs import find_runs
 from moe_kernels.reference.wgrad import weight_gradient
 
 __all__ = [
-    "activate_rows",
-    "add_bias",
+    "activation_gradient",
     "address_slots",
     "barrier",
+    "bias_gradient",
+    "both_gemms",
     "combine_rows",
     "dense_gemm",
     "find_k_blocks",
     "find_runs",
+    "first_gemm",
     "gathers",
     "grouped_gemm",
-    "grouped_swiglu",
     "list_arrivals",
     "look_up",
     "mqa_logits",
@@ -35,14 +42,13 @@ __all__ = [
     "quantize_blocks",
     "quantize_scatter",
     "reply_rows",
+    "second_gemm",
     "select_experts",
     "send_rows",
     "sort_by_expert",
     "sort_many_by_expert",
     "sum_rows",
     "sum_slots",
-    "swiglu_gradient",
-    "swiglu_mlp",
     "tick",
     "transpose_blocks",
     "transpose_rows",

@@ -1,54 +1,62 @@
-"""What follows each GEMM on the unfused path. Rows past the counts are left alone."""
+"""The activations, and what the forward pass saves of their inputs. `halves` are gate and up, or up alone."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, pad, silu
 
-from moe_kernels.activations import Activation, Gate
-from moe_kernels.formats import Quantized
-from moe_kernels.reference.quantization import encode
+from moe_kernels.activations import SWIGLU, Activation, Gate
+from moe_kernels.formats import BLOCK, FP8, Quantized
+from moe_kernels.reference.quantization import LARGEST, decode, encode
 
-
-def _live(rows: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """A mask of the rows that the counts cover, and the expert of each."""
-    index = torch.arange(rows.shape[-2], device=rows.device)
-    if rows.dim() == 3:
-        live = index < counts[:, None]
-        return live, live.nonzero()[:, 0]
-    owners = torch.searchsorted(counts.clamp(min=0).cumsum(0), index, right=True)
-    return owners < len(counts), owners[owners < len(counts)]
+# FP8 would round a value across a `Gate`'s limit. So one that was clamped is saved as the largest code, and the others
+# are scaled to end at the code below it.
+_LARGEST_UNCLAMPED = 416
 
 
-def _activate(activation: Activation, rows: Tensor) -> Tensor:
+def activate(activation: Activation, halves: Sequence[Tensor]) -> Tensor:
     if activation.name == "relu2":
-        return rows.relu().square()
-    gate, up = rows.chunk(2, -1)
+        return halves[0].relu().square()
+    gate, up = halves
+    if activation == SWIGLU:
+        return silu(gate) * up
     if activation.name == "swiglu":
         return Gate(activation.alpha, activation.limit, activation.shift)(gate, up)
     return gelu(gate, approximate="tanh" if activation.name == "geglu_tanh" else "none") * up
 
 
-@torch.no_grad()
-def activate_rows(
-    gate_up: Tensor,
-    counts: Tensor,
-    bias: Tensor | None,
-    row_weights: Tensor | None,
-    activation: Activation,
-    out: Quantized,
-) -> None:
-    """Adds `bias` to the first GEMM's BF16 rows, and quantises their activation times the rows' weights."""
-    live, owners = _live(gate_up, counts)
-    sums = gate_up[live].float() if bias is None else gate_up[live] + bias[owners]
-    # In FP32 the last bit of a sigmoid depends on its place in the batch.
-    values, scales = encode(_activate(activation, sums.double()))
-    out[0].view(torch.uint8)[live] = values.view(torch.uint8)
-    out[1][live] = scales if row_weights is None else scales * row_weights[live][:, None]
+def to_saved(activation: Activation, halves: Sequence[Tensor]) -> Quantized:
+    """The halves side by side, each filled with zeros to whole blocks."""
+    padded = [pad(half, (0, -half.shape[1] % BLOCK)) for half in halves]
+    sums = torch.cat(padded, 1)
+    if not activation.clamps:
+        return encode(sums)
+    values, scales = encode(sums, largest=_LARGEST_UNCLAMPED)
+    clamped = torch.cat([padded[0], padded[1].abs()], 1) > activation.limit
+    return torch.where(clamped, sums.sign() * LARGEST, values.float()).to(FP8), scales
 
 
-@torch.no_grad()
-def add_bias(rows: Tensor, counts: Tensor, bias: Tensor, row_weights: Tensor | None) -> None:
-    """Adds `bias` [E, H] times the rows' weights to BF16 rows, in place."""
-    live, owners = _live(rows, counts)
-    terms = bias[owners] if row_weights is None else bias[owners] * row_weights[live][:, None]
-    rows[live] = (rows[live] + terms).to(rows.dtype)
+def differentiate(activation: Activation, saved: Quantized, gradient: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Two factors of the activation of what `to_saved` gave, and each half's gradient, given the activation's."""
+    sums = decode(saved)
+    if activation == SWIGLU:
+        gate, up = sums.chunk(2, 1)
+        sigmoid = gate.sigmoid()
+        curve = gate * sigmoid
+        return curve, up, [gradient * up * (sigmoid + curve * (1 - sigmoid)), gradient * curve]
+    if activation.name == "relu2":
+        return sums.relu(), sums.relu(), [gradient * 2 * sums.relu()]
+    clamped = (saved[0].float().abs() == LARGEST) & activation.clamps
+    gate, up = torch.where(clamped, sums.sign() * activation.limit, sums).chunk(2, 1)
+    if activation.name == "swiglu":
+        sigmoid = (activation.alpha * gate).sigmoid()
+        curve = gate * sigmoid
+        slope = sigmoid + activation.alpha * curve * (1 - sigmoid)
+    else:
+        approximate = "tanh" if activation.name == "geglu_tanh" else "none"
+        curve = gelu(gate, approximate=approximate)
+        slope = torch.ops.aten.gelu_backward(torch.ones_like(gate), gate, approximate=approximate)
+    halves = gradient * (up + activation.shift) * slope, gradient * curve
+    masks = clamped.chunk(2, 1)
+    return curve, up + activation.shift, [half.masked_fill(mask, 0) for half, mask in zip(halves, masks, strict=True)]

@@ -1,12 +1,23 @@
 """GEMMs, expert by expert. These read the counts on the host."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
 
-from moe_kernels.formats import BLOCK, FP8, GateUp, Quantized
+from moe_kernels.activations import SWIGLU
+from moe_kernels.formats import FP8, Quantized
+from moe_kernels.projections import Down, GateUp
 from moe_kernels.records import Runs
+from moe_kernels.reference.activations import activate, to_saved
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
+from moe_kernels.weights import Fp8Weight, StoredWeight, part_of
+
+
+def _decoder(weights: StoredWeight, dtype: torch.dtype, row_offset: int) -> Callable[[int], Tensor]:
+    if isinstance(weights, Fp8Weight):
+        return WeightDecoder(weights, dtype, row_offset)
+    return lambda expert: part_of(weights, expert).dequantize().to(dtype, memory_format=torch.contiguous_format)
 
 
 class _LiveRows:
@@ -27,14 +38,18 @@ class _LiveRows:
         precision = torch.float64 if batch_invariant else torch.float32
         self._numbers = decode((values.view(torch.uint8)[self.index].view(values.dtype), scales[self.index]), precision)
 
-    def times(self, weights: Quantized, offset: int = 0) -> Tensor:
+    def times(self, weights: StoredWeight, offset: int = 0) -> Tensor:
         """Each row times its expert's weights, whose first row is row `offset` of its block of scales."""
-        decoded = WeightDecoder(weights, self._numbers.dtype, offset)
-        out = self._numbers.new_empty(len(self._numbers), weights[0].shape[1])
+        decoded = _decoder(weights, self._numbers.dtype, offset)
+        out = self._numbers.new_empty(len(self._numbers), weights.shape[1])
         for expert, (start, end) in enumerate(zip([0, *self._ends], self._ends, strict=False)):
             if end > start:
                 torch.mm(self._numbers[start:end], decoded(expert).T, out=out[start:end])  # autocast spares `out=`
         return out
+
+    def of_experts(self, table: Tensor) -> Tensor:
+        """For each row, its expert's row of the table."""
+        return table.repeat_interleave(torch.tensor([0, *self._ends], device=table.device).diff(), 0)
 
     def write(self, rows: Quantized, out: Quantized) -> None:
         out[0].view(torch.uint8)[self.index], out[1][self.index] = rows[0].view(torch.uint8), rows[1]
@@ -57,7 +72,7 @@ def grouped_gemm(
                 dense_gemm((x[0][at], x[1][at]), (weights[0][owner], weights[1][owner]), out[at])
     elif out.numel() and len(counts):
         rows = _LiveRows(x, counts, batch_invariant)
-        out[rows.index] = rows.times(weights).float().to(out.dtype)
+        out[rows.index] = rows.times(Fp8Weight(*weights)).float().to(out.dtype)
 
 
 def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None:
@@ -66,7 +81,7 @@ def dense_gemm(x: Quantized, weights: Quantized, out: Tensor, max_sms: int | Non
 
 
 @torch.no_grad()
-def grouped_swiglu(
+def first_gemm(
     x: Quantized,
     weights: GateUp,
     counts: Tensor,
@@ -76,17 +91,43 @@ def grouped_swiglu(
     row_to_token: Tensor | None = None,
     saved: Quantized | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_swiglu`. `row_to_token` gathers x's rows.
+    """Writes the live rows of `out`. It is the activation times the rows' weights, in 1x128 blocks.
 
-    `saved` gets gate and then up, each filled with zeros to whole blocks. The order within a block is not fixed.
+    `row_to_token` gathers x's rows. `saved` gets the activation's inputs as `to_saved` gives them, but the order within
+    a block is not fixed.
     """
     if not out[0].numel() or not len(counts):
         return
     if row_to_token is not None:
         x = x[0].view(torch.uint8)[row_to_token].view(FP8), x[1][row_to_token]
     rows = _LiveRows(x, counts, batch_invariant)
-    gate, up = rows.times(weights.gate), rows.times(weights.up, weights.up_offset)
-    values, scales = encode(silu(gate) * up)
+    offsets = 0, weights.up_offset
+    halves = [rows.times(half, offset) for half, offset in zip(weights.halves, offsets, strict=False)]
+    if weights.bias is not None:
+        biases = rows.of_experts(weights.bias).chunk(len(halves), 1)
+        halves = [half + bias for half, bias in zip(halves, biases, strict=True)]
+    # In FP32 the last bit of a GELU or a sigmoid depends on its place in the batch.
+    inputs = halves if weights.activation == SWIGLU else [half.double() for half in halves]
+    values, scales = encode(activate(weights.activation, inputs))
     rows.write((values, scales if row_weights is None else scales * row_weights[rows.index][:, None]), out)
     if saved is not None:
-        rows.write(encode(torch.cat([pad(half, (0, -half.shape[1] % BLOCK)) for half in (gate, up)], 1)), saved)
+        rows.write(to_saved(weights.activation, halves), saved)
+
+
+@torch.no_grad()
+def second_gemm(
+    x: Quantized,
+    weights: Down,
+    counts: Tensor,
+    row_weights: Tensor | None,
+    out: Tensor,
+    batch_invariant: bool = False,
+) -> None:
+    """Writes the live rows of `out`. x is weighted already, so `row_weights` multiply only the bias."""
+    if not out.numel() or not len(counts):
+        return
+    rows = _LiveRows(x, counts, batch_invariant)
+    sums = rows.times(weights.weight)
+    if weights.bias is not None:
+        sums += rows.of_experts(weights.bias) * (1 if row_weights is None else row_weights[rows.index][:, None])
+    out[rows.index] = sums.float().to(out.dtype)

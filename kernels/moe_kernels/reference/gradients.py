@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from moe_kernels.activations import Activation
 from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
-from moe_kernels.records import KBlocks, SwigluGradients
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
+from moe_kernels.reference.activations import differentiate
 from moe_kernels.reference.quantization import decode, encode
 
 
@@ -65,36 +67,61 @@ def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
 
 
 @torch.no_grad()
-def swiglu_gradient(
+def activation_gradient(
     gradient: Tensor,
     saved: Quantized,
     row_weights: Tensor,
     k_blocks: KBlocks,
+    activation: Activation,
     intermediate: int,
-    out: SwigluGradients,
+    out: ActivationGradients,
 ) -> None:
     """Writes the live rows of `out`.
 
-    `gradient` is that of `silu(gate) * up * row_weights`: BF16, with zeros up to a whole block.
-    `saved` comes from this implementation's `grouped_swiglu`.
+    `gradient` is that of the activation times `row_weights`: BF16, with zeros up to a whole block.
+    `saved` comes from this implementation's `first_gemm`.
     """
     for rows, first in _experts(k_blocks):
-        gate, up = _decoded(saved, rows).chunk(2, 1)
         grad_output, weights = gradient[rows].float(), row_weights[rows, None]
-        sigmoid, weighted = gate.sigmoid(), grad_output * weights
-        silu = gate * sigmoid
-        halves = weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu
-        out.row_weights[:, rows] = (grad_output * silu * up).unflatten(1, (-1, BLOCK)).sum(2).T
+        curve, up, halves = differentiate(activation, (saved[0][rows], saved[1][rows]), grad_output * weights)
+        out.row_weights[:, rows] = (grad_output * curve * up).unflatten(1, (-1, BLOCK)).sum(2).T
         if out.rows is not None:
             out.rows[0][rows], out.rows[1][rows] = encode(torch.cat(halves, 1))
         # The kernel transposes through shared memory, in BF16.
         if out.columns is not None:
             _store_columns(torch.cat([half[:, :intermediate] for half in halves], 1).bfloat16(), first, out.columns)
         if out.activations is not None:
-            _store_columns((silu * up * weights)[:, :intermediate].bfloat16(), first, out.activations)
+            _store_columns((curve * up * weights)[:, :intermediate].bfloat16(), first, out.activations)
+
+
+@torch.no_grad()
+def bias_gradient(
+    gradient: Quantized,
+    row_to_token: Tensor | None,
+    row_weights: Tensor | None,
+    k_blocks: KBlocks,
+    bias: Tensor | None,
+    out: BiasGradients,
+) -> None:
+    """The backward pass of adding `row_weights * bias` to each expert's rows.
+
+    The sums' gradient is `gradient[row_to_token]`, in aligned rows. `bias` is needed only for `out.row_weights`, of
+    which the live rows are written.
+    """
+    if out.bias is not None and not out.accumulate:
+        out.bias.zero_()
+    for expert, (rows, _) in zip(k_blocks.sizes.nonzero()[:, 0].tolist(), _experts(k_blocks), strict=True):
+        numbers = _decoded(gradient, rows if row_to_token is None else row_to_token[rows])
+        if out.bias is not None:
+            out.bias[expert] += out.factor * (
+                numbers if row_weights is None else numbers * row_weights[rows, None]
+            ).sum(0)
+        if out.row_weights is not None and bias is not None:
+            products = pad(numbers * bias[expert], (0, -numbers.shape[1] % BLOCK))
+            out.row_weights[:, rows] = products.unflatten(1, (-1, BLOCK)).sum(2).T
 
 
 @torch.no_grad()
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
-    """Each slot's row of `SwigluGradients.row_weights`, summed, or 0 if it has none. All three are contiguous."""
+    """Each slot's row of `ActivationGradients.row_weights`, summed, or 0 if it has none. All three are contiguous."""
     out.copy_(pad(parts.sum(0), (0, 1))[slot_to_row])

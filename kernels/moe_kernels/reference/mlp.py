@@ -2,24 +2,26 @@
 
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, GateUp, Quantized
+from moe_kernels.formats import Quantized
+from moe_kernels.projections import Down, GateUp
 from moe_kernels.records import PermutedRows
-from moe_kernels.reference.gemm import grouped_gemm, grouped_swiglu
+from moe_kernels.reference.gemm import first_gemm, second_gemm
+from moe_kernels.tiles import is_aligned
 
 
 def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool:
     """Whether the first GEMM should find its rows among the tokens, by `row_to_token`. No result depends on it."""
-    return not hidden % BLOCK and not intermediate % BLOCK and rows <= 192 * experts
+    return is_aligned(hidden, intermediate) and rows <= 192 * experts
 
 
-def swiglu_mlp(
+def both_gemms(
     permuted: PermutedRows,
-    weights: tuple[GateUp, Quantized],
+    weights: tuple[GateUp, Down],
     activations: Quantized,
     out: Tensor,
     batch_invariant: bool = False,
 ) -> None:
-    """`grouped_swiglu` into `activations`, then `grouped_gemm` into `out`."""
+    """`first_gemm` into `activations`, then `second_gemm` into `out`."""
     rows, counts, row_weights = permuted[:3]
-    grouped_swiglu(rows, weights[0], counts, row_weights, activations, batch_invariant, permuted.row_to_token)
-    grouped_gemm(activations, weights[1], counts, out, batch_invariant)
+    first_gemm(rows, weights[0], counts, row_weights, activations, batch_invariant, permuted.row_to_token)
+    second_gemm(activations, weights[1], counts, row_weights, out, batch_invariant)

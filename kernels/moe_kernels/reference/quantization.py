@@ -6,15 +6,16 @@ from torch.nn.functional import pad
 
 from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
 
+LARGEST = 448  # of E4M3
 _SMALLEST_AMAX = 1e-30  # keeps the scale of an all-zero block, and its inverse, finite
 
 
-def encode(x: Tensor, block_rows: int = 1) -> Quantized:
+def encode(x: Tensor, block_rows: int = 1, largest: int = LARGEST) -> Quantized:
     """Quantises [rows, columns] in blocks of block_rows x 128."""
     rows, columns = x.shape
     tiled = pad(x.float(), (0, -columns % BLOCK, 0, -rows % block_rows))
     tiled = tiled.reshape(len(tiled) // block_rows, block_rows, blocks(columns), BLOCK)
-    scales = tiled.abs().amax((1, 3), keepdim=True).clamp_(min=_SMALLEST_AMAX).mul_(1 / 448)
+    scales = tiled.abs().amax((1, 3), keepdim=True).clamp_(min=_SMALLEST_AMAX).mul_(1 / largest)
     values = (tiled * scales.reciprocal()).to(FP8).flatten(2).flatten(0, 1)
     return values[:rows, :columns], scales[:, 0, :, 0]
 

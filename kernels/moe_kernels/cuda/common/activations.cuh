@@ -1,49 +1,93 @@
-// The activations, as functors; reference/activations.py specifies them. Each keeps a NaN, and gives 0 for zeros.
+// The activations; reference/activations.py specifies them. Each keeps a NaN, and gives 0 for zeros.
 // kHalves says how many values of the first GEMM make one result: gate and up, or up alone.
 #pragma once
 #include "common/base.cuh"
+
+struct Gate { float alpha, limit, shift; };  // only ClampedSwiglu reads it
 
 DEVICE float quick_tanh(float value) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
-// silu(gate) * up, for a GEMM's epilogue. silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function call, not two.
-struct Swiglu {
+// With h = gate / 2, each of these curves is h + h * tanh(z(h)), which takes one special-function call.
+struct SiluCurve {
+  static DEVICE float z(const Gate&, float h) { return h; }
+  static DEVICE float slope_of_z(const Gate&, float) { return 1.f; }
+};
+
+struct ScaledSiluCurve {
+  static DEVICE float z(const Gate& gate, float h) { return __fmul_rn(gate.alpha, h); }
+  static DEVICE float slope_of_z(const Gate& gate, float) { return gate.alpha; }
+};
+
+struct TanhGeluCurve {
+  static constexpr float kLinear = 1.59576912f, kCubic = 0.28541926f;
+  static DEVICE float z(const Gate&, float h) { return __fmul_rn(h, __fmaf_rn(kCubic, __fmul_rn(h, h), kLinear)); }
+  static DEVICE float slope_of_z(const Gate&, float h) { return fmaf(3 * kCubic, h * h, kLinear); }
+};
+
+// A minimax fit, within 2.6e-5 of GELU; the tanh form is within 4.7e-4. erfc would take several times as many
+// instructions, while the tensor cores wait. The polynomial is held where tanh has long reached 1, as it turns later.
+struct GeluCurve {
+  static constexpr float kLinear = 1.59501576f, kCubic = 0.29604518f, kQuintic = -0.01124854f;
+  static DEVICE float square(float h) { return fminf(__fmul_rn(h, h), 12.f); }
+  static DEVICE float z(const Gate&, float h) {
+    return __fmul_rn(h, __fmaf_rn(__fmaf_rn(kQuintic, square(h), kCubic), square(h), kLinear));
+  }
+  static DEVICE float slope_of_z(const Gate&, float h) { return fmaf(fmaf(5 * kQuintic, square(h), 3 * kCubic), square(h), kLinear); }
+};
+
+// curve(gate) * up. With CLAMPS it has a Gate's limit and shift.
+template <class Curve, bool CLAMPS = false> struct Gated {
   static constexpr int kHalves = 2;
-  DEVICE float operator()(float gate, float up) const {
+  static constexpr bool kClamps = CLAMPS;
+
+  static DEVICE float of(const Gate& numbers, float gate, float up) {
+    if constexpr (CLAMPS) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(numbers.limit));
+      asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(numbers.limit));
+      up = __fadd_rn(up, numbers.shift);
+    }
     const float half = __fmul_rn(0.5f, gate);
-    return __fmul_rn(__fmaf_rn(half, quick_tanh(half), half), up);
+    return __fmul_rn(__fmaf_rn(half, quick_tanh(Curve::z(numbers, half)), half), up);
+  }
+
+  // For values that are clamped already. Returns the activation, and writes the gradients of gate and up, given its own.
+  static DEVICE float differentiate(const Gate& numbers, float half_gate, float up, float gradient, float (&halves)[2]) {
+    const float tanh = quick_tanh(Curve::z(numbers, half_gate));
+    const float sigmoid = fmaf(0.5f, tanh, 0.5f), curve = fmaf(half_gate, tanh, half_gate);
+    if constexpr (CLAMPS) up += numbers.shift;
+    halves[0] = gradient * up * fmaf(curve * Curve::slope_of_z(numbers, half_gate), 1.f - sigmoid, sigmoid);
+    halves[1] = gradient * curve;
+    return curve * up;
   }
 };
 
-// SwiGLU with the numbers of a `Gate`.
-struct ClampedSwiglu {
-  static constexpr int kHalves = 2;
-  float alpha, limit, shift;
-  DEVICE float operator()(float gate, float up) const {
-    // Comparisons keep a NaN, which fminf would turn into the limit.
-    const float g = gate > limit ? limit : gate, u = fabsf(up) > limit ? copysignf(limit, up) : up;
-    return g * reciprocal(1.f + __expf(-alpha * g)) * (u + shift);
-  }
-};
-
-// gelu(gate) * up. For a negative gate 1 + erf would cancel, and erfc does not.
-struct Geglu {
-  static constexpr int kHalves = 2;
-  DEVICE float operator()(float gate, float up) const { return 0.5f * gate * erfcf(-0.70710678f * gate) * up; }
-};
-
-// With GELU's tanh approximation, as (1 + tanh(z)) / 2 = sigmoid(2z), which does not cancel either.
-struct GegluTanh {
-  static constexpr int kHalves = 2;
-  DEVICE float operator()(float gate, float up) const {
-    const float twice_z = 1.59576912f * gate * (1.f + 0.044715f * gate * gate);
-    return gate * reciprocal(1.f + __expf(-twice_z)) * up;
-  }
-};
+using Swiglu = Gated<SiluCurve>;
+using ClampedSwiglu = Gated<ScaledSiluCurve, true>;
+using Geglu = Gated<GeluCurve>;
+using GegluTanh = Gated<TanhGeluCurve>;
 
 struct Relu2 {
   static constexpr int kHalves = 1;
-  DEVICE float operator()(float up) const { return up < 0.f ? 0.f : up * up; }
+  static constexpr bool kClamps = false;
+
+  static DEVICE float relu(float up) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(up));
+    return up;
+  }
+  static DEVICE float of(float up) { return __fmul_rn(relu(up), up); }
+  static DEVICE float differentiate(float up, float gradient, float& half) {
+    half = (gradient + gradient) * relu(up);
+    return of(up);
+  }
 };
+
+// A tile's two halves of weight rows yield this many blocks of 128 results: one of gate and up, or one each.
+template <class Activation> constexpr int kBlocksOf = 2 / Activation::kHalves;
+
+template <class Activation, int N> DEVICE float activated(const Gate& numbers, const float (&sum)[2][N], int block, int i) {
+  if constexpr (Activation::kHalves == 2) return Activation::of(numbers, sum[0][i], sum[1][i]);
+  else return Activation::of(sum[block][i]);
+}

@@ -18,6 +18,20 @@ template <int N> struct PartialScales {
   }
 };
 
+// As PartialScales, for 128 weight rows of which those from SPLIT on lie in a second block of scales.
+template <int SPLIT> struct SplitScales {
+  static_assert(SPLIT % 8 == 0, "a lane's values change their scale together");
+  float of[2][2];
+
+  DEVICE SplitScales(float top, float bottom, float first, float second)
+      : of{{__fmul_rn(top, first), __fmul_rn(bottom, first)}, {__fmul_rn(top, second), __fmul_rn(bottom, second)}} {}
+
+  DEVICE void add(const float (&partial)[64], float (&sum)[64]) const {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) sum[i] = __fmaf_rn(of[i / 4 * 8 >= SPLIT][i / 2 % 2], partial[i], sum[i]);
+  }
+};
+
 // `offset` is the first weight row's distance from the start of the tile's first block of scales.
 template <int N> struct WeightScales {
   static constexpr int kGroup = Operand::kScaleGroupN, kRun = kRunOf<N>, kBlocks = kRun == N ? 1 : 2;
@@ -25,7 +39,7 @@ template <int N> struct WeightScales {
 
   DEVICE void load(u32 of_tile, u32 offset) {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) of[b] = load_float(of_tile + (offset / kGroup + b) * 4);
+    for (int b = 0; b < kBlocks; ++b) of[b] = Operand::kRowScales ? 1.f : load_float(of_tile + (offset / kGroup + b) * 4);
   }
 
   DEVICE PartialScales<N> times(float top, float bottom, u32 offset) const {

@@ -3,11 +3,12 @@
 #pragma once
 #include "sm90/operands.cuh"
 
-// Rows of FP8 that start on 16 bytes.
+// Rows of FP8 that start and end on 16 bytes.
 struct Rows {
   const u8* data;
   const int* row_to_token;  // null: row r is token r
   u32 pitch;
+  int depth;
 
   // Rows past the end repeat the last: they reach only results that are never stored.
   DEVICE int source_row(int first, int count, int row) const {
@@ -23,16 +24,17 @@ DEVICE const u8* row_address(const u8* first, u32 row, u32 pitch) {
   return first;
 }
 
-// One warp's rows, up to 64, for a depth of whole blocks. A copy takes four rows, and STEP copies share a branch.
+// One warp's rows, up to 64. Zeros fill up their last block. A copy takes four rows, and STEP copies share a branch.
 // Without WANTED it compiles to nothing.
 template <int STEP, bool WANTED = true> struct Gather {
   static constexpr int kCopies = 16;
   u32 source_rows[kCopies], to[2];  // `to`: for even and for odd copies
-  int rows;
+  int rows, bytes_left;
   const u8* from;
 
   // `low` and `high` are the source rows of those numbered as the lane, and 32 more.
-  DEVICE Gather(const u8* data, int rows, int low, int high, u32 lane) : rows(rows), from(data + lane % 8 * 16) {
+  DEVICE Gather(const u8* data, int depth, int rows, int low, int high, u32 lane)
+      : rows(rows), bytes_left(depth - lane % 8 * 16), from(data + lane % 8 * 16) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) to[i] = swizzled(4 * i + lane / 8, lane % 8);
 #pragma unroll
@@ -43,8 +45,8 @@ template <int STEP, bool WANTED = true> struct Gather {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i % STEP == 0 && 4 * i >= rows) break;
-      cp_async_16(first_row + to[i % 2] + i / 2 * 8 * Operand::kRowBytes, row_address(from, source_rows[i], pitch));
+      cp_async_16_or_zeros(bytes_left > 0, first_row + to[i % 2] + i / 2 * 8 * Operand::kRowBytes, row_address(from, source_rows[i], pitch));
     }
-    from += Operand::kRowBytes;
+    from += Operand::kRowBytes, bytes_left -= Operand::kRowBytes;
   }
 };

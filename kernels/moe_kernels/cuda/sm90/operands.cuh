@@ -11,9 +11,15 @@ struct Fp8E4m3 {
   static constexpr int kWgmmaK = 32;        // values of K in one instruction
   static constexpr int kScaleGroupK = 128;  // values along K that share a scale
   static constexpr int kScaleGroupN = 128;  // weight rows that share a scale
+  static constexpr bool kRowScales = false;  // in place of the blocks' scales, each weight row has one
   static constexpr int kRowBytes = kBlockK * kBits / 8;  // of one row in a K block
 
   template <int R> static DEVICE void wgmma(float (&d)[R], u32 a, u32 b, int add) { wgmma_e4m3(d, a, b, add); }
+};
+
+// The same with one scale for each weight row, which the epilogues apply (column_terms.cuh).
+struct Fp8E4m3Rows : Fp8E4m3 {
+  static constexpr bool kRowScales = true;
 };
 
 using Operand = OPERAND;

@@ -103,6 +103,12 @@ DEVICE void cp_async_16(u32 to, const u8* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Unless the bytes `exist`, it reads nothing and writes zeros.
+DEVICE void cp_async_16_or_zeros(bool exist, u32 to, const u8* from) {
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(from), "r"(u32(exist)) : "memory");
+}
+
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE float load_float(u32 address) {

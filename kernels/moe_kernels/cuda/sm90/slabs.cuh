@@ -60,13 +60,17 @@ template <int PENDING> DEVICE void await_free_slab() {
   __syncwarp();
 }
 
-// Writes COLUMNS columns of sums, in the order of block_scales.cuh, to a slab as BF16.
-template <int COLUMNS> DEVICE void stage_bf16(const u8* slab, const float* sum) {
+// Writes COLUMNS columns of sums, in the order of block_scales.cuh, to a slab as BF16. `before` is called with the first
+// of each 16 columns.
+template <int COLUMNS, class Before> DEVICE void stage_bf16(const u8* slab, const float* sum, Before before) {
   const u32 lane = fresh_lane_index();
 #pragma unroll
   for (int j = 0; j < COLUMNS / 16; ++j) {
+    before(16 * j);
     const float* v = sum + 8 * j;
     stmatrix(address_of(slab) + swizzled(lane % 16, 2 * j + lane / 16),
                    pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7]));
   }
 }
+
+template <int COLUMNS> DEVICE void stage_bf16(const u8* slab, const float* sum) { stage_bf16<COLUMNS>(slab, sum, [](int) {}); }

@@ -1,12 +1,18 @@
 // A tile of few rows, with the operands swapped: the rows are the instruction's N side, so they cost only their own work.
 // Eight warps hold it, each 16 weight rows of both halves. `Gemm`, `Tile` and `Stage` are a kernel's own types.
 #pragma once
+#include "common/activations.cuh"
+#include "sm90/column_terms.cuh"
 #include "sm90/slabs.cuh"
 
 constexpr int kMathWarps = 8;
 constexpr int kShortRows = 64;  // the most in such a tile
 constexpr int kHalfWidth = 128;  // weight rows in each half of a full tile
 static_assert(kHalfWidth == Operand::kScaleGroupN, "a half has one weight scale for each K block");
+
+template <class Gemm, class Tile> DEVICE float weight_of(const Gemm& p, const Tile& tile, int row) {
+  return p.row_weights.data && row < tile.rows ? *p.row_weights.at(tile.group, tile.row + row) : 1.f;
+}
 
 // With STRADDLES the up half crosses a block of scales.
 template <int ROWS, bool STRADDLES> struct Swapped {
@@ -29,7 +35,7 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, const Stage& stage, u32 warp) {
 #pragma unroll
       for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(acc.row_of(4 * j)));
-      const float2 both = load_float2(stage.w_scale(0));
+      const float2 both = Operand::kRowScales ? float2{1.f, 1.f} : load_float2(stage.w_scale(0));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         w[0][r] = both.x;
@@ -61,6 +67,19 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     stage.release();
     add(block);
   }
+
+  // With `weighted` the rows' weights multiply the bias.
+  template <class Gemm, class Tile> DEVICE void add_terms(const Gemm& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
+#pragma unroll
+    for (int half = 0; half < 2 * kHasTerms; ++half) {
+      const TermsAt terms = terms_of(p, tile, gated, half, column_of(0, warp));
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const float weight = kHasBias && weighted ? weight_of(p, tile, row_of(i)) : 1.f;
+        sum[half][i] = with_terms(sum[half][i], terms.scale_of(i / 2 % 2 * 8), terms.bias_of(i / 2 % 2 * 8), weight);
+      }
+    }
+  }
 };
 
 template <class Gemm, class Tile, int ROWS, bool S>
@@ -79,21 +98,24 @@ DEVICE void store_bf16(const Gemm& p, const Tile& tile, u32 warp, const Swapped<
   }
 }
 
-template <class Gemm, class Tile> DEVICE float weight_of(const Gemm& p, const Tile& tile, int row) {
-  return p.row_weights.data && row < tile.rows ? *p.row_weights.at(tile.group, tile.row + row) : 1.f;
+// A tile of an activation without a gate has a second block of columns, unless the output ends before it.
+template <class Gemm, class Tile> DEVICE bool has_block(const Gemm& p, const Tile& tile, int block) {
+  return block == 0 || tile.column + kScaleGroup < p.columns;
 }
 
-template <class Gemm, class Tile> DEVICE void store_scale(const Gemm& p, const Tile& tile, int row, float scale, float weight) {
-  if (row < tile.rows) *p.out_scales.at(tile.group, tile.row + row, tile.column / kScaleGroup) = __fmul_rn(scale, weight);
+template <class Gemm, class Tile>
+DEVICE void store_scale(const Gemm& p, const Tile& tile, int row, int block, float scale, float weight) {
+  if (row < tile.rows && has_block(p, tile, block))
+    *p.out_scales.at(tile.group, tile.row + row, tile.column / kScaleGroup + block) = __fmul_rn(scale, weight);
 }
 
 // A row's block is shared among all math warps, which pool their amaxes here.
 struct Amaxes { float of[kShortRows][kMathWarps], inverses[kShortRows]; };
 
 // Finds each row's scale for values in the order of `acc`, and leaves its inverse in `amaxes`. The thread whose number
-// is the row's passes the scale to `take`.
-template <int ROWS, bool S, class Take>
-DEVICE void find_scales(const Swapped<ROWS, S>& acc, u32 warp, const float (&v)[ROWS / 2], Amaxes& amaxes, Take take) {
+// is the row's makes the scale of the row's amax, and returns it from `make`.
+template <int ROWS, bool S, class Make>
+DEVICE void find_scales(const Swapped<ROWS, S>& acc, u32 warp, const float (&v)[ROWS / 2], Amaxes& amaxes, Make make) {
   const int own_row = threadIdx.x;
 #pragma unroll
   for (int i = 0; i < ROWS / 2; ++i) {
@@ -106,28 +128,35 @@ DEVICE void find_scales(const Swapped<ROWS, S>& acc, u32 warp, const float (&v)[
     float amax = 0.f;
 #pragma unroll
     for (int w = 0; w < kMathWarps; ++w) amax = fmaxf(amax, amaxes.of[own_row][w]);
-    const BlockScale block(amax);
-    amaxes.inverses[own_row] = block.inverse;
-    take(own_row, block.scale);
+    amaxes.inverses[own_row] = make(own_row, amax).inverse;
   }
   named_barrier_sync<kMathWarps * 32>();
 }
 
 // `weight` is that of the row whose number is the thread's.
 template <class Activation, class Gemm, class Tile, int ROWS, bool S>
-DEVICE void store_activated(const Gemm& p, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc, float weight, Amaxes& amaxes) {
-  static_assert(Activation::kHalves == 2, "a tile's halves are gate and up");
-  static_assert(kHalfWidth == kScaleGroup, "a tile yields one scale group of each row");
-  float h[ROWS / 2];
+DEVICE void store_activated(const Gemm& p, const Gate& numbers, const Tile& tile, u32 warp, const Swapped<ROWS, S>& acc, float weight,
+                            Amaxes& amaxes) {
+  static_assert(kHalfWidth == kScaleGroup, "a half yields one scale group of each row");
 #pragma unroll
-  for (int i = 0; i < ROWS / 2; ++i) h[i] = Activation{}(acc.sum[0][i], acc.sum[1][i]);
-  find_scales(acc, warp, h, amaxes, [&](int row, float scale) { store_scale(p, tile, row, scale, weight); });
-  const int first = tile.column + acc.column_of(0, warp);
-  u8* corner = p.out.at(tile.group, tile.row) + first;
+  for (int block = 0; block < kBlocksOf<Activation>; ++block) {
+    float h[ROWS / 2];
 #pragma unroll
-  for (int i = 0; i < ROWS / 2; ++i) {
-    const int row = acc.row_of(i), column = i / 2 % 2 * 8;
-    const u8 value = pack_fp8(__fmul_rn(h[i], amaxes.inverses[row]), 0.f);
-    if (row < tile.rows && first + column < p.columns) corner[row * p.out.row_stride + column] = value;
+    for (int i = 0; i < ROWS / 2; ++i) h[i] = activated<Activation>(numbers, acc.sum, block, i);
+    find_scales(acc, warp, h, amaxes, [&](int row, float amax) {
+      const BlockScale scale(amax);
+      return store_scale(p, tile, row, block, scale.scale, weight), scale;
+    });
+    const int first = tile.column + block * kScaleGroup + acc.column_of(0, warp);
+    u8* corner = p.out.at(tile.group, tile.row) + first;
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; ++i) {
+      if (i & 2) continue;
+      const int row = acc.row_of(i);
+      const u16 values = pack_fp8(__fmul_rn(h[i], amaxes.inverses[row]), __fmul_rn(h[i + 2], amaxes.inverses[row]));
+      u8* to = corner + row * p.out.row_stride;
+      if (row < tile.rows && first < p.columns) to[0] = values;
+      if (row < tile.rows && first + 8 < p.columns) to[8] = values >> 8;
+    }
   }
 }

@@ -1,35 +1,7 @@
 """The arguments of the kernels in cuda/elementwise."""
 
-from moe_kernels.jit.arguments import (
-    ByteView,
-    Column,
-    DType,
-    Float,
-    Int,
-    Pointer,
-    Struct,
-    View,
-)
-
-
-class ExpertRows(Struct):
-    rows: ByteView
-    bias: ByteView
-    row_weights: Column
-    counts: Pointer
-    experts: Int
-    capacity: Int
-    masked: Int
-    columns: Int
-
-
-class ActivateParams(Struct):
-    input: ExpertRows
-    out: ByteView
-    out_scales: View
-    alpha: Float
-    limit: Float
-    shift: Float
+from moe_kernels.jit.arguments import ByteView, DType, Float, Int, Pointer, Struct, View
+from moe_kernels.jit.params.sm90 import Gate
 
 
 class WgradOperand(Struct):
@@ -69,7 +41,7 @@ class TransposeBlocksParams(Struct):
     x_type: DType
 
 
-class SwigluGradientParams(Struct):
+class ActivationGradientParams(Struct):
     gradient: View
     saved: ByteView
     saved_scales: View
@@ -81,6 +53,22 @@ class SwigluGradientParams(Struct):
     row_weights: Pointer
     table: Pointer
     intermediate: Int
+    gate: Gate
+
+
+class BiasGradientParams(Struct):
+    gradient: ByteView
+    scales: View
+    bias: View
+    grad_bias: View
+    grad_row_weights: View
+    row_to_token: Pointer
+    row_weights: Pointer
+    table: Pointer
+    sizes: Pointer
+    columns: Int
+    accumulate: Int
+    factor: Float
 
 
 class SumSlotsParams(Struct):

@@ -33,6 +33,21 @@ class Rows(Struct):
     data: Pointer
     row_to_token: Pointer
     pitch: UInt
+    depth: Int
+
+
+class Gate(Struct):
+    alpha: Float
+    limit: Float
+    shift: Float
+
+
+class ColumnTerms(Struct):
+    scales: View
+    bias: View
+
+
+TwoTerms = Annotated[tuple[ColumnTerms, ColumnTerms], (ColumnTerms, ColumnTerms)]
 
 
 class GemmParams(Struct):
@@ -62,6 +77,8 @@ class GemmParams(Struct):
     x: Rows
     saved: ByteView
     saved_scales: View
+    terms: TwoTerms
+    gate: Gate
 
 
 class SkinnyParams(Struct):
@@ -93,6 +110,8 @@ class MlpGemm(Struct):
     columns: Int
     k_blocks: Int
     column_tiles: Int
+    up_offset: Int
+    terms: TwoTerms
 
 
 class MlpParams(Struct):
@@ -103,6 +122,7 @@ class MlpParams(Struct):
     masked: Int
     capacity: Int
     first_tiles: UInt
+    gate: Gate
 
 
 class ClearParams(Struct):

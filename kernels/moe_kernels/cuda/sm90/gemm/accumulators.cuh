@@ -4,10 +4,30 @@
 #include "sm90/block_scales.cuh"
 #include "sm90/gemm/rings.cuh"
 
+// The terms of a lane's sums, which lie in the order of block_scales.cuh.
+struct LaneTerms {
+  TermsAt columns;
+  float weights[2];
+
+  // `sum` holds COLUMNS of them, from `first` on.
+  template <int COLUMNS> DEVICE void add(float* sum, int first) const {
+#pragma unroll
+    for (int j = 0; j < COLUMNS / 8 * kHasTerms; ++j) {
+      const float2 scale = columns.two_scales(first + 8 * j), bias = columns.two_biases(first + 8 * j);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        float* pair = sum + 4 * j + 2 * r;
+        pair[0] = with_terms(pair[0], scale.x, bias.x, weights[r]), pair[1] = with_terms(pair[1], scale.y, bias.y, weights[r]);
+      }
+    }
+  }
+};
+
 // Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in the order of
 // block_scales.cuh.
 // The two warpgroups have 64 rows each or, in a SHORT tile, the same rows and half of the weight rows each.
-template <int N, int PARTS, bool SHORT = false> struct Wide {
+// With an OFFSET the second part starts that far into a block of scales.
+template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
   static constexpr int kWidth = N * PARTS * (1 + SHORT);
   static constexpr bool kTall = !SHORT;
   float sum[PARTS][N / 2] = {};
@@ -15,6 +35,7 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
   u32 offset;  // of the tile's first weight row in its block of scales
   float top, bottom;  // the scales of this lane's two rows
   WeightScales<N> weights[PARTS];
+  float past_offset;  // the scale of the block in which the second part ends
 
   static DEVICE int first_row(u32 warp) { return (SHORT ? warp % 4 : warp) * kSlabRows; }
   static DEVICE int first_column(u32 warp, int part) { return (SHORT ? warp / 4 : part) * N; }
@@ -32,6 +53,7 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
     // threadIdx.y is 0. Without it the compiler moves the scales to uniform registers, and so waits for them among the sums.
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) weights[part].load(stage.w_scale(threadIdx.y), offset + first_column(warp, part));
+    if (OFFSET) past_offset = load_float(stage.w_scale(threadIdx.y + 2));
   }
 
   // Needs the block's scales loaded. `meanwhile` runs while the tensor cores work on the last part, and may load the next.
@@ -41,12 +63,32 @@ template <int N, int PARTS, bool SHORT = false> struct Wide {
       const int column = first_column(warp, part);
       float partial[N / 2];
       wgmma_start(partial, stage.x_matrix(SHORT ? 0 : warp / 4 * 64), stage.w_matrix(column));
-      auto scales = weights[part].times(top, bottom, offset + column);
-      for (auto& run : scales.of) asm volatile("" : "+f"(run[0]), "+f"(run[1]));  // now, not among the sums
-      if (part == PARTS - 1) meanwhile();
-      wgmma_wait(partial);
-      if (part == PARTS - 1) stage.release();
-      scales.add(partial, sum[part]);
+      auto finish = [&](auto scales) {
+        for (auto& run : scales.of) asm volatile("" : "+f"(run[0]), "+f"(run[1]));  // now, not among the sums
+        if (part == PARTS - 1) meanwhile();
+        wgmma_wait(partial);
+        if (part == PARTS - 1) stage.release();
+        scales.add(partial, sum[part]);
+      };
+      if constexpr (OFFSET > 0) {
+        if (part == 1) {
+          finish(SplitScales<N - OFFSET>(top, bottom, weights[1].of[0], past_offset));
+          continue;
+        }
+      }
+      finish(weights[part].times(top, bottom, offset + column));
     }
+  }
+
+  // With `gated` the parts are gate and up. With `weighted` the rows' weights multiply the bias.
+  DEVICE LaneTerms terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted, int part) const {
+    const u32 lane = kHasTerms ? fresh_lane_index() : 0;
+    auto weight = [&](int r) { return kHasBias && weighted ? weight_of(p, tile, first_row(warp) + lane / 4 + 8 * r) : 1.f; };
+    return {terms_of(p, tile, gated, part, first_column(warp, 0) + lane % 4 * 2), {weight(0), weight(1)}};
+  }
+
+  DEVICE void add_terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
+#pragma unroll
+    for (int part = 0; part < PARTS * kHasTerms; ++part) terms(p, tile, warp, gated, weighted, part).template add<N>(sum[part], 0);
   }
 };

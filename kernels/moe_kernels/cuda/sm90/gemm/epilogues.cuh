@@ -3,20 +3,39 @@
 // kGateAndUp: the halves are gate rows and the matching up rows, so two weight rows make one output column.
 // kQuantizesOutput: a tile has to yield a whole scale group of each row, so all tiles have the full width.
 #pragma once
-#include "common/activations.cuh"
 #include "common/saved.cuh"
 #include "sm90/gemm/accumulators.cuh"
 
-// Adjacent output columns in BF16.
-struct StoreBf16 {
-  static constexpr bool kGateAndUp = false, kQuantizesOutput = false;
-  static constexpr int kPushedColumns = 128;  // those of two strips
-  using Outbox = Strips<2>;
+// The halves of a tile follow each other in one weight.
+struct AdjacentHalves {
+  static constexpr bool kGateAndUp = false;
   static DEVICE int weight_map(const Tile& tile, int) { return index_of_width(tile.width); }
   static DEVICE int weight_row(const Tile& tile, u32 half) { return tile.column + half * tile.width / 2; }
   static DEVICE const float* weight_scale(const GemmParams& p, const Tile& tile, int index) {
     return p.w_scales[0].at(tile.expert, min(tile.column / Operand::kScaleGroupN + index, (p.columns - 1) / Operand::kScaleGroupN));
   }
+};
+
+// The halves are 128 gate rows and the matching up rows.
+struct GateAndUpHalves {
+  static constexpr bool kGateAndUp = true;
+  static DEVICE int weight_map(const Tile&, int half) { return half; }
+  static DEVICE int weight_row(const Tile& tile, int) { return tile.column; }
+  // Gate's scale, up's, and the one after it.
+  static DEVICE const float* weight_scale(const GemmParams& p, const Tile& tile, int index) {
+    const int last = (p.columns - 1 + (index > 0 ? p.up_offset : 0)) / Operand::kScaleGroupN;
+    return p.w_scales[index > 0].at(tile.expert, min(tile.column / Operand::kScaleGroupN + (index == 2), last));
+  }
+};
+
+template <int HALVES> struct HalvesOf : GateAndUpHalves {};
+template <> struct HalvesOf<1> : AdjacentHalves {};
+
+// Adjacent output columns in BF16.
+struct StoreBf16 : AdjacentHalves {
+  static constexpr bool kQuantizesOutput = false;
+  static constexpr int kPushedColumns = 128;  // those of two strips
+  using Outbox = Strips<2>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
     const int strips = tile.kind == kFullWidth ? 4 : tile.kind < kShortRows ? 0 : 2;
@@ -28,6 +47,15 @@ struct StoreBf16 {
   static DEVICE void push(Outbox& outbox, u32 warp, const float* sum) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) outbox.push(warp, [&](u8* slab) { stage_bf16<64>(slab, sum + 32 * i); });
+  }
+
+  // The same for sums that still lack their terms. It adds few at a time, since the tensor cores hold most registers.
+  static DEVICE void push(Outbox& outbox, u32 warp, float* sum, const LaneTerms& terms) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      auto add_terms = [&](int column) { terms.add<16>(sum + 32 * i + column / 2, 64 * i + column); };
+      outbox.push(warp, [&](u8* slab) { stage_bf16<64>(slab, sum + 32 * i, add_terms); });
+    }
   }
 
   // A third strip would have to wait for the first to leave, so the warp stores any further columns itself.
@@ -47,100 +75,112 @@ struct StoreBf16 {
   }
 };
 
-// The halves are 128 gate rows and the matching up rows, so a tile yields one whole 1x128 block of
-// the activation for each row and can quantise it. The row's weight folds into the new scale.
-template <class Activation> struct StoreActivated {
-  static constexpr bool kGateAndUp = Activation::kHalves == 2, kQuantizesOutput = true;
-  using Outbox = Strips<1>;
-  static DEVICE int weight_map(const Tile&, int half) { return half; }
-  static DEVICE int weight_row(const Tile& tile, int) { return tile.column; }
-  // Gate's scale, up's, and the one after it.
-  static DEVICE const float* weight_scale(const GemmParams& p, const Tile& tile, int index) {
-    const int last = (p.columns - 1 + (index > 0 ? p.up_offset : 0)) / Operand::kScaleGroupN;
-    return p.w_scales[index > 0].at(tile.expert, min(tile.column / Operand::kScaleGroupN + (index == 2), last));
-  }
+// A tile yields whole 1x128 blocks of the activation, and so can quantise them. The row's weight folds into the new scale.
+template <class Activation> struct StoreActivated : HalvesOf<Activation::kHalves> {
+  static constexpr bool kQuantizesOutput = true;
+  static constexpr int kBlocks = kBlocksOf<Activation>;
+  using Outbox = Strips<kBlocks>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
-    return {tile.kind == kFullWidth, tile.column, p.columns, false};
+    return {tile.kind == kFullWidth ? kBlocks : 0, tile.column, p.columns, false};
   }
 
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2>& acc) {
+  template <int OFFSET>
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2, false, OFFSET>& acc) {
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, row = warp * kSlabRows + quad;
     const float weight[2] = {weight_of(p, tile, row), weight_of(p, tile, row + 8)};
-    float h[64], amax[2] = {};
 #pragma unroll
-    for (int i = 0; i < 64; ++i) {
-      h[i] = Activation{}(acc.sum[0][i], acc.sum[1][i]);
-      amax[i / 2 % 2] = fmaxf(amax[i / 2 % 2], fabsf(h[i]));
-    }
-    outbox.push(warp, [&](u8* slab) {
+    for (int block = 0; block < kBlocks; ++block) {
+      float h[64], amax[2] = {};
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const BlockScale block(max_across_lanes<1, 4>(amax[r]));
+      for (int i = 0; i < 64; ++i) {
+        h[i] = activated<Activation>(p.gate, acc.sum, block, i);
+        amax[i / 2 % 2] = fmaxf(amax[i / 2 % 2], fabsf(h[i]));
+      }
+      outbox.push(warp, [&](u8* slab) {
 #pragma unroll
-        for (int j = 0; j < 16; ++j) {
-          u8* to = slab + swizzled(quad + 8 * r, j / 2) + j % 2 * 8 + in_quad * 2;
-          *reinterpret_cast<u16*>(to) = block.encode(h[4 * j + 2 * r], h[4 * j + 2 * r + 1]);
+        for (int r = 0; r < 2; ++r) {
+          const BlockScale scale(max_across_lanes<1, 4>(amax[r]));
+#pragma unroll
+          for (int j = 0; j < 16; ++j) {
+            u8* to = slab + swizzled(quad + 8 * r, j / 2) + j % 2 * 8 + in_quad * 2;
+            *reinterpret_cast<u16*>(to) = scale.encode(h[4 * j + 2 * r], h[4 * j + 2 * r + 1]);
+          }
+          if (in_quad == 0) store_scale(p, tile, row + 8 * r, block, scale.scale, weight[r]);
         }
-        if (in_quad == 0) store_scale(p, tile, row + 8 * r, block.scale, weight[r]);
-      }
-    });
-  }
-
-  // The amaxes go in the strip that Outbox leaves alone.
-  template <int ROWS, bool S>
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox&, u32 warp, const Swapped<ROWS, S>& acc) {
-    store_activated<Activation>(p, tile, warp, acc, weight_of(p, tile, threadIdx.x), *reinterpret_cast<Amaxes*>(shared().strips[1]));
-  }
-};
-
-// StoreActivated, which also saves gate and up for the backward pass: each in whole 1x128 blocks, in the order of
-// saved_place.
-template <class Activation> struct SaveAndStoreActivated : StoreActivated<Activation> {
-  using Outbox = typename StoreActivated<Activation>::Outbox;
-  static DEVICE int block_of(const GemmParams& p, const Tile& tile, int half) {
-    return half * full_width_tiles<true>(p) + tile.column / kScaleGroup;
-  }
-
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2>& acc) {
-    const u32 lane = fresh_lane_index();
-#pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const int r = part / 2, half = part % 2, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
-      const float* v = acc.sum[half] + 2 * r;
-      float amax = 0.f;
-#pragma unroll
-      for (int j = 0; j < 16; ++j) amax = fmaxf(amax, fmaxf(fabsf(v[4 * j]), fabsf(v[4 * j + 1])));
-      const BlockScale scale(max_across_lanes<1, 4>(amax));
-      auto word = [&](int j) { return scale.encode(v[4 * j], v[4 * j + 1]) | u32(scale.encode(v[4 * j + 4], v[4 * j + 5])) << 16; };
-      u8* to = p.saved.at(tile.group, tile.row + row) + block * kScaleGroup + lane % 4 * 16;
-#pragma unroll
-      for (int j = 0; j < 16; j += 8) {
-        const uint4 bits = {word(j), word(j + 2), word(j + 4), word(j + 6)};
-        if (row < tile.rows) __stcs(reinterpret_cast<uint4*>(to + 8 * j), bits);
-      }
-      if (row < tile.rows && lane % 4 == 0) *p.saved_scales.at(tile.group, tile.row + row, block) = scale.scale;
+      });
     }
-    StoreActivated<Activation>::store(p, tile, outbox, warp, acc);
+  }
+
+  // The amaxes go in the second strip. Where Outbox uses it, it has to be free before, and left by all warps after.
+  static DEVICE Amaxes& borrow_amaxes(Outbox outbox) {
+    if (kBlocks == 2) outbox.advance(), outbox.await_empty();
+    return *reinterpret_cast<Amaxes*>(shared().strips[1]);
   }
 
   template <int ROWS, bool S>
   static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Swapped<ROWS, S>& acc) {
-    Amaxes& amaxes = *reinterpret_cast<Amaxes*>(shared().strips[1]);
+    store_activated<Activation>(p, p.gate, tile, warp, acc, weight_of(p, tile, threadIdx.x), borrow_amaxes(outbox));
+    if (kBlocks == 2) named_barrier_sync<kMathWarps * 32>();
+  }
+};
+
+// StoreActivated, which also saves the activation's inputs for the backward pass: gate and up each in whole 1x128
+// blocks, in the order of saved_place.
+template <class Activation> struct SaveAndStoreActivated : StoreActivated<Activation> {
+  using Base = StoreActivated<Activation>;
+  using Outbox = typename Base::Outbox;
+  static DEVICE int block_of(const GemmParams& p, const Tile& tile, int half) {
+    return half * (Base::kGateAndUp ? full_width_tiles<true>(p) : 1) + tile.column / kScaleGroup;
+  }
+  static DEVICE int rows_of(const GemmParams& p, const Tile& tile, int half) {
+    return Base::kGateAndUp || has_block(p, tile, half) ? tile.rows : 0;
+  }
+
+  template <int OFFSET>
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2, false, OFFSET>& acc) {
+    const u32 lane = fresh_lane_index();
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      const int r = part / 2, half = part % 2, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
+      const bool live = row < rows_of(p, tile, half);
+      const float* v = acc.sum[half] + 2 * r;
+      float amax = 0.f;
+#pragma unroll
+      for (int j = 0; j < 16; ++j) amax = fmaxf(amax, fmaxf(fabsf(v[4 * j]), fabsf(v[4 * j + 1])));
+      const BlockScale scale(saved_amax<Activation>(max_across_lanes<1, 4>(amax)));
+      auto scaled = [&](int i) { return to_save<Activation>(p.gate, half, v[i], scale.inverse); };
+      auto word = [&](int j) { return pack_fp8(scaled(4 * j), scaled(4 * j + 1)) | u32(pack_fp8(scaled(4 * j + 4), scaled(4 * j + 5))) << 16; };
+      u8* to = p.saved.at(tile.group, tile.row + row) + block * kScaleGroup + lane % 4 * 16;
+#pragma unroll
+      for (int j = 0; j < 16; j += 8) {
+        const uint4 bits = {word(j), word(j + 2), word(j + 4), word(j + 6)};
+        if (live) __stcs(reinterpret_cast<uint4*>(to + 8 * j), bits);
+      }
+      if (live && lane % 4 == 0) *p.saved_scales.at(tile.group, tile.row + row, block) = scale.scale;
+    }
+    Base::store(p, tile, outbox, warp, acc);
+  }
+
+  template <int ROWS, bool S>
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Swapped<ROWS, S>& acc) {
+    Amaxes& amaxes = Base::borrow_amaxes(outbox);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int block = block_of(p, tile, half);
-      find_scales(acc, warp, acc.sum[half], amaxes, [&](int row, float scale) {
-        if (row < tile.rows) *p.saved_scales.at(tile.group, tile.row + row, block) = scale;
+      const int block = block_of(p, tile, half), rows = rows_of(p, tile, half);
+      find_scales(acc, warp, acc.sum[half], amaxes, [&](int row, float amax) {
+        const BlockScale scale(saved_amax<Activation>(amax));
+        if (row < rows) *p.saved_scales.at(tile.group, tile.row + row, block) = scale.scale;
+        return scale;
       });
       u8* corner = p.saved.at(tile.group, tile.row) + block * kScaleGroup;
 #pragma unroll
       for (int i = 0; i < ROWS / 2; ++i) {
         const int row = acc.row_of(i);
-        const u8 value = pack_fp8(__fmul_rn(acc.sum[half][i], amaxes.inverses[row]), 0.f);
-        if (row < tile.rows) corner[row * p.saved.row_stride + saved_place(acc.column_of(i, warp))] = value;
+        const u8 value = pack_fp8(to_save<Activation>(p.gate, half, acc.sum[half][i], amaxes.inverses[row]), 0.f);
+        if (row < rows) corner[row * p.saved.row_stride + saved_place(acc.column_of(i, warp))] = value;
       }
     }
-    StoreActivated<Activation>::store(p, tile, outbox, warp, acc);
+    Base::store(p, tile, outbox, warp, acc);
   }
 };

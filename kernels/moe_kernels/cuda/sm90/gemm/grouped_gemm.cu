@@ -4,17 +4,19 @@
 // eight multiply and one stores. Every size is a run-time value, and each tile picks its accumulator from its own
 // rows and width, so one binary serves all shapes and batches.
 //
-// Defined by the host: OPERAND, a trait in operands.cuh; EPILOGUE, a type in epilogues.cuh; and UP_STRADDLES, true
-// where the up rows of a fused gate_up do not start on a block of scales. Only Swapped can scale such rows. With
-// GATHERS_ROWS the rows are found among the tokens, by `GemmParams::x`.
+// Defined by the host: OPERAND, a trait in operands.cuh; BIAS; EPILOGUE, a type in epilogues.cuh; and UP_OFFSET, how far
+// into a block of scales the up rows of a fused gate_up start. If that is -1 the offset is `GemmParams::up_offset`, and
+// only Swapped can scale such rows. With GATHERS_ROWS the rows are found among the tokens, by `GemmParams::x`.
 #include "sm90/gemm/loads.cuh"
 #include "sm90/gemm/mainloop.cuh"
 #include "sm90/gemm/schedule.cuh"
 #include "sm90/gemm/stores.cuh"
 
 using Epilogue = EPILOGUE;
-constexpr bool kStraddles = UP_STRADDLES, kGathers = GATHERS_ROWS;
-using Units = ExpertUnits<kStraddles ? kShortRows : kTileRows, Epilogue>;
+constexpr bool kGathers = GATHERS_ROWS;
+using Units = ExpertUnits<(UP_OFFSET < 0 ? kShortRows : kTileRows), Epilogue>;
+// BF16 tiles get their terms while the tensor cores work, which takes registers that only gathering warps would miss.
+constexpr int kMathRegisters = kHasTerms && !Epilogue::kQuantizesOutput ? 232 : 224, kOtherRegisters = 504 - 2 * kMathRegisters;
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ GemmParams p) {
   constexpr int kTmaWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kScaleWarp = kMathWarps + 2, kStoreWarp = kMathWarps + 3;
@@ -39,14 +41,14 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped
   // Weights push this code out of L2 between launches, and only straight-line code is fetched ahead. So what leads to
   // the first copy follows here, before the math warps' long branch: that starts a cold launch 3 us sooner. Each
   // `uniform` keeps the compiler from merging the branches, and so from reordering them.
-  if (warp >= kMathWarps) dealloc_registers<56>();
+  if (warp >= kMathWarps) dealloc_registers<kOtherRegisters>();
   if (warp == kScheduleWarp) schedule_tiles<Units>(p);
   else cluster_wait();
   if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);
   if (uniform(warp) == kTmaWarp) load_operands<Epilogue, kGathers>(p);
   if (uniform(warp) < kMathWarps) {
-    alloc_registers<224>();
-    MathWarp<Epilogue, kStraddles>{warp}.run(p);
+    alloc_registers<kMathRegisters>();
+    MathWarp<Epilogue, UP_OFFSET>{warp}.run(p);
   } else if (warp == kStoreWarp) {
     store_results<Epilogue>(p);
   }

@@ -45,7 +45,7 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
     // This warp gathers a tile's lower rows, and the one that copies scales its upper ones.
     const int lower_rows = tile.rows - kShortRows;
     auto source = [&](int row) { return GATHERS ? p.x.source_row(tile.row + kShortRows, lower_rows, row + lane_index()) : 0; };
-    Gather<8, GATHERS> lower(p.x.data, lower_rows, source(0), source(32), fresh_lane_index());
+    Gather<8, GATHERS> lower(p.x.data, p.x.depth, lower_rows, source(0), source(32), fresh_lane_index());
 #pragma unroll 1
     for (int byte = 0; byte < p.k_blocks * Operand::kRowBytes; byte += Operand::kRowBytes, stage.advance()) {
       auto load_half = [&](auto load, u32 half) {
@@ -87,7 +87,8 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       source_rows[i] = GATHERS ? p.x.source_row(tile.row, tile.rows, row) : tile.row + min(row, max(tile.rows - 1, 0));
       x[i] = p.x_scales.at(tile.group, source_rows[i]);
     }
-    Gather<8, GATHERS> upper(p.x.data, GATHERS ? uniform(tile.rows) : 0, source_rows[0], source_rows[1], fresh_lane_index());
+    Gather<8, GATHERS> upper(p.x.data, p.x.depth, GATHERS ? uniform(tile.rows) : 0, source_rows[0], source_rows[1], fresh_lane_index());
+    prefetch_terms(p, tile, Epilogue::kGateAndUp);
     const float* w = Epilogue::weight_scale(p, tile, w_index);
     const i64 x_step = p.x_scales.column_stride, w_step = p.w_scales[w_index > 0].column_stride;
 #pragma unroll 1
@@ -96,7 +97,7 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       if (GATHERS) upper.copy_block(stage.x(), p.x.pitch);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) cp_async_float_if(true, stage.x_scale(32 * i + lane_index()), x[i]), x[i] += x_step;
-      cp_async_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;
+      if (!Operand::kRowScales) cp_async_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;
       stage.full().arrive_after_cp_async();
     }
   }

@@ -2,7 +2,9 @@
 #pragma once
 #include "sm90/gemm/epilogues.cuh"
 
-template <class Epilogue, bool STRADDLES> struct MathWarp {
+// UP is grouped_gemm.cu's UP_OFFSET.
+template <class Epilogue, int UP> struct MathWarp {
+  static constexpr bool kStraddles = UP != 0;
   u32 warp;
   Pipeline stage;
   TileQueue queue;
@@ -11,11 +13,11 @@ template <class Epilogue, bool STRADDLES> struct MathWarp {
   DEVICE void run(const GemmParams& p) {
     stage.connect_pair();
     while (const int kind = uniform(queue.await_front().kind)) {
-      if (kind == 16) multiply_tile<Swapped<16, STRADDLES>>(p);
-      else if (kind == 32) multiply_tile<Swapped<32, STRADDLES>>(p);
+      if (kind == 16) multiply_tile<Swapped<16, kStraddles>>(p);
+      else if (kind == 32) multiply_tile<Swapped<32, kStraddles>>(p);
       else if constexpr (Epilogue::kQuantizesOutput) {
-        if (kind == 64 || STRADDLES) multiply_tile<Swapped<64, STRADDLES>>(p);
-        else multiply_tile<Wide<128, 2>>(p);
+        if (kind == 64 || UP < 0) multiply_tile<Swapped<64, kStraddles>>(p);
+        else multiply_tile<Wide<128, 2, false, (UP > 0 ? UP : 0)>>(p);
       } else {
         if (kind == 64) multiply_tile<Wide<128, 1, true>>(p);
         else if (kind == 128) multiply_tile<Wide<128, 1>>(p);
@@ -60,6 +62,7 @@ template <class Epilogue, bool STRADDLES> struct MathWarp {
       if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { return left > 1; });
       else add_short_block(p, acc);
     }
+    acc.add_terms(p, queue.front(), warp, Epilogue::kGateAndUp, !Epilogue::kQuantizesOutput);
     Epilogue::store(p, Tile(queue.front()), outbox, warp, acc);
     queue.pop();
   }
@@ -69,8 +72,13 @@ template <class Epilogue, bool STRADDLES> struct MathWarp {
   // next tile's first.
   DEVICE void multiply_full_tiles(const GemmParams& p) {
     Wide<kHalfWidth, 2> acc;
-    auto push = [&](int part) { Epilogue::push(outbox, warp, acc.sum[part]); };
-    acc.start(queue.front()), queue.pop();
+    TileQueue held = queue;  // with terms, a tile stays in the queue until its sums have left
+    auto take = [&] { kHasTerms ? queue.advance() : queue.pop(); };
+    auto push = [&](int part) {
+      Epilogue::push(outbox, warp, acc.sum[part], acc.terms(p, held.front(), warp, false, true, part));
+      if (kHasTerms && part == 1) held.pop(), __syncwarp();
+    };
+    acc.start(queue.front()), take();
     stage.fit(false);
     stage.await_full(), acc.load_scales(stage, warp);
 #pragma unroll 1
@@ -81,7 +89,7 @@ template <class Epilogue, bool STRADDLES> struct MathWarp {
       add_tall_block(p, acc, [&] {
         push(0);
         goes_on = p.k_blocks > 1 && uniform(queue.await_front().kind) == kFullWidth;
-        if (goes_on) queue.pop();
+        if (goes_on) take();
         return goes_on;
       });
       if (!goes_on) break;

@@ -11,12 +11,12 @@ DEVICE u32 index_of_width(u32 width) { return width == kFullWidth ? 0 : (224 - w
 // In the contiguous layout the row tensors have one group.
 struct GemmParams {
   TensorMap x_map, x_slab_map;  // the same rows, in boxes of kTileRows and of kSlabRows
-  TensorMap w_map[kWidths];     // in boxes of half of each width; with an activation, gate and up in boxes of 128
+  TensorMap w_map[kWidths];     // in boxes of half of each width; with a gate, gate and up in boxes of 128
   TensorMap out_map;            // in boxes of kSlabRows; valid only if out_aligned
   View<const float> x_scales, w_scales[2];
   View<u8> out;                 // as bytes
   View<float> out_scales;       // only with an activation
-  View<const float> row_weights;  // likewise; may be null
+  View<const float> row_weights;  // multiply the activation, or else the bias; may be null
   const int* counts;  // of each run of rows; null: one run has them all
   const int* starts;  // each run's first row; null: runs follow each other, or the layout is masked
   const int* owners;  // each run's expert, given with `starts`; null: run e is expert e's
@@ -33,6 +33,8 @@ struct GemmParams {
   Rows x;  // in place of the maps, if the kernel gathers
   View<u8> saved;  // SaveAndStoreActivated only
   View<float> saved_scales;
+  ColumnTerms terms[2];  // of gate and up, or twice the same
+  Gate gate;
 };
 
 template <bool GATE_AND_UP> DEVICE u32 full_width_tiles(const GemmParams& p) { return p.column_tiles[GATE_AND_UP ? kWidths - 1 : 0]; }

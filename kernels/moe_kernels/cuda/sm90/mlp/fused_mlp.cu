@@ -4,14 +4,14 @@
 // GEMM's rows wait, for their own expert's tiles of the first. CTAs draw tickets for their tiles, which evens out their
 // speeds. A tile waits only for lower tickets, so the CTAs need not all run at once. A row has grouped_gemm.cu's bits.
 //
-// Defined by the host: OPERAND, a trait in operands.cuh, and ACTIVATION, a functor in activations.cuh.
-#include "common/activations.cuh"
+// Defined by the host: OPERAND, a trait in operands.cuh; BIAS; ACTIVATION, a type in activations.cuh; and UP_STRADDLES,
+// true where the up rows of a fused gate_up do not start on a block of scales.
 #include "sm90/mlp/loads.cuh"
 
-using Activation = ACTIVATION;
+template <int ROWS> using Accumulator = Swapped<ROWS, UP_STRADDLES>;
 
 // Eight rows at a time are turned in shared memory, so that each store fills its sectors.
-template <int ROWS> DEVICE void store_sectors(const MlpGemm& g, const Tile& tile, u32 warp, const Swapped<ROWS, false>& acc) {
+template <int ROWS> DEVICE void store_sectors(const MlpGemm& g, const Tile& tile, u32 warp, const Accumulator<ROWS>& acc) {
   auto place = [&](u32 run, u32 row) { return shared().turns[warp] + run * 8 + (row + 2 * run) % 8; };  // a run has 8 columns
   const int run = acc.lane % 4, row = acc.lane / 4, column = tile.column + run / 2 * kHalfWidth + warp * 16 + run % 2 * 8;
   u8* to = g.out.at(tile.group, tile.row + row) + 2 * column;
@@ -26,8 +26,8 @@ template <int ROWS> DEVICE void store_sectors(const MlpGemm& g, const Tile& tile
 }
 
 // Adds BLOCKS blocks of K, which share one wait for the tensor cores.
-template <int BLOCKS, class Accumulator> DEVICE void add_blocks(const MlpGemm& g, Accumulator& acc, Pipeline& stage, u32 warp) {
-  typename Accumulator::Block blocks[BLOCKS];
+template <int BLOCKS, int ROWS> DEVICE void add_blocks(const MlpGemm& g, Accumulator<ROWS>& acc, Pipeline& stage, u32 warp) {
+  typename Accumulator<ROWS>::Block blocks[BLOCKS];
   Pipeline used = stage;
 #pragma unroll
   for (auto& block : blocks) {
@@ -46,7 +46,7 @@ template <int BLOCKS, class Accumulator> DEVICE void add_blocks(const MlpGemm& g
 template <int ROWS> DEVICE void multiply_tile(const MlpParams& p, const Tile& tile, Pipeline& stage, u32 warp) {
   const int gemm = uniform(tile.gemm);
   const float weight = gemm ? 0.f : weight_of(p.gemms[0], tile, threadIdx.x);
-  Swapped<ROWS, false> acc;
+  Accumulator<ROWS> acc;
   int left = p.gemms[gemm].k_blocks;
   if constexpr (ROWS < kShortRows) {  // else the registers hold only one block's partial sums
 #pragma unroll 1
@@ -54,8 +54,9 @@ template <int ROWS> DEVICE void multiply_tile(const MlpParams& p, const Tile& ti
   }
 #pragma unroll 1
   for (; left > 0; --left) add_blocks<1>(p.gemms[0], acc, stage, warp);
+  acc.add_terms(p.gemms[gemm], tile, warp, is_gated(gemm), gemm);
   if (gemm) return store_sectors(p.gemms[1], tile, warp, acc);
-  store_activated<Activation>(p.gemms[0], tile, warp, acc, weight, shared().amaxes);
+  store_activated<Activation>(p.gemms[0], p.gate, tile, warp, acc, weight, shared().amaxes);
   named_barrier_sync<kMathWarps * 32>();
   if (threadIdx.x == 0) count_one(p.progress->finished[tile.expert]);
   __syncwarp();

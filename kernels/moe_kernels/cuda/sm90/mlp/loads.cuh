@@ -32,19 +32,21 @@ DEVICE void load_weights(const MlpParams& p) {
     if (gemm < 0) break;
     const MlpGemm& g = p.gemms[gemm];
     const u64 policy = cache_policy(uniform(queued.row_tiles) == 1);
-    const int half = lane_index() % 2;
-    constexpr int kGroup = Operand::kScaleGroupN;
-    const float* scale = g.w_scales[half].at(expert, min(column / kGroup + half * gemm, (g.columns - 1) / kGroup));
+    // A lane copies the scale of the first half, of the second, or of the block in which straddling up rows end.
+    constexpr int kGroup = Operand::kScaleGroupN, kScales = Operand::kRowScales ? 0 : 2 + UP_STRADDLES;
+    const int index = UP_STRADDLES ? min(lane_index(), 2) : lane_index() % 2, half = index > 0, adjacent = !is_gated(gemm);
+    const int last = (g.columns - 1 + (UP_STRADDLES ? half * g.up_offset : 0)) / kGroup;
+    const float* scale = g.w_scales[half].at(expert, min(column / kGroup + (adjacent ? half : index / 2), last));
 #pragma unroll 1
     for (int block = 0; block < g.k_blocks; ++block, stage.advance(), scale += g.w_scales[half].column_stride) {
       stage.await_empty();
       if (elect_one()) {
         tma_load(stage.w(0), g.w_map[0], {block * Operand::kRowBytes, column, expert}, stage.full(), policy);
-        tma_load(stage.w(kHalfWidth), g.w_map[1], {block * Operand::kRowBytes, column + gemm * kHalfWidth, expert}, stage.full(), policy);
+        tma_load(stage.w(kHalfWidth), g.w_map[1], {block * Operand::kRowBytes, column + adjacent * kHalfWidth, expert}, stage.full(), policy);
         stage.full().arrive_expect_tx(Tile::width * Operand::kRowBytes);
       }
       __syncwarp();
-      cp_async_float_if(lane_index() < 2, stage.w_scale(half), scale);
+      cp_async_float_if(lane_index() < kScales, stage.w_scale(index), scale);
       stage.full().arrive_after_cp_async();
     }
   }
@@ -59,9 +61,10 @@ DEVICE void load_rows(const MlpParams& p) {
     const MlpGemm& g = p.gemms[uniform(tile.gemm)];
     const int low = g.x.source_row(tile.row, rows, lane), high = g.x.source_row(tile.row, rows, lane + 32);
     const float* scales[2] = {g.x_scales.at(tile.group, low), g.x_scales.at(tile.group, high)};
-    Gather<2> gather(g.x.data + tile.group * g.x_group_stride, rows, low, high, lane);
+    Gather<2> gather(g.x.data + tile.group * g.x_group_stride, g.x.depth, rows, low, high, lane);
     const u32 pitch = g.x.pitch;
     const i64 step = g.x_scales.column_stride;
+    prefetch_terms(g, tile, is_gated(tile.gemm));
     if (tile.gemm) await_count(p.progress->finished[tile.expert], tile.row_tiles * p.gemms[0].column_tiles);
 #pragma unroll 1
     for (int left = g.k_blocks; left > 0; --left, stage.advance()) {

@@ -4,17 +4,23 @@
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
+using Activation = ACTIVATION;
+
+// Whether a GEMM's tiles have gate and up as their halves. Otherwise those follow each other in one weight.
+DEVICE bool is_gated(int gemm) { return Activation::kHalves == 2 && gemm == 0; }
+
 // In the contiguous layout the row tensors have one group.
 struct MlpGemm {
-  static constexpr int up_offset = 0;
   TensorMap w_map[2];  // in boxes of 128 weight rows, for each half of a tile
   Rows x;
   i64 x_group_stride;
   View<const float> x_scales, w_scales[2];
   View<u8> out;  // as bytes
   View<float> out_scales;         // the first GEMM's only
-  View<const float> row_weights;  // likewise; may be null
+  View<const float> row_weights;  // multiply the activation, or else the bias; may be null
   int columns, k_blocks, column_tiles;
+  int up_offset;  // where the first up row lies in its block of scales
+  ColumnTerms terms[2];  // for each half of a tile
 };
 
 struct MlpParams {
@@ -24,9 +30,10 @@ struct MlpParams {
   int experts, masked;
   int capacity;  // rows in a group of the row tensors
   u32 first_tiles;  // the first GEMM probably has no more
+  Gate gate;
 };
 
-// Some rows of one expert times two halves of weight rows: gate and up, or 256 of down.
+// Some rows of one expert times two halves of weight rows: gate and up, or 256 of one weight.
 struct alignas(16) Tile {
   static constexpr int width = 2 * kHalfWidth;
   int gemm;  // -1: no more work

@@ -57,7 +57,7 @@ struct Schedule {
     const u32 column = tile.row_tiles > 1 ? own / tile.row_tiles : own, row = (own - column * tile.row_tiles) * kShortRows;
     tile.expert = lane_index() * each + index;
     tile.group = p.masked ? tile.expert : 0;
-    tile.column = column * kHalfWidth << tile.gemm;
+    tile.column = column * kHalfWidth << !is_gated(tile.gemm);
     tile.row = row + (p.masked ? 0 : start);
     // Rows are cut to the tensors, so that wrong counts never reach other memory.
     tile.rows = min(min(rows - int(row), kShortRows), max(p.capacity - tile.row, 0));

@@ -1,13 +1,17 @@
 // The activation's backward pass, with every cast and transposition that the three GEMMs after it need.
 // A CTA takes a K block of rows and a block of columns: first along the rows, then through shared memory along the
 // columns.
-#include "common/activations.cuh"
+//
+// Defined by the host: ACTIVATION, a type in activations.cuh.
 #include "common/saved.cuh"
 #include "elementwise/wgrad_operand.cuh"
 
+using Activation = ACTIVATION;
+constexpr int kHalves = Activation::kHalves;
+
 // Rows hold whole blocks, and those of `saved` and `rows` gate's and then up's.
-struct SwigluGradientParams {
-  View<const u16> gradient;  // BF16: of silu(gate) * up * weight
+struct ActivationGradientParams {
+  View<const u16> gradient;  // BF16: of the activation times the row's weight
   View<const u8> saved;
   View<const float> saved_scales;
   View<float> grad_row_weights;  // [blocks, rows]
@@ -17,6 +21,7 @@ struct SwigluGradientParams {
   const float* row_weights;
   const KBlock* table;
   int intermediate;
+  Gate gate;
 };
 
 // A block of BF16, swizzled so that neither way through it has a conflict between banks.
@@ -43,18 +48,19 @@ struct alignas(16) Square {
   }
 };
 
-extern __shared__ Square squares[];  // gate's gradient, up's, and the weighted activation
+extern __shared__ Square squares[];  // each half's gradient, and the weighted activation
 
 // A run of 16 columns of one row. Zeros past the K block's end.
 struct Inputs {
   uint4 gradient[2] = {};
-  u32 saved[2][4] = {};
-  float scales[2] = {}, weight = 0.f;
+  u32 saved[kHalves][4] = {};
+  float scales[kHalves] = {}, weight = 0.f;
 
-  DEVICE void load(const SwigluGradientParams& p, int row, int block, int blocks, int run) {
+  DEVICE void load(const ActivationGradientParams& p, int row, int block, int blocks, int run) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      gradient[half] = reinterpret_cast<const uint4*>(p.gradient.at(0, row) + block * kScaleGroup)[2 * run + half];
+    for (int i = 0; i < 2; ++i) gradient[i] = reinterpret_cast<const uint4*>(p.gradient.at(0, row) + block * kScaleGroup)[2 * run + i];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
       const u8* from = p.saved.at(0, row) + (half * blocks + block) * kScaleGroup + saved_place(16 * run);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) saved[half][pair] = *reinterpret_cast<const u32*>(from + saved_place(2 * pair));
@@ -64,22 +70,31 @@ struct Inputs {
   }
 
   // Returns this run's share of the weight's gradient.
-  DEVICE float differentiate(float (&out)[3][16]) const {
+  template <class A> DEVICE float differentiate(const Gate& numbers, float (&out)[kHalves + 1][16]) const {
     float grad_output[16], sum = 0.f;
     widen_bf16(gradient[0], grad_output), widen_bf16(gradient[1], grad_output + 8);
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      float gates[4], ups[4];
-      widen_fp8(saved[0][pair], gates), widen_fp8(saved[1][pair], ups);
+      float codes[kHalves][4];
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) widen_fp8(saved[half][pair], codes[half]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = j / 2 * 8 + 2 * pair + j % 2;
-        const float half_gate = gates[j] * (0.5f * scales[0]), up = ups[j] * scales[1], tanh = quick_tanh(half_gate);
-        const float sigmoid = fmaf(0.5f, tanh, 0.5f), silu = fmaf(half_gate, tanh, half_gate), activation = silu * up;
         const float weighted = grad_output[i] * weight;
-        out[0][i] = weighted * up * fmaf(silu, 1.f - sigmoid, sigmoid);
-        out[1][i] = weighted * silu;
-        out[2][i] = activation * weight;
+        float activation;
+        if constexpr (A::kHalves == 2) {
+          const bool clamped[2] = {was_clamped<A>(codes[0][j]), was_clamped<A>(codes[1][j])};
+          const float half_gate = clamped[0] ? 0.5f * numbers.limit : codes[0][j] * (0.5f * scales[0]);
+          const float up = clamped[1] ? copysignf(numbers.limit, codes[1][j]) : codes[1][j] * scales[1];
+          float halves[2];
+          activation = A::differentiate(numbers, half_gate, up, weighted, halves);
+#pragma unroll
+          for (int half = 0; half < 2; ++half) out[half][i] = clamped[half] ? 0.f : halves[half];
+        } else {
+          activation = A::differentiate(codes[0][j] * scales[0], weighted, out[0][i]);
+        }
+        out[kHalves][i] = activation * weight;
         sum = fmaf(grad_output[i], activation, sum);
       }
     }
@@ -87,7 +102,7 @@ struct Inputs {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const __grid_constant__ SwigluGradientParams p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) activation_gradient(const __grid_constant__ ActivationGradientParams p) {
   const int blocks = ceil_div(p.intermediate, kScaleGroup), block = blockIdx.x % blocks, index = blockIdx.x / blocks;
   const int run = threadIdx.x % 8;
   pdl_wait();
@@ -104,14 +119,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const 
   for (int i = 0; i < 4; ++i) {
     const int own = threadIdx.x / 8 + 32 * i, row = k_block.first_row + own;
     const bool live = own < k_block.rows;
-    float v[3][16], sum = inputs[i].differentiate(v);
+    float v[kHalves + 1][16], sum = inputs[i].differentiate<Activation>(p.gate, v);
 #pragma unroll
-    for (int part = 0; part < 3; ++part) squares[part].put(own, run, v[part]);
+    for (int part = 0; part <= kHalves; ++part) squares[part].put(own, run, v[part]);
 #pragma unroll
     for (int bit = 1; bit < 8; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
     if (live && run == 0) *p.grad_row_weights.at(0, block, row) = sum;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       const BlockScale scale(max_across_lanes<1, 8>(amax_of(v[half])));
       const uint4 bits = encode_run(scale, v[half]);
       if (!live || !p.rows.data) continue;
@@ -123,29 +138,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) swiglu_gradient(const 
   __syncthreads();
 
 #pragma unroll 1
-  for (int part = 0; part < 3; ++part) {
-    const WgradOperand& to = part < 2 ? p.columns : p.activations;
+  for (int part = 0; part <= kHalves; ++part) {
+    const WgradOperand& to = part < kHalves ? p.columns : p.activations;
     if (!to.values) continue;
     float v[4][16];
     squares[part].take_share(v);
-    to.store(k_block, index, (part == 1) * p.intermediate + block * kScaleGroup, p.intermediate - block * kScaleGroup, v);
+    to.store(k_block, index, part % kHalves * p.intermediate + block * kScaleGroup, p.intermediate - block * kScaleGroup, v);
   }
-}
-
-struct SumSlotsParams {
-  const float* parts;  // the `grad_row_weights` above
-  const int* slot_to_row;
-  float* out;
-  int slots, blocks, rows;
-};
-
-// The gradient of each slot's router weight, added in a fixed order.
-extern "C" __global__ void __launch_bounds__(kThreads) sum_slots(const __grid_constant__ SumSlotsParams p) {
-  const u32 slot = blockIdx.x * kThreads + threadIdx.x;
-  pdl_wait();
-  if (slot >= p.slots) return;
-  float sum = 0.f;
-  if (const int row = p.slot_to_row[slot]; row >= 0)
-    for (int block = 0; block < p.blocks; ++block) sum += p.parts[i64(block) * p.rows + row];
-  p.out[slot] = sum;
 }

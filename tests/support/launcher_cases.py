@@ -1,0 +1,379 @@
+"""A call of each launcher, with what each field of its kernel's struct has to hold."""
+
+from unittest import mock
+
+import torch
+
+from fake_device import SCRATCH_ADDRESS
+from moe_kernels import native, tiles
+from moe_kernels.activations import Activation
+from moe_kernels.formats import FP8
+from moe_kernels.native.rows import launch_scatter
+from moe_kernels.peer_layout import (
+    COMBINE,
+    DISPATCH,
+    HEADER_BYTES,
+    MOST_RANKS,
+    BufferLayout,
+    BufferSizes,
+    Flag,
+    PhaseEnd,
+    TagCheck,
+)
+from moe_kernels.projections import Down, GateUp
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Ranges, Routing, Runs
+from moe_kernels.reference.router import Rule
+from moe_kernels.weights import Fp8RowWeight, Fp8Weight
+
+BF16 = torch.bfloat16
+GATE, GATE_FIELDS = Activation("swiglu", 2, 1.5, 7, 0.25), " gate.alpha=1.5 gate.limit=7 gate.shift=0.25 "
+CASES = {}
+
+
+def case(*variants):
+    """A case calls a launcher and returns the numbers that the kernel has to get. All other fields have to be 0."""
+
+    def register(function):
+        for variant in variants or [()]:
+            CASES["-".join([function.__name__, *map(str, variant)])] = lambda t, v=variant: function(t, *v)
+
+    return register
+
+
+def ids_of(t, limit, shared=0, wide=1):
+    ids = t("ids.data", 7, 4, dtype=torch.int64 if wide else torch.int32)
+    numbers = f"ids.size=28 ids.limit={limit} ids.are_64_bit={wide} ids.tokens=7 ids.slots=4 ids.shared={shared} "
+    return ids, t("ids.fault", 1), numbers
+
+
+@case()
+def sort_by_expert(t):
+    ids, fault, numbers = ids_of(t, 9)
+    native.sort_by_expert(ids, t("slot_to_row", 7, 4), t("counts", 9), 11, fault, t("load", 9), t("progress", 513))
+    return numbers + "capacity=11"
+
+
+@case()
+def sort_many_by_expert(t):
+    ids, tables = t("ids.data", 5000, 4, dtype=torch.int64), (t("slot_to_row", 5000, 4), t("counts", 9))
+    rest = t("ids.fault", 1), t("load", 9), t("progress", 513)
+    native.sort_many_by_expert(lambda shape: t("chunk_counts", *shape), ids, *tables, 0, *rest)
+    return "ids.size=20000 ids.limit=9 ids.are_64_bit=1 ids.tokens=5000 ids.slots=4"
+
+
+@case()
+def look_up(t):
+    ids, fault, numbers = ids_of(t, 9)
+    native.look_up(ids, t("table", 9), t("out", 7, 4), fault)
+    return numbers
+
+
+@case()
+def tick(t):
+    native.tick(t("counter", 1), t("host_copy", 1))
+    return ""
+
+
+def scatter_of(t, quantized):
+    x = t.fp8("scatter.x", "scatter.x_scales", 7, 300) if quantized else t("scatter.x", 7, 300)
+    out = t.fp8("scatter.out", "scatter.out_scales", 42, 300)
+    numbers = (
+        f"scatter.rows=7 scatter.columns=300 scatter.slots=6 scatter.routed_slots=4 scatter.x_type={2 + quantized}"
+    )
+    return x, out, t("scatter.weights.0", 7, 4, dtype=torch.float16), numbers + " scatter.weights_types.0=1 "
+
+
+@case((0,), (1,))
+def permute(t, quantized):
+    (ids, fault, id_numbers), (x, rows, weights, numbers) = ids_of(t, 23, 2, quantized), scatter_of(t, quantized)
+    out = PermutedRows(rows, t("counts", 25), t("scatter.row_weights", 42), t("progress", 513))
+    out = out._replace(row_to_token=t("scatter.row_to_token", 42))
+    shared_weights = t("scatter.weights.1", 7, dtype=torch.bfloat16 if quantized else torch.float32)
+    native.permute(x, Routing(ids, weights, 2, shared_weights), out, t("slot_to_row", 7, 6), fault, t("load", 25))
+    return id_numbers + numbers + f"scatter.weights_types.1={2 - 2 * quantized} counting_ctas=4 pieces=1"
+
+
+@case()
+def permute_many_slots(t):
+    x, out, weights, numbers = scatter_of(t, 0)
+    row_weights, shared_weights = t("scatter.row_weights", 42), t("scatter.weights.1", 7)
+    rest = shared_weights, t("scatter.row_to_token", 42)
+    launch_scatter(x, out, t("slot_to_row", 7, 6), (weights, row_weights), None, *rest)
+    return numbers + "scatter.weights_types.1=2"
+
+
+@case()
+def quantize_scatter(t):
+    x, out, weights, numbers = scatter_of(t, 0)
+    native.quantize_scatter(x, out, t("slot_to_row", 7, 6), (weights, t("scatter.row_weights", 42)), t("counts", 2))
+    return numbers + "capacity=3"
+
+
+@case()
+def quantize_scatter_fp8(t):
+    native.quantize_scatter(
+        t.fp8("scatter.x", "scatter.x_scales", 7, 9), t.fp8("scatter.out", "scatter.out_scales", 7, 9)
+    )
+    return "scatter.rows=7 scatter.columns=9 scatter.slots=1 scatter.x_type=3"
+
+
+@case()
+def quantize_blocks(t):
+    native.quantize_blocks(t("x", 3, 200, 300), t.fp8("out", "out_scales", 3, 200, 300, block_rows=128))
+    return "rows=200 columns=300 x_type=2"
+
+
+@case()
+def combine_rows(t):
+    native.combine_rows(t("y", 28, 304, dtype=BF16), t("slot_to_row", 7, 4), t("out", 7, 300))
+    return "rows=7 columns=300 slots=4 out_type=2"
+
+
+@case((0,), (1,))
+def find_runs(t, by_ends):
+    runs = Runs(t("counts", 3), t("starts", 3), t("owners", 3))
+    native.find_runs(t("layout", 5), by_ends, 128, 5, runs, t("out", 300, 40, dtype=BF16), not by_ends)
+    return f"rows=300 step=128 experts=5 {by_ends=} row_bytes=80 clear_empty_steps={1 - by_ends}"
+
+
+@case((0,), (1,))
+def select_experts(t, sigmoid):
+    logits, bias, ids = t("logits", 7, 48, dtype=torch.float16), t("bias", 48), t("ids", 7, 6, dtype=torch.int64)
+    weights = t("weights", 7, 6, dtype=torch.float32 if sigmoid else BF16)
+    native.select_experts(
+        logits, bias, Rule(6, sigmoid, 3, 5, not sigmoid, 2.5), ids, weights, t("padding", 7, dtype=torch.bool)
+    )
+    return f"""tokens=7 token_stride=96 expert_stride=2 bias_stride=4 logits_type=1 bias_type=2 id_words=2
+        weights_type={2 * sigmoid} top_k=6 groups=3 top_groups=5 group_size=16 lane_bits=3 {sigmoid=}
+        renormalize={1 - sigmoid} scale=2.5"""
+
+
+@case()
+def select_experts_plainly(t):
+    native.select_experts(
+        t("logits", 7, 48), None, Rule(6, False, 1, 1, False, 1), t.ints("ids", 7, 6), t("weights", 7, 6)
+    )
+    return """tokens=7 token_stride=192 expert_stride=4 logits_type=2 weights_type=2 id_words=1 top_k=6 groups=1
+        top_groups=1 group_size=48 lane_bits=5 scale=1"""
+
+
+@case((0,), (1,))
+def address_slots(t, wide):
+    ids, fault, numbers = ids_of(t, 9, 2, wide)
+    routing = Routing(
+        ids, t("weights.0", 7, 4, dtype=torch.float16), 2, t("weights.1", 7, dtype=[BF16, torch.float32][wide])
+    )
+    native.address_slots(routing, t("table", 11, 3), 5, (t("out", 7, 6), t("out_weights", 7, 6)), fault)
+    return numbers + f"slots=6 table_width=3 first_copy=5 weights_types.0=1 weights_types.1={2 * wide}"
+
+
+@case()
+def pack_messages(t):
+    routing, out_routing = (
+        (t("addresses", 7, 6), t("weights", 7, 6)),
+        (t.ints("out_addresses", 35, 6), t("out_weights", 35, 6)),
+    )
+    native.pack_messages(
+        t("x", 7, 3000), routing, t("slot_to_row", 7, 5), t.fp8("out", "out_scales", 35, 3000), out_routing
+    )
+    return "tokens=7 columns=3000 slots=6 copies=5 pieces=3 address_bytes=4 x_type=2"
+
+
+@case()
+def place_rows(t):
+    x, out = t.fp8("x", "x_scales", 9, 3000), t.fp8("out", "out_scales", 28, 3000)
+    permuted = PermutedRows(out, None, t("row_weights", 28), None, row_to_token=t("row_to_token", 28))
+    native.place_rows(x, t("places", 7), out, (t("slot_to_row", 7, 4), t("weights", 7, 4), permuted))
+    return "tokens=7 columns=3000 slots=4 pieces=2"
+
+
+@case()
+def sum_rows(t):
+    native.sum_rows(t("y", 28, 3000, dtype=BF16), t("slot_to_row", 7, 4), t("out", 7, 3000, dtype=BF16))
+    return "tokens=7 columns=3000 slots=4 pieces=3"
+
+
+@case((0,), (7,))
+def sum_rows_with_tags(t, tokens):
+    check = TagCheck(t("tags", 5, 11, dtype=torch.int64)[:, 0], t("mismatch", 5), stamp=13)
+    native.sum_rows(
+        t("y", 28, 3000, dtype=BF16), t("slot_to_row", tokens, 4), t("out", tokens, 3000, dtype=BF16), check
+    )
+    return f"{tokens=} columns=3000 slots=4 pieces=3 ranks=5 tag_stride=11 stamp=13"
+
+
+def buffers_of(t, by_slot=1):
+    sizes = BufferSizes(ranks=MOST_RANKS, capacity=40, hidden=2100, slots=6, by_slot=by_slot)
+    start = HEADER_BYTES + sizes.nbytes(DISPATCH)
+    memory = [
+        t(f"buffers.memory.{rank}", start + sizes.nbytes(COMBINE), dtype=torch.uint8) for rank in range(MOST_RANKS)
+    ]
+    buffers = BufferLayout(sizes, 29, memory, start, t("buffers.state", 1), t("buffers.missing", 1))
+    numbers = dict(buffers.offsets, rank=29, ranks=MOST_RANKS, capacity=40, columns=2100, slots=6, by_slot=by_slot)
+    return buffers, "".join(f"buffers.{name}={value} " for name, value in numbers.items())
+
+
+@case((0,), (1,))
+def send_rows(t, by_slot):
+    buffers, numbers = buffers_of(t, by_slot)
+    native.send_rows(buffers, t("x", 7, 2100), t("addresses", 7, 6), t("weights", 7, 6), 9, t("reply_rows", 7, 6))
+    return numbers + "tokens=7 experts_per_rank=9 listing_ctas=1 pieces=3 x_type=2"
+
+
+@case((0, 0, 1), (0, 1, 0), (1, 0, 0))
+def barrier(t, phase, signals, waits):
+    buffers, numbers = buffers_of(t)
+    end = PhaseEnd(phase, Flag.FIXED, 7, t("reply_rows", 7), 11, 13, 2.0, t("missing_on_host", 1), t("report", 1))
+    native.barrier(buffers, end._replace(tag=17, sequence=t("sequence", 1), mismatch=t("mismatch", 32)), signals, waits)
+    numbers += "tag=17 "
+    return numbers + f"timeout_ns=2e9 {phase=} {signals=} {waits=} flags=8 tokens=7 most_tokens=11 most_rows=13"
+
+
+@case((0,))
+def list_arrivals(t, by_slot):
+    buffers, numbers = buffers_of(t, by_slot)
+    native.list_arrivals(buffers, t("places", 11), t("ids", 11, 6), t("weights", 11, 6))
+    return numbers + "most_tokens=11 ctas_a_rank=1"
+
+
+@case()
+def reply_rows(t):
+    buffers, numbers = buffers_of(t)
+    native.reply_rows(
+        buffers, t("y", 9, 2100, dtype=BF16), t("places", 11), t("slot_to_row", 11, 6), t("slot_values", 11, 6)
+    )
+    return numbers + "most_tokens=11 pieces=3"
+
+
+@case()
+def find_k_blocks(t):
+    native.find_k_blocks(t("counts", 3), 200, True, KBlocks(t("table", 6, 4), t("sizes", 3)))
+    return "experts=3 capacity=200 masked=1 k_blocks=6"
+
+
+@case()
+def transpose_rows(t):
+    x, out = t.fp8("x", "x_scales", 7, 300), t.fp8("out.values", "out.scales", 300, 768)
+    native.transpose_rows(x, t("row_to_token", 28), KBlocks(t("table", 6, 4), None), out, 0.5)
+    return "out.columns=300 out.factor=0.5 k_blocks=6 band=4"
+
+
+@case()
+def transpose_blocks(t):
+    native.transpose_blocks(t.fp8("x", "x_scales", 5, 200, 300), t.fp8("out", "out_scales", 5, 384, 256))
+    return "rows=200 columns=300 x_type=3"
+
+
+@case()
+def activation_gradient(t):
+    columns, activations = (
+        t.fp8(f"{name}.values", f"{name}.scales", n, 768) for name, n in (("columns", 200), ("activations", 100))
+    )
+    out = ActivationGradients(t("grad_row_weights", 1, 28), t.fp8("rows", "row_scales", 28, 256), columns, activations)
+    saved, k_blocks = t.fp8("saved", "saved_scales", 28, 256), KBlocks(t("table", 6, 4), None)
+    native.activation_gradient(t("gradient", 28, 128, dtype=BF16), saved, t("row_weights", 28), k_blocks, GATE, 99, out)
+    return (
+        GATE_FIELDS
+        + "columns.columns=200 columns.factor=1 activations.columns=100 activations.factor=1 intermediate=99"
+    )
+
+
+@case()
+def bias_gradient(t):
+    out, k_blocks = (
+        BiasGradients(t("grad_bias", 3, 200), True, 0.5, t("grad_row_weights", 2, 28)),
+        KBlocks(t("table", 6, 4), t("sizes", 3)),
+    )
+    rows = t.fp8("gradient", "scales", 7, 200), t("row_to_token", 28), t("row_weights", 28)
+    native.bias_gradient(*rows, k_blocks, t("bias", 3, 200), out)
+    return "columns=200 accumulate=1 factor=0.5"
+
+
+@case()
+def sum_slots(t):
+    native.sum_slots(t("parts", 3, 30), t("slot_to_row", 7, 4), t("out", 7, 4))
+    return "slots=28 blocks=3 rows=30"
+
+
+GEMM = """k_blocks=3 columns=800 rows_read_once=256 column_tiles.0=4 column_tiles.1=5 column_tiles.2=5 column_tiles.3=7
+    tile_costs.0=4630 tile_costs.1=4035 tile_costs.2=3615 tile_costs.3=2570 short_tile_cost=4000 out_aligned=1
+    x.depth=384 gate.alpha=1 gate.limit=3.4028234663852886e38 """
+
+
+@case()
+def grouped_gemm(t):
+    x = t.fp8("x_map x_slab_map x.data", "x_scales", 50, 384)
+    weights = t.fp8("w_map.0 w_map.1 w_map.2 w_map.3", "w_scales.0 w_scales.1", 2, 1280, 384)
+    native.grouped_gemm(
+        x, weights, Runs(t("counts", 9), t("starts", 9), t("owners", 9)), t("out out_map", 50, 1280, dtype=BF16)
+    )
+    return GEMM + "runs=9 capacity=50 columns=1280 column_tiles.0=5 column_tiles.1=7 column_tiles.2=8 column_tiles.3=10"
+
+
+@case()
+def first_gemm(t):
+    x, out = t.fp8("x_map x_slab_map x.data", "x_scales", 2, 50, 384), t.fp8("out out_map", "out_scales", 2, 50, 800)
+    halves, bias = [Fp8Weight(*t.fp8(f"w_map.{i}", f"w_scales.{i}", 2, 800, 384)) for i in (0, 1)], t("", 2, 1600)
+    weights, (t["terms.0.bias"], t["terms.1.bias"]) = GateUp(halves, 32, GATE, bias), bias.chunk(2, 1)
+    rest = t("x.row_to_token", 50), t.fp8("saved", "saved_scales", 2, 50, 1792)
+    native.first_gemm(x, weights, t("counts", 2), t("row_weights", 2, 50), out, False, *rest)
+    return GEMM + GATE_FIELDS + "runs=2 capacity=50 masked=1 up_offset=32 x.pitch=19200"
+
+
+@case()
+def second_gemm(t):
+    x, values = (
+        t.fp8("x_map x_slab_map x.data", "x_scales", 50, 384),
+        t("w_map.0 w_map.1 w_map.2 w_map.3", 2, 800, 384, dtype=FP8),
+    )
+    scales = t["w_scales.0"] = t["w_scales.1"] = t("terms.0.scales terms.1.scales", 2, 800)[..., None]
+    down = Down(Fp8RowWeight(values, scales), t("terms.0.bias terms.1.bias", 2, 800))
+    native.second_gemm(x, down, t("counts", 2), t("row_weights", 50), t("out out_map", 50, 800, dtype=BF16))
+    return GEMM + "runs=2 capacity=50"
+
+
+@case()
+def dense_gemm(t):
+    with mock.patch.object(tiles, "choose_dense", lambda *_: tiles.Skinny(rows=56, width=64, wgmma_n=32, blocks=2)):
+        native.dense_gemm(
+            t.fp8("x_map", "x_scales", 100, 384), t.fp8("w_map", "w_scales", 800, 384), t("out", 100, 800, dtype=BF16)
+        )
+    return "rows=100 columns=800 k_blocks=3 out_aligned=1 tile_rows=56 width=64 row_tiles=2 tiles=26 stages=6"
+
+
+@case((), (5,))
+def both_gemms(t, *lead):
+    x = t.fp8("gemms.0.x.data", "gemms.0.x_scales", *lead, 50, 896)
+    x = x[0][..., :880], x[1]
+    halves = [Fp8Weight(*t.fp8(f"gemms.0.w_map.{i}", f"gemms.0.w_scales.{i}", 5, 384, 896)) for i in (0, 1)]
+    gate_up = GateUp(halves, 32, GATE, bias := t("", 5, 768))
+    t["gemms.0.terms.0.bias"], t["gemms.0.terms.1.bias"] = bias.chunk(2, 1)
+    down = t.fp8("gemms.1.w_map.0 gemms.1.w_map.1", "gemms.1.w_scales.0 gemms.1.w_scales.1", 5, 896, 384)
+    down = Down(Fp8Weight(*down), t("gemms.1.terms.0.bias gemms.1.terms.1.bias", 5, 896))
+    activations = t.fp8("gemms.0.out gemms.1.x.data", "gemms.0.out_scales gemms.1.x_scales", *lead, 50, 384)
+    rows = PermutedRows(
+        x, t("counts", 5), t("gemms.0.row_weights gemms.1.row_weights", *lead, 50), t("progress", 513), expected_rows=9
+    )
+    rows = rows._replace(row_to_token=t("gemms.0.x.row_to_token", 50))
+    native.both_gemms(rows, (gate_up, down), activations, t("gemms.1.out", *lead, 50, 896, dtype=BF16))
+    return f"""gemms.0.x.pitch=896 gemms.0.columns=384 gemms.0.k_blocks=7 gemms.0.column_tiles=3 gemms.1.x.pitch=384
+        gemms.1.columns=896 gemms.1.k_blocks=3 gemms.1.column_tiles=4 experts=5 capacity=50 first_tiles=15
+        gemms.0.x.depth=880 gemms.1.x.depth=384 gemms.0.up_offset=32 {GATE_FIELDS}
+        {"masked=1 gemms.0.x_group_stride=44800 gemms.1.x_group_stride=19200" * len(lead)}"""
+
+
+@case((0,), (1,))
+def weight_gradient(t, adds):
+    a, b = (t.fp8(f"maps.{i} values.{i}", f"scales.{i}", rows, 640) for i, rows in enumerate((300, 200)))
+    out = t("out_map ahead_map" if adds else "out_map", 3, 300, 200)
+    native.weight_gradient(*((a, b) if adds else ((v.flatten(), s) for v, s in (a, b))), t("sizes", 3), out, adds)
+    return f"""depth=640 rows.0=300 rows.1=200 groups=3 k_blocks=5 flat={1 - adds} {adds=} width={112 if adds else 128}
+        group_maps={SCRATCH_ADDRESS}"""
+
+
+@case((1, 0, 0), (0, 1, 0), (0, 0, 1))
+def mqa_logits(t, staggered, relative, fill):
+    q, keys = t("q_map", 2, 3, 32, 64, dtype=FP8), (t("key_map", 9, 64, 64, dtype=FP8), t("scale_map", 9, 64))
+    ranges, out = Ranges(t("starts", 2, 3), t("ends", 2, 3), staggered, relative), t("out", 6, 300, dtype=BF16)
+    native.mqa_logits(q, keys, t("weights", 2, 3, 32), ranges, t("block_table", 2, 5), out, fill)
+    return f"sequences=2 queries=3 keys=320 columns=300 {staggered=} {relative=} {fill=} bf16=1"
