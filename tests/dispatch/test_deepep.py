@@ -7,6 +7,10 @@ import pytest
 import torch
 
 import deep_ep_stand_in
+from accuracy import assert_accurate, assert_gradients_accurate, quantized_gradients, quantized_layer
+from expert_kinds import random_experts
+from gradients import gradients
+from helpers import tokens
 from moe_dispatch.deepep import normal as deepep
 from moe_runtime import Experts, PeerError
 from moe_runtime.bench import dispatch as bench
@@ -27,6 +31,29 @@ def _over_the_stand_in(group, device, dispatcher):
 @pytest.mark.parametrize("dispatcher", MODES)
 def test_each_mode_conforms_over_a_stand_in_with_the_real_signatures(dispatcher):
     run_ranks(_over_the_stand_in, 2, CPU, dispatcher)
+
+
+def _other_kinds(group, device):
+    sys.modules["deep_ep"], deepep.require_gpu = deep_ep_stand_in.module(SOURCE), lambda device: None
+    options = {"activation": "relu2", "top_k": 2, "max_tokens": 32, "max_decode_tokens": 32}
+    *weights, biases = random_experts((4,), 2048, 128, device, "relu2", weight_format="mxfp4")
+    x, ids, routed = (tensor.chunk(2)[group.rank()] for tensor in tokens(40, 2048, 4, 2))
+    for dispatcher in MODES:
+        layer = Experts.from_weights(*weights, group, biases=biases, dispatcher=dispatcher, **options)
+        assert_accurate(layer(x, ids, routed), quantized_layer(x, ids, routed, *weights, "relu2", biases))
+
+    *weights, biases = random_experts((4,), 256, 128, device, "relu2")
+    whole = *tokens(64, 256, 4, 2), torch.randn(64, 256).bfloat16()
+    layer = Experts.from_weights(*weights, group, biases=biases, dispatcher="deepep", trainable=True, **options)
+    got = gradients(layer, *(tensor.chunk(2)[group.rank()] for tensor in whole))
+    assert_gradients_accurate(
+        got, [t.chunk(2)[group.rank()] for t in quantized_gradients(*weights, *whole, "relu2", biases)]
+    )
+
+
+@needs_source
+def test_biases_and_4_bit_weights_work_where_deepep_sorts_and_weights_the_rows():
+    run_ranks(_other_kinds, 2, CPU)
 
 
 def _out_of_step(group, device):
