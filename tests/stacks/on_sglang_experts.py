@@ -88,7 +88,7 @@ def test_torch_compile_traces_the_fused_function_whole(start):
 
 
 @pytest.mark.parametrize("in_fp8", [True, False])
-@pytest.mark.parametrize("has_deep_gemm", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("has_deep_gemm", [False, True])
 def test_both_modes_of_deepep(start, monkeypatch, in_fp8, has_deep_gemm):
     monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", has_deep_gemm)
     weights, (x, ids, router_weights) = new_weights(), new_batch()

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -178,6 +178,7 @@ def without_sglangs_compilers(monkeypatch):
         yield
 
 
+@cache
 def new_model(name):
     triton_weights = from_sglang("moe.moe_runner.triton", "TritonMoeQuantInfo")
     if name.startswith("cut_blocks") and not hasattr(triton_weights, "w2_block_shape"):
@@ -262,8 +263,9 @@ def test_quantised_tokens_take_the_router_weight_too(start):
     assert_accurate(got, model.layer(x, *routing), BOUNDS)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "relu2"])
-def test_both_modes_of_deepep_run_it(start, name):
+@pytest.mark.parametrize("name", ["gpt_oss", "relu2", "geglu"])
+def test_both_modes_of_deepep_run_it(start, monkeypatch, name):
+    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)  # its runner lacks GeGLU
     model, output = new_model(name), partial(from_sglang, "moe.token_dispatcher.deepep")
     layer, (x, ids, router_weights) = model.load(start(*FLAG, "--moe-a2a-backend", "deepep")), model.new_batch(9)
     routing = on_device(ids.long(), router_weights)

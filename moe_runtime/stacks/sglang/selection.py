@@ -21,6 +21,7 @@ from moe_runtime.stacks.sglang.weights import storage_of
 @functools.cache
 def install() -> None:
     hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", "AROUND", _load_model)
+    hook("sglang.srt.layers.quantization.fp8.Fp8MoEMethod.create_moe_runner", "AROUND", _create_runner)
     HookRegistry.apply_hooks()
 
 
@@ -33,6 +34,20 @@ def _load_model(theirs: Any, runner: Any, *args: Any, **options: Any) -> Any:
     if asker:
         take_layers(runner.model, only_tuned=asker != BACKEND)
     return result
+
+
+def _create_runner(theirs: Any, *args: Any, **options: Any) -> Any:
+    """Under DeepEP, `auto` is the DeepGEMM runner, which asserts that it has the activation. Triton's takes any."""
+    try:
+        return theirs(*args, **options)
+    except AssertionError:
+        if not (deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM and get_moe_a2a_backend().is_deepep()):
+            raise
+    deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM = False
+    try:
+        return theirs(*args, **options)
+    finally:
+        deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM = True
 
 
 def _allow_deepep_without_deep_gemm() -> None:
