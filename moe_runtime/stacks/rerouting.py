@@ -8,7 +8,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from moe_kernels import deep_gemm
 from moe_kernels.backend import unsupported_reason
+from moe_kernels.deep_gemm.logits import in_our_sizes
 from moe_kernels.deep_gemm.real import Unsupported, own
 from moe_kernels.deep_gemm.settings import current
-from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, PAGE_KEYS
 from moe_runtime.mlp.expert_mlp import expert_mlp
 
 Function = Callable[..., Any]
@@ -83,32 +83,9 @@ def on_our_devices(function: Function) -> Function:
 served_mlp = on_our_devices(expert_mlp)
 
 
-def _in_our_sizes(logits: Function) -> Function:
-    """Our logits raise ValueError for sizes that they have no kernel for, and that a DeepGEMM may take."""
-
-    @functools.wraps(logits)
-    def call(*args: Any, **options: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | options
-        q, cache = _values(given.get("q")), given.get("kv_cache")
-        if isinstance(q, Tensor) and q.dim() > 2:
-            _require("q's number of heads", q.shape[-2], INDEXER_HEADS)
-            _require("q's head size", q.shape[-1], INDEXER_DEPTHS)
-        if isinstance(cache, Tensor) and cache.dim() > 1:
-            _require("the number of keys in a page", cache.shape[1], (PAGE_KEYS,))
-        return logits(*args, **options)
-
-    names = list(inspect.signature(logits).parameters)
-    return call
-
-
-def _require(what: str, size: int, allowed: Sequence[int]) -> None:
-    if size not in allowed:
-        raise Unsupported(f"{what} is {size}; it must be {' or '.join(map(str, allowed))}")
-
-
 def _replacement(name: str, theirs: Function) -> Function:
     ours = own(getattr(deep_gemm, name))
-    return functools.partial(in_front(on_our_devices(_in_our_sizes(ours) if "logits" in name else ours), name), theirs)
+    return functools.partial(in_front(on_our_devices(in_our_sizes(ours) if "logits" in name else ours), name), theirs)
 
 
 def _setting_both(theirs: Function, field: str) -> Function:

@@ -1,7 +1,8 @@
 """DeepGEMM's MQA logits."""
 
 import inspect
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from moe_kernels import checks, mqa_logits, paged_mqa_logits
 from moe_kernels.deep_gemm import real
 from moe_kernels.deep_gemm.settings import current
-from moe_kernels.formats import FLOATS, FP8, INTEGERS, Quantized, empty_rows
+from moe_kernels.formats import FLOATS, FP8, INDEXER_DEPTHS, INDEXER_HEADS, INTEGERS, PAGE_KEYS, Quantized, empty_rows
 
 
 def _values_and_scales(q: Any) -> tuple[Any, Any]:
@@ -120,3 +121,27 @@ def get_paged_mqa_logits_metadata(
     checks.check_tensor("context_lens", context_lens, INTEGERS, ("B", "next_n"), ("B",))
     checks.check_size("num_sms", num_sms)
     return torch.zeros(num_sms + 1, 2, dtype=torch.int32, device=context_lens.device)
+
+
+def in_our_sizes(logits: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a server, whose DeepGEMM may take sizes that we have no kernel for: `Unsupported` in place of ValueError."""
+    names = list(inspect.signature(logits).parameters)
+
+    @wraps(logits)
+    def call(*args: Any, **options: Any) -> Tensor:
+        given = dict(zip(names, args, strict=False)) | options
+        q, cache = given.get("q"), given.get("kv_cache")
+        values = q[0] if isinstance(q, tuple | list) else q
+        if isinstance(values, Tensor) and values.dim() > 2:
+            _require("q's number of heads", values.shape[-2], INDEXER_HEADS)
+            _require("q's head size", values.shape[-1], INDEXER_DEPTHS)
+        if isinstance(cache, Tensor) and cache.dim() > 1:
+            _require("the number of keys in a page", cache.shape[1], (PAGE_KEYS,))
+        return logits(*args, **options)
+
+    return call
+
+
+def _require(what: str, size: int, allowed: Sequence[int]) -> None:
+    if size not in allowed:
+        raise real.Unsupported(f"{what} is {size}; it must be {' or '.join(map(str, allowed))}")
