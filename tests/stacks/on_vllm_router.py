@@ -1,18 +1,13 @@
-"""Our router kernel in the real vLLM's MoE layer, on the CPU. See test_stacks.py."""
+"""Our router kernel in the real vLLM's MoE layer. See test_stacks.py."""
 
 import pytest
 import torch
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
-from vllm_layers import TOP_K, E, build, checkpoint, configured, in_world, inputs, load, named, oracle, run
+from vllm_layers import DEVICE, TOP_K, E, build, checkpoint, inputs, load, named, oracle, run
+from vllm_layers import config as config
 
 from helpers import ACTIVATION_ERROR, error
-
-
-@pytest.fixture
-def config(tmp_path):
-    with in_world(tmp_path / "store"), configured() as config:
-        yield config
 
 
 @pytest.mark.parametrize(("scoring", "renormalize"), [("softmax", True), ("softmax", False), ("sigmoid", True)])
@@ -29,8 +24,8 @@ def test_the_layer_routes_by_its_own_rule_without_vllms_gpu_kernel(config, scori
 def test_rows_that_pad_a_graph_get_no_experts(config):
     router, (x, logits) = FusedTopKRouter(TOP_K, E), inputs(4)
     load(build(router=router), named(checkpoint()))
-    with set_forward_context(None, config, is_padding=torch.tensor([False, False, False, True])):
-        ids = router.select_experts(x, logits, torch.int64)[1]
+    with set_forward_context(None, config, is_padding=torch.tensor([False, False, False, True], device=DEVICE)):
+        ids = router.select_experts(x.to(DEVICE), logits.to(DEVICE), torch.int64)[1]
     assert ids.dtype == torch.int64 and ids.tolist() == [*logits[:3].topk(TOP_K).indices.tolist(), [-1] * TOP_K]
 
 

@@ -13,14 +13,20 @@ from vllm.model_executor.layers.fused_moe import activation, modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import base, fp8
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
-from vllm_layers import H, block_fp8, build, checkpoint, configured, in_world, load, named
+from vllm_layers import ON_A_GPU, H, block_fp8, build, checkpoint, configured, in_world, load, named, row_fp8
 
 from helpers import error, numbers, random_fp8
 from moe_runtime.stacks import switch
 from moe_runtime.stacks import vllm as plugin
 from moe_runtime.stacks.vllm import experts, linear, support
 
+pytestmark = pytest.mark.skipif(ON_A_GPU, reason="they count on vLLM having no backend of its own to choose")
+
 BLOCKS = keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym
+ROWS = keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym
+HALVES, QUARTERS = (
+    (keys.create_fp8_quant_key(static=True, group_shape=keys.GroupShape(n, n)), BLOCKS[1]) for n in (64, 32)
+)
 
 
 @pytest.fixture(autouse=True)
@@ -49,13 +55,14 @@ def hopper(monkeypatch):
         monkeypatch.setattr(module, "unsupported_reason", lambda device: None)
 
 
-def select(backend, quantization=BLOCKS, parallel=None, **changes):
+def select(backend, quantization=BLOCKS, parallel=None, block=128, **changes):
     """Whether vLLM takes ours for a layer."""
     with configured():
         layer = build().moe_config
     parallel = dataclasses.replace(layer.moe_parallel_config, **parallel or {})
     layer = dataclasses.replace(layer, moe_backend=backend, moe_parallel_config=parallel, **changes)
-    with configured(backend):
+    with configured(backend) as config:
+        config.quant_config = block_fp8(block)
         return fp8.select_fp8_moe_backend(layer, *quantization)[1] is experts.MoeRuntimeExperts
 
 
@@ -108,15 +115,48 @@ def test_the_variable_does_not_put_the_reference_in_a_server(lines, monkeypatch)
     assert not select("auto") and "is not an NVIDIA GPU" in lines[0]
 
 
-def test_only_the_flag_takes_the_unfused_path(hopper, lines, monkeypatch):
+@pytest.mark.parametrize("quantization", [BLOCKS, ROWS])
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu2_no_mul", "swigluoai_uninterleave"])
+def test_the_variable_takes_each_activation_with_biases(hopper, quantization, name, monkeypatch):
     monkeypatch.setenv(switch.VARIABLE, "1")
-    assert not select("auto", swiglu_limit=7.0) and "takes the unfused path" in lines[0]
+    assert select("auto", quantization, activation=activation.MoEActivation(name), has_bias=True, swiglu_limit=7.0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {
+            "quantization": ROWS,
+            "hidden_dim": 2880,
+            "intermediate_size": 2880,
+            "activation": activation.MoEActivation.SWIGLUOAI,
+        },
+        {"quantization": ROWS, "intermediate_size": 768, "parallel": {"tp_size": 8}},
+        {"quantization": HALVES, "intermediate_size": 768, "parallel": {"tp_size": 4}},
+        {"quantization": ROWS, "intermediate_size": 1856},
+        {"hidden_dim": 2880},
+    ],
+)
+def test_the_variable_takes_the_sizes_of_real_models(hopper, changes, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert select("auto", **changes)
+
+
+def test_only_the_flag_takes_a_size_that_is_not_tuned(hopper, lines, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    assert not select("auto", ROWS, intermediate_size=100) and "intermediate is 100" in lines[0]
     with configured():
-        load(build(swiglu_limit=7.0), named(checkpoint()))
-    assert lines[1].startswith("moe-runtime runs the experts") and "takes the unfused path" in lines[1]
+        load(build(100, quant_config=row_fp8()), named(checkpoint(100, scales="rows")))
+    assert lines[1].startswith("moe-runtime runs the experts") and "intermediate is 100" in lines[1]
 
 
-_SMALL_BLOCKS = keys.create_fp8_quant_key(static=True, group_shape=keys.GroupShape(64, 64)), BLOCKS[1]
+def test_a_strict_scheme_forbids_our_finer_scales_for_tokens(monkeypatch):
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    assert select("moe_runtime")
+    with pytest.raises(ValueError, match="VLLM_STRICT_QUANT_SCHEME"):
+        select("moe_runtime", ROWS)
+
+
 _FLASHINFER = {"use_ep": True, "dp_size": 2, "all2all_backend": "flashinfer_nvlink_two_sided"}
 
 
@@ -125,9 +165,13 @@ _FLASHINFER = {"use_ep": True, "dp_size": 2, "all2all_backend": "flashinfer_nvli
     [
         ({"quantization": (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)}, "for each 128x128 block"),
         ({"quantization": (BLOCKS[0], None)}, "for each 1x128 block"),
-        ({"quantization": _SMALL_BLOCKS, "parallel": {"tp_size": 4}}, "keeps a checkpoint's blocks whole"),
+        ({"quantization": (ROWS[0], keys.kFp8StaticTensorSym)}, "for each token"),
+        ({"quantization": HALVES, "block": 64}, "for each 128x128 block, or for each row"),
+        ({"quantization": QUARTERS, "parallel": {"tp_size": 8}}, "keeps a checkpoint's blocks whole"),
+        ({"quantization": HALVES, "intermediate_size": 1856}, "a block that is not whole"),
+        ({"activation": activation.MoEActivation.SWIGLUOAI}, "rows alternate within each block"),
         ({"in_dtype": torch.float16}, "dtype is torch.float16"),
-        ({"activation": activation.MoEActivation.SWIGLUOAI}, "activation is 'swigluoai'"),
+        ({"activation": activation.MoEActivation.SWIGLUSTEP}, "activation is 'swiglustep'"),
         ({"activation_situ_beta": 2.0}, "activation_situ_beta is 2.0"),
         ({"parallel": _FLASHINFER}, "'flashinfer_nvlink_two_sided'"),
         ({"is_lora_enabled": True}, "LoRA"),
@@ -141,10 +185,11 @@ def test_the_variable_declines_with_the_reason_and_the_flag_raises_it(hopper, li
 
 
 @pytest.mark.parametrize("all2all", ["deepep_high_throughput", "deepep_low_latency", "deepep_v2", "nixl_ep"])
-def test_each_format_is_taken_with_eplb_and_batch_invariance(all2all, monkeypatch):
+@pytest.mark.parametrize("quantization", [BLOCKS, ROWS])
+def test_each_format_is_taken_with_eplb_and_batch_invariance(all2all, quantization, monkeypatch):
     monkeypatch.setattr(modular_kernel, "envs", SimpleNamespace(VLLM_BATCH_INVARIANT=True))
     assert select(
-        "moe_runtime", parallel={"use_ep": True, "dp_size": 2, "all2all_backend": all2all, "enable_eplb": True}
+        "moe_runtime", quantization, {"use_ep": True, "dp_size": 2, "all2all_backend": all2all, "enable_eplb": True}
     )
 
 
@@ -198,6 +243,6 @@ def test_linear_layers_run_on_our_gemm_also_when_compiled(linear_layer, lines, s
 
 
 def test_linear_layers_that_are_not_ours_give_the_reason(lines):
-    config = SimpleNamespace(out_dtype=torch.bfloat16, weight_quant_key=_SMALL_BLOCKS[0], activation_quant_key=None)
+    config = SimpleNamespace(out_dtype=torch.bfloat16, weight_quant_key=HALVES[0], activation_quant_key=None)
     assert not linear.MoeRuntimeLinearKernel.is_supported()[0] and "not an NVIDIA GPU" in lines[0]
     assert not linear.MoeRuntimeLinearKernel.can_implement(config)[0] and "128x128" in lines[1]

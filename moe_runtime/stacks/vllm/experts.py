@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivati
 
 from moe_kernels.formats import BLOCK
 from moe_runtime import Workspace, expert_mlp, fused_experts, query_fused_experts
-from moe_runtime.stacks.vllm import features, leaving_to_vllm, log_once, support
+from moe_runtime.stacks.vllm import features, layouts, leaving_to_vllm, log_once, support
 
 Shape = tuple[int, ...]
 
@@ -41,14 +41,16 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
         self, moe_config: Any, quant_config: Any, max_num_tokens: int | None = None, num_dispatchers: int | None = None
     ) -> None:
         super().__init__(moe_config, quant_config, max_num_tokens, num_dispatchers)
-        if self.block_shape != [BLOCK, BLOCK]:
-            raise ValueError(f"the weights' block shape is {self.block_shape}; moe-runtime needs {[BLOCK, BLOCK]}")
         if reason := features.unsupported_activation(moe_config.activation, self.activation_config):
             raise ValueError(f"moe-runtime cannot run these experts: {reason}")
         self._activation = features.activation_for(moe_config.activation, self.activation_config)
         line = f"moe-runtime runs the experts, in the {moe_config.activation_format.name} format"
         reason = support.untuned_reason(moe_config, self._activation)
         log_once(logging.INFO, f"{line}, but not on its tuned kernels: {reason}" if reason else line)
+
+    @staticmethod
+    def prepare_fp8_weights(layer: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        return layouts.prepare(layer, *tensors)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         with leaving_to_vllm("the router"):
@@ -72,11 +74,17 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
             return False, reason
         # vLLM's own questions come last. They turn down LoRA, and whatever a later release makes classes opt in to.
         ask = FusedMoEExpertsModular.is_supported_config
-        return ask(chosen, moe_config, weight_key, activation_key, activation_format)
+        return ask(chosen, moe_config, layouts.stored_key(weight_key), activation_key, activation_format)
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        """Also where the checkpoint names one scale for each token, which is coarser."""
+        return layouts.TOKEN_BLOCKS
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return support.unsupported_format(weight_key, activation_key) is None
+        """Under the flag, vLLM pads a rank's part to whole blocks unless this takes the refined ones."""
+        return weight_key in (layouts.BLOCKS, layouts.HALF_BLOCKS, layouts.ROWS)
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -118,7 +126,9 @@ class MoeRuntimeStandardExperts(MoeRuntimeExperts):
     def expects_unquantized_inputs(self) -> bool:
         """Quantising them ourselves saves a launch, but tokens that travel to other ranks are better sent as FP8."""
         parallel = self.moe_config.moe_parallel_config
-        return parallel.dp_size == 1 and not parallel.use_all2all_kernels
+        in_our_blocks = self.block_shape == [BLOCK, BLOCK] and not self.moe_config.hidden_dim % BLOCK
+        travel = parallel.dp_size > 1 or parallel.use_all2all_kernels
+        return not (travel and (in_our_blocks or self.per_act_token_quant))
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return reductions.TopKWeightAndReduceNoOP()
@@ -146,8 +156,8 @@ class MoeRuntimeStandardExperts(MoeRuntimeExperts):
         **unused: Any,
     ) -> None:
         fused_experts(
-            hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
-            (w1, self.w1_scale),
+            layouts.rows_of(hidden_states, a1q_scale),
+            layouts.gate_and_up(w1, self.w1_scale, w2.shape[2]),
             (w2, self.w2_scale),
             topk_ids,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
@@ -192,8 +202,8 @@ class MoeRuntimeBatchedExperts(MoeRuntimeExperts):
         **unused: Any,
     ) -> None:
         expert_mlp(
-            hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
-            (w1, self.w1_scale),
+            layouts.rows_of(hidden_states, a1q_scale),
+            layouts.gate_and_up(w1, self.w1_scale, w2.shape[2]),
             (w2, self.w2_scale),
             expert_tokens_meta.expert_num_tokens[: len(w1)],
             out=output,

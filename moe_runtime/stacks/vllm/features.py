@@ -14,7 +14,8 @@ _ARGUMENTS = {
 }
 _ACTIVATION_OPTIONS = {"clamp_limit", "alpha", "beta"}
 _PLAIN = {"gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
-ACTIVATIONS = "silu", "swigluoai_uninterleave", *_PLAIN  # vLLM's names
+INTERLEAVED = "swigluoai"  # gpt-oss's, whose gate and up rows alternate
+ACTIVATIONS = "silu", INTERLEAVED, "swigluoai_uninterleave", *_PLAIN  # vLLM's names
 
 
 def unsupported_interface(experts: Any) -> str | None:
@@ -37,6 +38,8 @@ def unsupported_activation(activation: Any, options: Any) -> str | None:
 def activation_for(activation: Any, options: Any) -> str | Gate:
     """Ours for one that is supported. Each takes only the options that vLLM's own kernel for it reads."""
     limit = math.inf if options.clamp_limit is None else options.clamp_limit
+    if activation.value == INTERLEAVED:
+        return Gate(alpha=1.702, limit=7, shift=1)
     if activation.value == "swigluoai_uninterleave":
         return Gate(options.alpha, limit, options.beta)
     if activation.value == "silu":

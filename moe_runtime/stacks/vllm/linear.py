@@ -16,7 +16,7 @@ from moe_kernels import dense_gemm, operators
 from moe_kernels.backend import unsupported_reason
 from moe_kernels.deep_gemm.settings import current
 from moe_runtime.stacks.vllm import log_once
-from moe_runtime.stacks.vllm.support import unsupported_format
+from moe_runtime.stacks.vllm.layouts import unsupported_blocks
 
 
 def _multiply(x: Tensor, x_scales: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class MoeRuntimeLinearKernel(Fp8BlockLinearKernel):
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         if config.out_dtype != torch.bfloat16:
             return _verdict(f"the model's dtype is {config.out_dtype}; it must be torch.bfloat16")
-        return _verdict(unsupported_format(config.weight_quant_key, config.activation_quant_key))
+        return _verdict(unsupported_blocks(config.weight_quant_key, config.activation_quant_key))
 
     def input_quant_key(self) -> Any:
         return self.config.activation_quant_key
