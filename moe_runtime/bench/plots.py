@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from moe_runtime.bench.report import Results, baselines_in, by_suite
+from moe_runtime.bench.report import Results, baselines_in, by_model, by_suite
 from moe_runtime.bench.trial import OURS
 
 _COLOURS = "#0b63ce", "#e69f00", "#7fb8a4", "#b8b8b8"  # ours, then the baselines
@@ -35,9 +35,7 @@ def _panel_per_suite(results: Results) -> Figure:
 
 def _panel_per_model(results: Results) -> Figure:
     """One suite's speeds by token count, wide and low enough for a README. Our bars carry their speed-ups."""
-    models: dict[str, list[Results]] = {}
-    for case in results["cases"]:
-        models.setdefault(case["name"].partition(", ")[0], []).append(case)
+    models = by_model(results["cases"])
     names, suite = [OURS, *baselines_in(results["cases"])], results["cases"][0]["suite"]
     figure, step = Figure(figsize=(9, 3.8), layout="constrained"), 0.8 / len(names)
     panels = figure.subplots(1, len(models), squeeze=False, sharey=True)[0]

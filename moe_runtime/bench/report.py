@@ -1,5 +1,6 @@
 """A benchmark's results as tables."""
 
+from statistics import geometric_mean
 from typing import Any
 
 from rich import box
@@ -17,6 +18,15 @@ def by_suite(results: Results) -> dict[str, list[Results]]:
     for case in results["cases"]:
         suites.setdefault(case["suite"], []).append(case)
     return suites
+
+
+def by_model(cases: list[Results]) -> dict[str, list[Results]]:
+    """For cases whose names start with a model's and end with a token count. Others are left out."""
+    models: dict[str, list[Results]] = {}
+    for case in cases:
+        if case["name"].endswith(" tokens"):
+            models.setdefault(case["name"].partition(", ")[0], []).append(case)
+    return models
 
 
 def baselines_in(cases: list[Results]) -> list[str]:
@@ -88,6 +98,8 @@ def print_tables(results: Results) -> None:
         console.print(table)
         if mean := results["mean_speedups"].get(suite):
             console.print(f"Geometric mean over the fastest of {', '.join(baselines)}: {mean:.2f}x")
+            for model, own in by_model(cases).items():
+                console.print(f"  {model}: {geometric_mean(case['speedup'] for case in own):.2f}x")
         if growths := [case["growth"] for case in cases if case["growth"]]:
             time, space = (max(growth[key] for growth in growths) for key in ("ours_us", "workspace_bytes"))
             console.print(f"Ten times the tokens takes at most {time:.2f}x the time and {space:.2f}x the workspace")

@@ -1,6 +1,7 @@
 """The benchmark's suites for activations, families and 4-bit weights, and what a failure in a run costs."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -127,3 +128,31 @@ def test_our_failures_end_in_an_error_and_lose_no_other_case(monkeypatch, tmp_pa
         list(right["peers_us"]) == ["kept"] and list(right["failures"]) == [variant("other")] and "right" in ran.stdout
     )
     assert "dense, wrong: moe-runtime is off by 0.5" in str(ran.exception) and variant("other") in str(ran.exception)
+
+
+def test_interleaved_calls_each_get_their_own_time(monkeypatch):
+    ran = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.now = sum(ran)
+
+        def elapsed_time(self, end):
+            return end.now - self.now
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    times = timing.interleaved_microseconds({str(ms): lambda ms=ms: ran.append(ms) for ms in (1, 2, 5)})
+    assert times == {"1": 1e3, "2": 2e3, "5": 5e3}
+    assert {before for before, after in pairwise(ran) if after == 5} >= {1, 2}
+
+
+def test_each_model_gets_its_own_mean(capsys):
+    speedups = {"a, 1 tokens": 1.0, "a, 16 tokens": 4.0, "b, 1 tokens": 3.0}
+    results = runner.run([case_of(name, baseline=lambda: 0.0) for name in speedups], lambda *_: None)
+    for case in results["cases"]:
+        case["speedup"] = speedups[case["name"]]
+    report.print_tables(results)
+    assert "  a: 2.00x\n  b: 3.00x\n" in capsys.readouterr().out
