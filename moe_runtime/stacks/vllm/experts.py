@@ -84,7 +84,8 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
         """Under the flag, vLLM pads a rank's part to whole blocks unless this takes the refined ones."""
-        return weight_key in (layouts.BLOCKS, layouts.HALF_BLOCKS, layouts.ROWS)
+        is_refined = weight_key == layouts.HALF_BLOCKS and layouts.stored_key(weight_key) == layouts.BLOCKS
+        return is_refined or weight_key in (layouts.BLOCKS, layouts.ROWS)
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
