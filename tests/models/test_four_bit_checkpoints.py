@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from test_load_model import CPU, logits
 from test_published_layouts import saved
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config, Mxfp4Config
 
 import quantizers
 from helpers import same_bits
@@ -25,6 +25,7 @@ from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from quantizers import FORMATS, gpt_oss_blocks, publish, quantize_matrices
 from ranks import run_ranks
+from servers import LETTERS, serving
 from tiny_models import save_checkpoint, tiny_model
 from training_runs import train, write_data
 
@@ -187,6 +188,16 @@ def test_generates_options_leave_a_shared_expert_its_own_weights(name, device, t
     prompt = [5, 10, 15, 20]
     want = load_model(folder, device=device).generate(torch.tensor([prompt], device=device), max_new_tokens=3)
     assert Rank(folder, {}, None, device).generate([prompt], 3, []).tokens == want[:, 4:].tolist()
+
+
+@pytest.mark.slow
+def test_serve_answers_from_gpt_oss_in_mxfp4(tmp_path):
+    folder = publish(save_checkpoint(tmp_path, "gpt_oss"), gpt_oss_blocks, {"quant_method": "mxfp4"})
+    prompt, bias = [64, 70, 75], {(int(token),): float(value) for token, value in LETTERS.items()}
+    want = load_model(folder, device=CPU).generate(torch.tensor([prompt]), max_new_tokens=6, sequence_bias=bias)
+    with serving(folder) as server:
+        text = server.complete(prompt, max_tokens=6, logit_bias=LETTERS).choices[0].text
+    assert text == AutoTokenizer.from_pretrained(folder).decode(want[0, 3:])
 
 
 def test_weight_format_fp8_quantises_again_what_a_layer_cannot_keep(tmp_path):

@@ -239,7 +239,7 @@ def test_a_hub_name():
 
 
 def test_gpt_oss_in_fp8_is_converted_and_a_bad_bias_is_named(tmp_path):
-    tiny_model("gpt_oss").save_pretrained(tmp_path)
+    tiny_model("gpt_oss", hidden_size=256).save_pretrained(tmp_path)
     want = fp8_weights_of(layers_of(load_model(tmp_path, device=CPU))[1])
     rewrite(tmp_path, lambda t: to_fp8(t, "block"), quantization_config={"quant_method": "fp8"})
     with pytest.warns(UserWarning, match="quantised again"):
