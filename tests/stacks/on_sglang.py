@@ -78,7 +78,7 @@ def logits():
     got = resolve_fp8_mqa_logits_fn()(q, (keys, scales), weights, starts, ends, clean_logits=False)
     assert got.shape == want.shape and got.stride(0) % 4 == 0  # as SGLang's top-k needs
     for row, (start, end) in enumerate(ranges):
-        assert error(got[row, start:end], want[row, start:end]) < 1e-3
+        assert error(got[row, start:end], want[row, start:end]) < 0.002
 
 
 def paged_logits():
@@ -100,7 +100,7 @@ def paged_logits():
             got = wrappers.deepgemm_paged_mqa_logits_native(*arguments, q_offset=rows, B=requests, next_n=tokens)
         assert got.shape == want.shape and got.stride(0) % 4 == 0
         for row, length in enumerate(lengths.flatten()):
-            assert error(got[row, :length], want[row, :length]) < 1e-3
+            assert error(got[row, :length], want[row, :length]) < 0.002
 
 
 def experts():

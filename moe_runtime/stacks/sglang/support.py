@@ -76,5 +76,5 @@ def _unsupported_options(layer: Any) -> str | None:
 
 
 def untuned_reason(layer: Any, ours: experts.Experts) -> str | None:
-    down, options = layer.w2_weight, {"activation": ours.activation, "bias": ours.storage.has_biases}
-    return query_fused_experts(1, layer.top_k, *down.shape, **options, device=down.device).reason
+    down, activation, bias = layer.w2_weight, ours.activation, ours.storage.has_biases
+    return query_fused_experts(1, layer.top_k, *down.shape, activation=activation, bias=bias, device=down.device).reason
