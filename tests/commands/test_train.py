@@ -67,7 +67,8 @@ def test_a_stopped_run_repeats_the_uninterrupted_one_exactly(model, data, device
 
 
 @pytest.mark.parametrize(
-    "family, layers", [("granitemoe", "all"), ("mixtral", "0"), ("qwen2_moe", "1"), ("deepseek_v3", "0-1")]
+    "family, layers",
+    [("granitemoe", "all"), ("mixtral", "0"), ("qwen2_moe", "1"), ("deepseek_v3", "0-1"), ("gpt_oss", "1")],
 )
 def test_the_export_is_the_source_with_its_trained_tensors_changed(data, device, tmp_path, family, layers):
     source = save_checkpoint(tmp_path / "source", family, tie_word_embeddings=True)
@@ -95,13 +96,14 @@ def steps_of(trainer, steps):
     return [[entry["loss"], entry["gradient_norm"]] for entry in map(trainer.step, map(uneven_batch, steps))]
 
 
-def start(group, device, micro_batch_size=1):
+def start(group, device, micro_batch_size=1, family="qwen3_moe"):
     settings = Settings(learning_rate=1e-3, batch_size=4, sequence_length=30, micro_batch_size=micro_batch_size)
-    return Trainer(tiny_model("qwen3_moe", num_experts=2), settings, group, device)
+    experts = {"num_experts" if family == "qwen3_moe" else "num_local_experts": 2}
+    return Trainer(tiny_model(family, **experts), settings, group, device)
 
 
-def on_three_ranks_then_two(group, device, folder, expected):
-    whole, resumed, pair = start(group, device), start(group, device), dist.new_group([0, 1])
+def on_three_ranks_then_two(group, device, folder, expected, family):
+    (whole, resumed), pair = (start(group, device, family=family) for _ in range(2)), dist.new_group([0, 1])
     first = steps_of(whole, [1, 2])
     dist.all_gather_object(parts := [None] * 3, whole.save(folder))
     if group.rank() == 0:
@@ -112,15 +114,23 @@ def on_three_ranks_then_two(group, device, folder, expected):
     resumed.load(folder, 2)
     assert steps_of(resumed, [3, 4]) == rest
     if group.rank() < 2:
-        (fewer := start(pair, device)).load(folder, 2)
+        (fewer := start(pair, device, family=family)).load(folder, 2)
         np.testing.assert_allclose(steps_of(fewer, [3, 4]), rest, rtol=0.02)
 
 
+def for_each_family(group, device, folder, expected):
+    for family in expected:
+        on_three_ranks_then_two(group, device, folder / family, expected[family], family)
+
+
 def test_ranks_with_no_tokens_or_no_experts_match_one_rank_and_resume_on_any_count(device, tmp_path):
-    expected = steps_of(start(None, device, micro_batch_size=4), [1, 2, 3, 4])
-    run_ranks(on_three_ranks_then_two, 3, device, tmp_path, expected)
-    (alone := start(None, device)).load(tmp_path, 2)
-    np.testing.assert_allclose(steps_of(alone, [3, 4]), expected[2:], rtol=0.02)
+    expected = {family: steps_of(start(None, device, 4, family), [1, 2, 3, 4]) for family in ("qwen3_moe", "gpt_oss")}
+    for family in expected:
+        (tmp_path / family).mkdir()
+    run_ranks(for_each_family, 3, device, tmp_path, expected)
+    for family in expected:
+        (alone := start(None, device, family=family)).load(tmp_path / family, 2)
+        np.testing.assert_allclose(steps_of(alone, [3, 4]), expected[family][2:], rtol=0.02)
 
 
 @pytest.mark.parametrize("stored", [STORED / "run", STORED.with_name("stored_run_2")], ids=["format 1", "format 2"])
