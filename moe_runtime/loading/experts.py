@@ -97,7 +97,9 @@ class StoredExperts:
         if (packed := catalog.packed(name)) and packed.transposed != transposed:
             raise ValueError(f"{packed.name} has groups of outputs; 4-bit experts must be grouped along their inputs")
         block = None if packed else block_of(catalog.shards, name, catalog.quantization)
-        header = packed or Scaled(name, shape, block[::-1] if block and transposed else block)
+        header = packed or Scaled(
+            name, catalog.shards.dtype(name), shape, block[::-1] if block and transposed else block
+        )
         return _Place(header, expert if is_stack else None, transposed)
 
     def _read(self, place: _Place) -> Matrix:

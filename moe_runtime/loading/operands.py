@@ -21,12 +21,13 @@ class Scaled(NamedTuple):
     """What the headers say of a matrix in FP8 or in floats, with a row for each output."""
 
     name: str
+    dtype: str  # as safetensors spells it
     shape: tuple[int, int]
     block: tuple[int, int] | None  # that one scale covers; floats have none
 
 
 def _kind(matrix: Packed | Scaled) -> str:
-    return matrix.kind.upper() if isinstance(matrix, Packed) else "FP8" if matrix.block else "floats"
+    return matrix.kind.upper() if isinstance(matrix, Packed) else matrix.dtype
 
 
 def _four_bit_format(first: Packed, matrices: Sequence[Packed | Scaled]) -> str:

@@ -46,6 +46,8 @@ class Shards:
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor, or one entry along its first axis."""
         with self._slice(name) as part:
+            if (dtype := part.get_dtype()).startswith(("F4", "F6")):  # safetensors cannot slice them
+                raise ValueError(f"{name} has dtype {dtype}; values of less than a byte must be packed into integers")
             tensor = part[... if index is None else index]
         self._read_bytes += tensor.nbytes
         return tensor

@@ -94,6 +94,7 @@ def missing(_):
         ("gptq", "qzeros", lambda t: t + 1, "{} has zero points other than 8"),
         ("gptq", "qzeros", lambda t: t.repeat(1, 2), r"{} has shape \[1, 32\]; in this format it must be \[1, 16\]"),
         ("gptq", "qweight", lambda t: t.short(), "{} has dtype I16"),
+        ("deepseek", "weight", lambda t: t.view(torch.float4_e2m1fn_x2), "{} (has dtype|holds) F4"),
         ("awq", "qweight", lambda t: t.flatten(), "{} has shape"),
         ("compressed_int4", "weight_scale", lambda t: t[:, :3], "{} has 3 scales for a row of 128 values"),
         ("compressed_int4", "weight_shape", lambda t: t // torch.tensor([1, 2]), r"{} is \[128, 64\]; at 4 bits"),
@@ -126,9 +127,9 @@ def test_a_config_that_does_not_fit_the_packed_tensors_is_named(stored_as):
     [
         (
             r"experts\.\d\.(gate|up)_proj\.weight$",
-            r"0.gate_proj.weight_packed holds MXFP4 and \S+0.down_proj.weight fl",
+            r"0.gate_proj.weight_packed holds MXFP4 and \S+0.down_proj.weight F32",
         ),
-        (r"experts\.[0-4]\.\w+\.weight$", "5.gate_proj.weight holds floats that a layer in mxfp4 cannot keep"),
+        (r"experts\.[0-4]\.\w+\.weight$", "5.gate_proj.weight holds F32 that a layer in mxfp4 cannot keep"),
         (r"experts\.[1-5]\.\w+\.weight$", "1.gate_proj.weight_packed holds MXFP4 that a layer in fp8 cannot keep"),
     ],
 )

@@ -207,7 +207,7 @@ def test_weight_format_fp8_quantises_again_what_a_layer_cannot_keep(tmp_path):
     with pytest.warns(UserWarning, match="quantised again"):
         ours = load_model(folder, device=CPU, weight_format="fp8")
     assert same_bits(logits(ours), logits(load_model(f"{folder}-twin", device=CPU)))
-    with pytest.raises(ValueError, match="holds floats that a layer in mxfp4 cannot keep"):
+    with pytest.raises(ValueError, match="holds F32 that a layer in mxfp4 cannot keep"):
         load_model(f"{folder}-twin", device=CPU, weight_format="mxfp4")
 
 
