@@ -12,6 +12,7 @@ __all__ = [
     "Gate",
     "Int4",
     "Mxfp4",
+    "Nvfp4",
     "PeerError",
     "PendingCall",
     "RankError",
@@ -36,8 +37,9 @@ _HOMES = {
     "Dispatcher": "moe_dispatch",
     "Experts": "moe_runtime.layer.experts",
     "Gate": "moe_kernels.activations",
-    "Int4": "moe_kernels.weights",
-    "Mxfp4": "moe_kernels.weights",
+    "Int4": "moe_kernels.four_bit",
+    "Mxfp4": "moe_kernels.four_bit",
+    "Nvfp4": "moe_kernels.four_bit",
     "PeerError": "moe_dispatch",
     "PendingCall": "moe_runtime.layer.pending",
     "Workspace": "moe_scheduling",
@@ -57,7 +59,7 @@ if TYPE_CHECKING:
     from moe_dispatch import Dispatcher, PeerError
     from moe_kernels import select_experts
     from moe_kernels.activations import Gate
-    from moe_kernels.weights import Int4, Mxfp4
+    from moe_kernels.four_bit import Int4, Mxfp4, Nvfp4
     from moe_runtime.cluster.cluster import Cluster
     from moe_runtime.cluster.watch import RankError
     from moe_runtime.layer.experts import Experts

@@ -43,11 +43,6 @@ class Activation(NamedTuple):
     limit: float = math.inf
     shift: float = 0.0
 
-    @property
-    def clamps(self) -> bool:
-        """Whether it takes the kernels of a `Gate`."""
-        return self.name == "swiglu" and self != SWIGLU
-
     def __str__(self) -> str:
         is_named = self == ACTIVATIONS[self.name]
         return repr(self.name if is_named else Gate(self.alpha, self.limit, self.shift))

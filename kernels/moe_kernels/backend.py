@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import torch
 
 from moe_kernels import native, reference
+from moe_kernels.formats import ExpertKind
 from moe_kernels.jit import launch, programs
-from moe_kernels.projections import ExpertKind
 from moe_kernels.protocol import Kernels as Kernels
 
 

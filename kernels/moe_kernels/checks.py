@@ -7,23 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FLOATS, FP8, INTEGERS, Quantized, blocks, contiguous
-from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.projections import GateUp, split_gate_up
-from moe_kernels.weights import (
-    INT4_GROUPS,
-    MXFP4_GROUP,
-    NVFP4_GROUP,
+from moe_kernels.formats import (
+    BLOCK,
+    FLOATS,
+    FP8,
+    INTEGERS,
     FloatWeight,
-    FourBitWeight,
     Fp8RowWeight,
     Fp8Weight,
-    Int4,
-    Mxfp4,
-    Nvfp4,
+    GateUp,
+    Quantized,
     Weight,
+    blocks,
+    contiguous,
     has_row_scales,
+    split_gate_up,
 )
+from moe_kernels.four_bit import INT4_GROUPS, MXFP4_GROUP, NVFP4_GROUP, FourBitWeight, Int4, Mxfp4, Nvfp4
+from moe_kernels.launch_cache import mark_not_replayable
 
 Shape = Sequence[int | str]  # a string names an axis of any size
 

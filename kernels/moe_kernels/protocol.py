@@ -6,9 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from moe_kernels.activations import Activation
-from moe_kernels.formats import Quantized
+from moe_kernels.formats import Down, GateUp, Quantized
 from moe_kernels.peer_layout import BufferLayout, PhaseEnd, TagCheck
-from moe_kernels.projections import Down, GateUp
 from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Ranges, Routing, Runs
 from moe_kernels.reference.router import Rule
 

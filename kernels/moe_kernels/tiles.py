@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from moe_kernels.formats import BLOCK, PROGRESS_WORDS, ROW_ALIGNMENT, round_up
+from moe_kernels.formats import BLOCK, PROGRESS_WORDS, is_aligned, round_up
 
 WIDTHS = (256, 192, 160, 128)  # weight rows in a tile of grouped_gemm.cu
 GRADIENT_WIDTHS = (128, 120, 112)  # columns in a tile of wgrad.cu
@@ -31,23 +31,18 @@ def reads_ahead(k_blocks: int, width: int = 256) -> bool:
     return k_blocks > 32 and width != 160
 
 
-def rows_read_once(k_blocks: int) -> int:
+def rows_read_once(k_blocks: int, packed: bool = False) -> int:
     """The most rows with which an expert's weights are marked to leave L2 first.
 
     A marked block that is fetched ahead is often gone before a tall tile gets to it, and is then read twice.
     """
-    return 64 if reads_ahead(k_blocks) else 256
+    return 64 if packed or reads_ahead(k_blocks) else 256
 
 
 def mean_rows(rows: int, experts: int, expected: int | None) -> float:
     """An expert's share of `rows`, unless the caller expects fewer."""
     share = rows / max(experts, 1)
     return share if expected is None else min(share, expected)
-
-
-def is_aligned(hidden: int, intermediate: int) -> bool:
-    """Whether rows can be copied in runs of 16 bytes."""
-    return intermediate > 0 and not hidden % ROW_ALIGNMENT and not intermediate % ROW_ALIGNMENT
 
 
 def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: int) -> bool:

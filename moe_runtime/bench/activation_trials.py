@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.weights import part_of
+from moe_kernels.formats import part_of
 from moe_runtime.bench import training_trial
 from moe_runtime.bench.random_experts import (
     GPT_OSS_GATE,

@@ -5,8 +5,7 @@ from types import ModuleType
 
 import torch
 
-from moe_kernels.formats import BLOCK
-from moe_kernels.weights import group_of
+from moe_kernels.formats import BLOCK, group_of
 from moe_runtime.bench import humming_layer, vllm_four_bit
 from moe_runtime.bench.padding import padded_model
 from moe_runtime.bench.random_experts import Model, our_trial, random_inputs, serving_call, serving_error

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.activations import Gate
-from moe_kernels.formats import BLOCK
-from moe_kernels.weights import group_of
+from moe_kernels.formats import BLOCK, group_of
 from moe_runtime.bench.padding import padded_biases, padded_four_bit, padded_inputs, padded_model
 from moe_runtime.bench.random_experts import Inputs, Model, shared
 

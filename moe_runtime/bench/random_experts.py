@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear
 
 from moe_kernels.activations import Gate, activation_of
-from moe_kernels.formats import blocks
-from moe_kernels.weights import Fp8RowWeight, Fp8Weight, Int4, Mxfp4, group_of, part_of
+from moe_kernels.formats import Fp8RowWeight, Fp8Weight, blocks, group_of, part_of, weight_of, with_aligned_rows
+from moe_kernels.four_bit import Int4, Mxfp4
 from moe_runtime.bench.model_inputs import TOP_K, WEIGHTS_SEED, mild_routing
 from moe_runtime.bench.trial import LAYER_TOLERANCE, OURS, Trial, random_values, relative_error
 from moe_runtime.layer.experts import Experts
@@ -108,6 +108,8 @@ def random_inputs(model: Model, tokens: int, device: torch.device) -> Inputs:
 def our_layer(model: Model, tokens: int, device: torch.device) -> Experts:
     gate_up, down = (weight.operand for weight in weights_of(model, device))
     options: dict[str, Any] = {"top_k": model.top_k, "max_tokens": tokens, "activation": model.activation}
+    if group_of(model.format) > 1:  # as a layer that has loaded them holds their scales
+        gate_up, down = (weight_of(*(with_aligned_rows(t) for t in w if t is not None)) for w in (gate_up, down))
     return Experts.from_local(gate_up, down, biases=biases_of(model, device), **options)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from moe_kernels.checks import Shape, check_same_format, check_weight
-from moe_kernels.weights import FloatWeight, Weight
+from moe_kernels.formats import FloatWeight, Weight
 from moe_runtime.mlp.arguments import check_bias_shapes
 
 

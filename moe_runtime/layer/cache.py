@@ -17,8 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from moe_dispatch.communicator import is_capturing
 from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.formats import BLOCK, Quantized, empty_quantized
-from moe_kernels.weights import FloatWeight
+from moe_kernels.formats import BLOCK, FloatWeight, Quantized, empty_quantized
 from moe_runtime.mlp.backward import transposed_down, transposed_gate_up
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.torch_guards import not_compiled

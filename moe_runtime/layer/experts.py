@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from moe_dispatch.choice import Wanted
 from moe_kernels.activations import SWIGLU, Activation, Gate, activation_of
 from moe_kernels.checks import check_size, is_tracked
-from moe_kernels.weights import FloatWeight, Weight, WeightOperand
+from moe_kernels.formats import FloatWeight, Weight, WeightOperand
 from moe_runtime.layer import rebalancing, wrappers
 from moe_runtime.layer.arguments import check_biases, check_format, check_weights, is_meta
 from moe_runtime.layer.masters import Masters, as_floats, check_training_options, local

@@ -9,8 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_kernels import quantize_weights
 from moe_kernels.checks import check_choice, check_flag, check_out, check_tensor
-from moe_kernels.formats import FLOATS
-from moe_kernels.weights import FloatWeight, Weight
+from moe_kernels.formats import FLOATS, FloatWeight, Weight
 from moe_runtime.layer.cache import WeightCache, address_of, follow_optimizers
 from moe_runtime.layer.store import NAMES, WEIGHT_NAMES, Biases, Exported, MasterTensors, shapes_of
 from moe_runtime.mlp.compute import MlpWeights

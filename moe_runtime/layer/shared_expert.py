@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_kernels.checks import check_weight
-from moe_kernels.formats import BLOCK, FP8
-from moe_kernels.weights import FloatWeight, Weight, empty_weight
+from moe_kernels.formats import BLOCK, FP8, FloatWeight, Weight, empty_weight
 from moe_runtime.layer.arguments import check_halves, map_tensors
 from moe_runtime.layer.store import Biases
 from moe_scheduling.config import LayerConfig

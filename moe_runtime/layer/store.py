@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moe_kernels.weights import Weight, WeightOperand
+from moe_kernels.formats import Weight, WeightOperand
 from moe_runtime.mlp.compute import MlpWeights
 from moe_scheduling.config import LayerConfig
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.checks import check_choice, check_size
-from moe_kernels.formats import FLOATS
-from moe_kernels.weights import Weight, WeightOperand, part_of
+from moe_kernels.formats import FLOATS, Weight, WeightOperand, part_of
 from moe_runtime.layer.arguments import check_biases, check_format, check_weights, is_meta
 from moe_runtime.layer.module import LayerModule
 from moe_runtime.layer.shared_expert import biases_of_pieces, check_shared, pieces_of

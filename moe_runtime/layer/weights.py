@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels import quantize_weights
-from moe_kernels.formats import with_aligned_rows
-from moe_kernels.weights import WEIGHT_FORMATS, FloatWeight, FourBitWeight, Fp8Weight, Weight, empty_weight
+from moe_kernels.formats import WEIGHT_FORMATS, FloatWeight, Fp8Weight, Weight, empty_weight, with_aligned_rows
+from moe_kernels.four_bit import FourBitWeight
 from moe_runtime.layer.arguments import map_tensors
 from moe_runtime.layer.store import BIAS_NAMES, NO_MASTERS, WEIGHT_NAMES, Biases, Exported, MasterTensors, shapes_of
 from moe_runtime.mlp.compute import MlpWeights

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import FLOATS
-from moe_kernels.weights import WeightOperand
+from moe_kernels.formats import FLOATS, WeightOperand
 from moe_runtime.layer.store import Biases
 from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.finite import check_finite

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from moe_kernels.weights import INT4_GROUPS, Int4
+from moe_kernels.four_bit import INT4_GROUPS, Int4
 from moe_runtime.loading.finite import check_finite
 from moe_runtime.loading.packed import FLOAT_DTYPES, Packed, Read, check_header
 from moe_runtime.loading.quantization import Quantization

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_kernels.checks import check_choice
-from moe_kernels.weights import WEIGHT_FORMATS
+from moe_kernels.formats import WEIGHT_FORMATS
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.parallelize import experts_modules, parallelize

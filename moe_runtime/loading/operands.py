@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FP8
-from moe_kernels.weights import INT4_GROUPS, FourBitWeight, Int4, WeightOperand, group_of
+from moe_kernels.formats import BLOCK, FP8, WeightOperand, group_of
+from moe_kernels.four_bit import INT4_GROUPS, FourBitWeight, Int4
 from moe_runtime.loading.int4 import regrouped
 from moe_runtime.loading.packed import Packed
 from moe_runtime.loading.stored import Stored, fits_blocks

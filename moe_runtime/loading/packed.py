@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.weights import MXFP4_GROUP, NVFP4_GROUP, FourBitWeight, Mxfp4, Nvfp4
+from moe_kernels.four_bit import MXFP4_GROUP, NVFP4_GROUP, FourBitWeight, Mxfp4, Nvfp4
 from moe_runtime.loading.finite import check_finite
 from moe_runtime.loading.shards import Shards
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from moe_kernels import checks
 from moe_kernels.activations import activation_of
-from moe_kernels.formats import FLOATS
-from moe_kernels.weights import Weight
+from moe_kernels.formats import FLOATS, Weight
 from moe_runtime.mlp.compute import MlpWeights
 
 

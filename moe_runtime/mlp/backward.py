@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backend import Kernels
-from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
+from moe_kernels.formats import BLOCK, FP8, FloatWeight, Fp8Weight, Quantized, Weight, blocks, part_of, split_gate_up
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.projections import split_gate_up
 from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
-from moe_kernels.weights import FloatWeight, Fp8Weight, Weight, part_of
 from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena

@@ -7,12 +7,21 @@ from torch import Tensor
 
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.backend import Kernels
-from moe_kernels.formats import Quantized
+from moe_kernels.formats import (
+    Down,
+    ExpertKind,
+    FloatWeight,
+    Fp8Weight,
+    GateUp,
+    Quantized,
+    StoredWeight,
+    Weight,
+    is_aligned,
+    split_gate_up,
+    up_offset_of,
+)
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.projections import Down, ExpertKind, GateUp, split_gate_up, up_offset_of
 from moe_kernels.records import PermutedRows
-from moe_kernels.tiles import is_aligned
-from moe_kernels.weights import FloatWeight, Fp8Weight, StoredWeight, Weight
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.activations import Gate
 from moe_kernels.backend import Kernels, expert_kernels_for
-from moe_kernels.formats import INTEGERS, PROGRESS_WORDS, Operand, Quantized
+from moe_kernels.formats import INTEGERS, PROGRESS_WORDS, Operand, Quantized, WeightOperand
 from moe_kernels.launch_cache import CachedCall, key_of, mark_not_replayable
 from moe_kernels.records import PermutedRows
-from moe_kernels.weights import WeightOperand
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of
 from moe_runtime.mlp.compute import MlpWeights, run_experts

@@ -8,8 +8,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.activations import Gate, activation_of
 from moe_kernels.backend import unsupported_reason
-from moe_kernels.formats import FLOATS, INTEGERS, ROW_ALIGNMENT, Operand
-from moe_kernels.weights import WeightOperand
+from moe_kernels.formats import FLOATS, INTEGERS, ROW_ALIGNMENT, Operand, WeightOperand
 from moe_runtime.mlp import one_rank
 from moe_runtime.mlp.arguments import check_mlp_weights, float_tensors, parts_of
 from moe_runtime.mlp.compute import MlpWeights

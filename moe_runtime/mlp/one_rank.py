@@ -10,10 +10,9 @@ from torch import Tensor
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault, values_of
-from moe_kernels.formats import with_aligned_rows
+from moe_kernels.formats import ExpertKind, with_aligned_rows
 from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.operators import define, only_needed
-from moe_kernels.projections import ExpertKind
 from moe_runtime.mlp import operators, warm
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.pipeline import (

@@ -9,9 +9,8 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.activations import ACTIVATIONS
 from moe_kernels.backend import Kernels, expert_kernels_for
-from moe_kernels.formats import Operand, Quantized, empty_quantized, with_aligned_rows
+from moe_kernels.formats import Operand, Quantized, empty_quantized, weight_of, with_aligned_rows
 from moe_kernels.operators import define, only_needed
-from moe_kernels.weights import weight_of
 from moe_runtime.mlp.backward import ExpertsBackward, GradientTarget, WeightGradients, gradient_dtype
 from moe_runtime.mlp.compute import MlpWeights, run_experts
 from moe_runtime.mlp.saved import SavedActivations, SavedSizes

@@ -16,9 +16,8 @@ from torch import Tensor
 from moe_kernels import reference
 from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault, check_tensor, values_of
-from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, Quantized
+from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, ExpertKind, Quantized
 from moe_kernels.launch_cache import CachedCall, key_of
-from moe_kernels.projections import ExpertKind
 from moe_kernels.records import PermutedRows, Routing
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import ExpertsBackward, WeightGradients

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, relu
 
 from moe_kernels.activations import ACTIVATIONS, Gate
-from moe_kernels.formats import FLOATS
-from moe_kernels.weights import empty_weight
+from moe_kernels.formats import FLOATS, empty_weight
 from moe_runtime.models.llama4 import is_llama4_experts
 from moe_runtime.models.unmodified import is_silu
 

@@ -35,11 +35,26 @@ def _has_row_scales(pair: Operand) -> bool:
     return pair[1].shape == (*pair[0].shape[:-1], 1)
 
 
+def _significant(values: Tensor, bits: int) -> Tensor:
+    mantissas, exponents = values.frexp()
+    return torch.ldexp((mantissas * 2**bits).round(), exponents - bits)
+
+
+def _four_bit(weight: Any) -> Tensor:
+    """MXFP4, and INT4 in groups of 128, are exact. The other formats' values are rounded to E4M3's four bits."""
+    if weight.format == "nvfp4":
+        unscaled = weight._replace(row_scales=torch.ones_like(weight.row_scales))
+        return _significant(unscaled.dequantize(), 4) * weight.row_scales
+    if weight.format == "mxfp4" or "g128" in weight.format:
+        return weight.dequantize()
+    return _significant(_significant(weight._replace(scales=_significant(weight.scales, 11)).dequantize(), 11), 4)
+
+
 def rounded(matrix: Operand, block_rows: int = 1, largest: int = 448) -> Tensor:
     """The numbers that are left of a matrix after quantisation."""
     if not isinstance(matrix, Tensor):
         if matrix[0].dtype == torch.uint8:
-            return matrix.dequantize()
+            return _four_bit(matrix)
         return matrix[0].float() * matrix[1] if _has_row_scales(matrix) else numbers(matrix, block_rows)
     rows, columns = matrix.shape
     padded = pad(matrix.float(), (0, -columns % 128, 0, -rows % block_rows))
@@ -80,6 +95,12 @@ def activate(activation: Activation, sums: Tensor, clamped: Tensor | None = None
     return _CURVES[activation](gate) * up
 
 
+def _unrounded(weight: Operand) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight
+    return weight.dequantize() if weight[0].dtype == torch.uint8 else rounded(weight, 128)
+
+
 def _halves_rounded(matrix: Tensor, halves: int, axis: int, block_rows: int = 1, largest: int = 448) -> Tensor:
     return torch.cat([rounded(half, block_rows, largest) for half in matrix.chunk(halves, axis)], axis)
 
@@ -97,8 +118,8 @@ class _Expert(torch.autograd.Function):
         x, first, second, weights = rounded(rows), rounded(gate_up, 128), rounded(down, 128), row_weights[:, None]
         sums = gemm(x, first) + first_bias
         has_blocks = isinstance(down, Tensor) or (down[0].dtype != torch.uint8 and not _has_row_scales(down))
-        kept = second if has_blocks else rounded(second, 128)
-        ctx.saved = x, gate_up if isinstance(gate_up, Tensor) else first, kept, sums, weights, second_bias, activation
+        kept = second if has_blocks else rounded(_unrounded(down), 128)
+        ctx.saved = x, _unrounded(gate_up), kept, sums, weights, second_bias, activation
         return _bf16(gemm(rounded(activate(activation, sums)) * weights, second) + second_bias * weights)
 
     @staticmethod

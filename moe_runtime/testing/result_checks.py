@@ -120,7 +120,8 @@ def backward(s: Subject) -> None:
         ]:
             whole, own = s.all_tokens(counts, hidden, used)
             whole.append(torch.randn(whole[0].shape).to(whole[0]))
-            batch, want = [t[own] for t in whole], quantized_gradients(*masters, *whole)
+            (gate_up, down), (x, ids, routed, grad_output) = masters, whole
+            batch, want = [t[own] for t in whole], quantized_gradients(gate_up, down, x, ids, routed, grad_output)
             got = gradients(layer, *batch)
             assert_gradients_accurate(got, [t[own] for t in want[:3]] + [t[layer.local_experts] for t in want[3:]])
             assert all_same(got, gradients(layer, *batch))

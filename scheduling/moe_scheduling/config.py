@@ -5,9 +5,7 @@ from functools import cached_property
 
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.checks import check_choice, check_flag, check_size
-from moe_kernels.projections import ExpertKind, up_offset_of
-from moe_kernels.tiles import is_aligned
-from moe_kernels.weights import WEIGHT_FORMATS, group_of
+from moe_kernels.formats import WEIGHT_FORMATS, ExpertKind, group_of, is_aligned, up_offset_of
 
 # Ranks must make the same kind of exchange, so "auto" cannot depend on one rank's token count: it is "contiguous".
 LAYOUTS = ("auto", "contiguous", "masked")

@@ -7,8 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from moe_kernels.formats import BLOCK
-from moe_kernels.weights import weight_of
+from moe_kernels.formats import BLOCK, weight_of
 from moe_runtime.bench import activation_trials, cases, padding, report, runner, timing, vllm_baseline
 from moe_runtime.bench import random_experts as experts
 from moe_runtime.bench.four_bit_trial import four_bit

@@ -12,11 +12,10 @@ import moe_kernels
 from fake_device import NamedTensors, fake_device
 from launcher_cases import CASES
 from moe_kernels import backend, launch_cache, native, reference
-from moe_kernels.formats import empty_quantized
+from moe_kernels.formats import ExpertKind, empty_quantized
 from moe_kernels.jit import programs
 from moe_kernels.jit.params.permute import LookUpParams, TickParams
 from moe_kernels.jit.programs import PROGRAMS
-from moe_kernels.projections import ExpertKind
 
 CPU = torch.device("cpu")
 programs.for_serving(ExpertKind()), programs.for_training(ExpertKind())  # lists them

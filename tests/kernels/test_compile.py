@@ -11,11 +11,11 @@ import pytest
 from moe_kernels import peer_layout
 from moe_kernels.activations import ACTIVATIONS, Gate, activation_of
 from moe_kernels.backend import compiler_unsupported_reason
+from moe_kernels.formats import ExpertKind
 from moe_kernels.jit import cache, programs
 from moe_kernels.jit.arguments import Pointer, Struct
 from moe_kernels.jit.params.permute import Ids, TickParams
 from moe_kernels.jit.programs import LAYER_PROGRAMS, PROGRAMS, Program
-from moe_kernels.projections import ExpertKind
 
 if reason := compiler_unsupported_reason():
     if os.environ.get("EXPECTED_NVRTC"):

@@ -15,6 +15,7 @@ from accuracy import (
     Bounds,
     assert_accurate,
     assert_gradients_accurate,
+    away_from_the_limit,
     quantized_gradients,
     quantized_layer,
     quantized_mlp,
@@ -49,6 +50,7 @@ class Problem:
     def __init__(self, device, activation=GATE, bias=True, count=150, hidden=H, width=WIDTH):
         *self.weights, self.biases = random_experts((E,), hidden, width, device, activation, bias)
         x, ids, routed = tokens(count, hidden, E - 1, K, device)
+        ids = away_from_the_limit(x, ids, self.weights[0], activation, self.biases)
         self.batch, self.activation = (x, ids, routed, torch.randn(x.shape).to(x)), activation
 
     def layer(self, group=None, trainable=True, **options):

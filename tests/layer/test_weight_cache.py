@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradients import all_same, backend, close, gradients, problem
 from helpers import CUDA, capture, same_bits
-from moe_kernels.weights import FloatWeight
+from moe_kernels.formats import FloatWeight
 from moe_runtime import Experts
 
 cached = partial(problem, count=20, experts=3, hidden=128, top_k=2, cache_weights=True)

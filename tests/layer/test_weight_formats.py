@@ -6,12 +6,19 @@ import io
 import pytest
 import torch
 
-from accuracy import assert_accurate, assert_gradients_accurate, part_of, quantized_gradients, quantized_mlp
+from accuracy import (
+    assert_accurate,
+    assert_gradients_accurate,
+    away_from_the_limit,
+    part_of,
+    quantized_gradients,
+    quantized_mlp,
+)
 from expert_kinds import GATE, random_experts
 from gradients import all_same, backend, gradients
 from helpers import CUDA, capture, same_bits, tokens
 from internals import weight_addresses
-from moe_kernels.weights import WEIGHT_FORMATS
+from moe_kernels.formats import WEIGHT_FORMATS
 from moe_runtime import Experts, sync_weights
 from moe_runtime.testing.oracle import rounded
 from ranks import run_ranks
@@ -48,6 +55,7 @@ def batch_on(device, count=100, hidden=H):
 )
 def test_it_holds_the_given_bytes_and_passes_gradients_on(device, weight_format, hidden, width):
     experts, batch = experts_in(weight_format, device, hidden=hidden, width=width), batch_on(device, hidden=hidden)
+    batch[1].copy_(away_from_the_limit(*batch[:2], experts[0], GATE, experts[2]))
     layer = layer_of(experts)
     assert layer.weight_format == weight_format and all_same(list(layer.buffers()), tensors_of(experts))
     got = gradients(layer, *batch)

@@ -12,9 +12,7 @@ from internals import idle_arenas
 from moe_kernels import quantize, quantize_weights
 from moe_kernels.activations import activation_of
 from moe_kernels.backend import kernels_for
-from moe_kernels.formats import empty_quantized
-from moe_kernels.projections import split_gate_up
-from moe_kernels.weights import Fp8Weight
+from moe_kernels.formats import Fp8Weight, empty_quantized, split_gate_up
 from moe_runtime import Experts, Gate, Workspace, expert_mlp, fused_experts, query_fused_experts
 from ranks import run_ranks
 

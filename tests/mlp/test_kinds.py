@@ -11,6 +11,7 @@ from accuracy import (
     WEIGHT_GRADIENT,
     assert_accurate,
     assert_gradients_accurate,
+    away_from_the_limit,
     quantized_gradients,
     quantized_layer,
 )
@@ -18,6 +19,7 @@ from fake_device import fake_device
 from gradients import all_same, backend
 from helpers import poison, same_bits, strided, tokens
 from moe_kernels import quantize_weights
+from moe_kernels.formats import group_of
 from moe_kernels.jit.programs import LAYER_PROGRAMS
 from moe_runtime import Gate, Workspace, expert_mlp, fused_experts
 from weight_formats import in_format
@@ -47,6 +49,13 @@ KINDS = [
     Kind("relu2", True, "fp8_rows", 45),
     Kind(format="fp8_rows", past_blocks=64),
     Kind(GATE, True, "fp8_rows", 32),
+    Kind(format="mxfp4"),
+    Kind(GATE, True, "mxfp4", 64),
+    Kind("relu2", False, "nvfp4", 48),
+    Kind(format="int4_g128"),
+    Kind("geglu", True, "int4_g128_zeros"),
+    Kind(format="int4_g32", past_blocks=96),
+    Kind(format="int4_g64_zeros", past_blocks=64),
 ]
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
 
@@ -74,21 +83,22 @@ def gradients_of(weights, options, x, ids, routed, grad_output, function=fused_e
     return [out.detach(), *torch.autograd.grad(out, [t for t in inputs if isinstance(t, torch.Tensor)], grad_output)]
 
 
-def problem(kind, device, count=400, hidden=320):
+def problem(kind, device, count=400):
     torch.manual_seed(0)
+    hidden = 320 + -320 % group_of(kind.format)
     (x, ids, routed), (weights, options) = tokens(count, hidden, 4, 2, device), experts_of(kind, 5, hidden, 1, device)
+    ids = away_from_the_limit(x, ids, weights[0], **options)
     return weights, options, (x, ids, routed, torch.randn_like(x))
 
 
 @each_kind
 def test_random_shapes_have_one_result_in_every_kernel(device, kind):
     """The expected rows pick the one launch or the two, and the counts each tile's accumulator."""
-    step = 32 if kind.format[0] in "min" else 1
     for seed in range(24 if device.type == "cuda" else 2):
         torch.manual_seed(seed)
         draw = random.Random(seed)
         experts, hidden = draw.randint(1, 9), draw.randint(1, draw.choice([200, 1500]))
-        hidden += -hidden % max(128 if "g128" in kind.format else step, draw.choice([1, 16, 16, 128]))
+        hidden += -hidden % max(group_of(kind.format), draw.choice([1, 16, 16, 128]))
         weights, options = experts_of(kind, experts, hidden, draw.randint(0, 4), device)
         x, ids, routed = tokens(
             draw.choice([1, 20, 60, 200, 700, 3000 if device.type == "cuda" else 9]), hidden, experts, 1, device

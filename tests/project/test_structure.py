@@ -116,7 +116,7 @@ def test_a_call_on_one_rank_goes_down_through_few_files(trainable, most_files):
     layer, batch = Experts.from_weights(*float_weights(4, 128, 128), trainable=trainable), tokens(5, 128, 4, 2)
     layer(*batch)
     frames = [frame for frame in frames_of(lambda: layer(*batch)) if ".reference." not in frame[0]]
-    assert len({module for module, _, _ in frames}) <= most_files
+    assert len(modules := {module for module, _, _ in frames}) <= most_files, sorted(modules)
     # `moe_kernels.operators` stands in for torch's dispatcher, which calls the function that was registered with it.
     upward = {(caller, module) for module, _, caller in frames if caller and level(module) > level(caller)}
     assert upward <= {("moe_kernels.operators", "moe_runtime.layer.operators")}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import same_bits
+from helpers import error, same_bits
 from moe_runtime import Experts, Gate
 from surface import SECTIONS
 
@@ -86,6 +86,8 @@ def test_a_released_state_dict_loads_and_gives_the_released_output(kind, assign)
     # With batch_invariant the CPU sums in FP64, so the bits do not depend on the machine.
     layer = Experts(2, 136, 8, top_k=2, batch_invariant=True, device="meta" if assign else "cpu", **LAYERS[kind])
     layer.load_state_dict(state, assign=assign)
-    assert want.any() and same_bits(layer(*stored["batch"]), want)
+    got = layer(*stored["batch"])
+    # Version 0.1.0 rounded both GEMMs' sums to BF16 before it added biases or applied a Gate.
+    assert want.any() and (error(got, want) < 0.015 if kind == "gated" else same_bits(got, want))
     saved = layer.state_dict()
     assert saved.keys() == state.keys() and all(same_bits(saved[key], state[key]) for key in state)

@@ -3,7 +3,7 @@
 import torch
 
 from helpers import FP8
-from moe_kernels.weights import empty_weight
+from moe_kernels.formats import empty_weight
 from moe_runtime import Gate
 
 GATE = Gate(alpha=1.702, limit=1.5, shift=1)  # a limit that many values pass

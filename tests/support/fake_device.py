@@ -26,7 +26,7 @@ from moe_runtime.mlp import one_rank
 
 SCRATCH_ADDRESS = 0x5C0000000000  # of all memory that a launch borrows
 _CPU = -1  # `Tensor.get_device()`
-_MAP = struct.Struct("10q48x")
+_MAP = struct.Struct("11q40x")
 
 
 class TensorMap(NamedTuple):
@@ -42,6 +42,7 @@ class TensorMap(NamedTuple):
     box_rows: int
     box_floats: int
     reads_ahead: int
+    box_bytes: int
 
 
 def unpack(declared: type[Struct], params: bytes, prefix: str = "") -> dict[str, Any]:

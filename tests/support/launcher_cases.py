@@ -7,7 +7,8 @@ import torch
 from fake_device import SCRATCH_ADDRESS
 from moe_kernels import native, tiles
 from moe_kernels.activations import Activation
-from moe_kernels.formats import FP8
+from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp
+from moe_kernels.four_bit import Int4
 from moe_kernels.native.rows import launch_scatter
 from moe_kernels.peer_layout import (
     COMBINE,
@@ -20,10 +21,8 @@ from moe_kernels.peer_layout import (
     PhaseEnd,
     TagCheck,
 )
-from moe_kernels.projections import Down, GateUp
 from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Ranges, Routing, Runs
 from moe_kernels.reference.router import Rule
-from moe_kernels.weights import Fp8RowWeight, Fp8Weight
 
 BF16 = torch.bfloat16
 GATE, GATE_FIELDS = Activation("swiglu", 2, 1.5, 7, 0.25), " gate.alpha=1.5 gate.limit=7 gate.shift=0.25 "
@@ -326,7 +325,7 @@ def second_gemm(t):
         t.fp8("x_map x_slab_map x.data", "x_scales", 50, 384),
         t("w_map.0 w_map.1 w_map.2 w_map.3", 2, 800, 384, dtype=FP8),
     )
-    scales = t["w_scales.0"] = t["w_scales.1"] = t("terms.0.scales terms.1.scales", 2, 800)[..., None]
+    scales = t("terms.0.scales terms.1.scales", 2, 800)[..., None]
     down = Down(Fp8RowWeight(values, scales), t("terms.0.bias terms.1.bias", 2, 800))
     native.second_gemm(x, down, t("counts", 2), t("row_weights", 50), t("out out_map", 50, 800, dtype=BF16))
     return GEMM + "runs=2 capacity=50"
@@ -360,6 +359,39 @@ def both_gemms(t, *lead):
         gemms.1.columns=896 gemms.1.k_blocks=3 gemms.1.column_tiles=4 experts=5 capacity=50 first_tiles=15
         gemms.0.x.depth=880 gemms.1.x.depth=384 gemms.0.up_offset=32 {GATE_FIELDS}
         {"masked=1 gemms.0.x_group_stride=44800 gemms.1.x_group_stride=19200" * len(lead)}"""
+
+
+def int4(t, fields, half, *shape):
+    """With zeros. Each tensor has aligned rows, so none is copied."""
+    names = [f"{fields}{name}" for name in (f"w_map.{half}", f"group_maps.{half}.scales", f"group_maps.{half}.zeros")]
+    sizes = (shape[-1] // 2, torch.uint8), (shape[-1] // 32, torch.float32), (shape[-1] // 32, torch.uint8)
+    return Int4(*(t(name, *shape[:-1], size, dtype=dtype) for name, (size, dtype) in zip(names, sizes, strict=True)))
+
+
+@case()
+def first_gemm_in_four_bits(t):
+    x, out = t.fp8("x_map x_slab_map x.data", "x_scales", 50, 512), t.fp8("out out_map", "out_scales", 50, 800)
+    native.first_gemm(x, GateUp([int4(t, "", half, 2, 800, 512) for half in (0, 1)]), t("counts", 2), None, out)
+    return f"""{GEMM} runs=2 capacity=50 k_blocks=4 x.depth=512 rows_read_once=64 tile_costs.0=5740 tile_costs.1=4880
+        tile_costs.2=4320 tile_costs.3=3160 short_tile_cost=4900"""
+
+
+@case()
+def both_gemms_in_four_bits(t):
+    x, down = t.fp8("gemms.0.x.data", "gemms.0.x_scales", 50, 1024), int4(t, "gemms.1.", 0, 5, 1024, 512)
+    t.update(
+        {
+            f"gemms.1.{name.format(1)}": t[f"gemms.1.{name.format(0)}"]
+            for name in ("w_map.{}", "group_maps.{}.scales", "group_maps.{}.zeros")
+        }
+    )
+    weights = GateUp([int4(t, "gemms.0.", half, 5, 512, 1024) for half in (0, 1)]), Down(down)
+    activations = t.fp8("gemms.0.out gemms.1.x.data", "gemms.0.out_scales gemms.1.x_scales", 50, 512)
+    rows = PermutedRows(x, t("counts", 5), None, t("progress", 513))
+    native.both_gemms(rows, weights, activations, t("gemms.1.out", 50, 1024, dtype=BF16))
+    return """gemms.0.x.pitch=1024 gemms.0.x.depth=1024 gemms.0.columns=512 gemms.0.k_blocks=8 gemms.0.column_tiles=4
+        gemms.1.x.pitch=512 gemms.1.x.depth=512 gemms.1.columns=1024 gemms.1.k_blocks=4 gemms.1.column_tiles=4
+        experts=5 capacity=50 first_tiles=20 gate.alpha=1 gate.limit=3.4028234663852886e38"""
 
 
 @case((0,), (1,))

@@ -3,7 +3,8 @@
 import torch
 
 from moe_kernels import quantize_weights
-from moe_kernels.weights import Int4, Mxfp4, Nvfp4, group_of
+from moe_kernels.formats import group_of
+from moe_kernels.four_bit import Int4, Mxfp4, Nvfp4
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 FP8 = torch.float8_e4m3fn

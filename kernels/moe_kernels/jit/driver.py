@@ -76,6 +76,7 @@ class CudaDevice(Device):
         box_rows: int,
         box_floats: int,
         reads_ahead: bool,
+        box_bytes: int,
     ) -> bytes:
         types, swizzles, fetches = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle, cu.CUtensorMapL2promotion
         groups, rows, columns = (1, *shape)[-3:]
@@ -87,10 +88,12 @@ class CudaDevice(Device):
             address,
             [cu.cuuint64_t(size) for size in (columns if box_floats else columns * itemsize, rows, groups)],
             [cu.cuuint64_t(stride * itemsize) for stride in (strides[-2], group_stride)],
-            [cu.cuuint32_t(size) for size in (box_floats or 128, box_rows, 1)],
+            [cu.cuuint32_t(size) for size in (box_floats or box_bytes, box_rows, 1)],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if box_floats > 32 else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_NONE
+            if box_floats > 32 or box_bytes < 128
+            else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
             fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_256B if reads_ahead else fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

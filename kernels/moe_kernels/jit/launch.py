@@ -76,14 +76,16 @@ class Device(ABC):
     def launch_all(self, calls: list[tuple[Any, ...]]) -> None:
         """Each call is a `target`'s two parts, the address of a pointer to the kernel's struct, and 0."""
 
-    def tensor_map(self, tensor: Tensor, box_rows: int, box_floats: int = 0, reads_ahead: bool = True) -> bytes:
-        """Describes an aligned 2-D or 3-D tensor as bytes, for TMA to copy in swizzled boxes of `box_rows` x 128.
+    def tensor_map(
+        self, tensor: Tensor, box_rows: int, box_floats: int = 0, reads_ahead: bool = True, box_bytes: int = 128
+    ) -> bytes:
+        """Describes an aligned 2-D or 3-D tensor as bytes, for TMA to copy in boxes of `box_rows` x `box_bytes`.
 
-        With `box_floats` it is described as FP32, in boxes that wide; only those of 128 bytes are swizzled.
+        With `box_floats` it is described as FP32, in boxes that wide. Only boxes of 128 bytes are swizzled.
         With `reads_ahead` a miss in L2 fetches 256 bytes, and else 128.
         """
         memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
-        return self._encoded_map(*memory, box_rows, box_floats, reads_ahead)
+        return self._encoded_map(*memory, box_rows, box_floats, reads_ahead, box_bytes)
 
     @abstractmethod
     def _encode_map(
@@ -95,6 +97,7 @@ class Device(ABC):
         box_rows: int,
         box_floats: int,
         reads_ahead: bool,
+        box_bytes: int,
     ) -> bytes:
         """The 128 bytes of a TMA descriptor."""
 

@@ -10,14 +10,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from moe_kernels import tiles
-from moe_kernels.activations import Activation
-from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, ROW_ALIGNMENT
+from moe_kernels.activations import ACTIVATIONS, Activation
+from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, ROW_ALIGNMENT, ExpertKind
+from moe_kernels.four_bit import INT4_GROUPS
 from moe_kernels.jit.arguments import Struct, static_asserts
 from moe_kernels.jit.params import comm, elementwise, permute, sm90
-from moe_kernels.projections import ExpertKind
 
 _FP8 = "OPERAND=Fp8E4m3"
-_OPERANDS = {"fp8": "Fp8E4m3", "fp8_rows": "Fp8E4m3Rows"}  # traits in cuda/sm90/operands.cuh
+# The traits in cuda/sm90/operands.cuh.
+_OPERANDS = {
+    **{"fp8": "Fp8E4m3", "fp8_rows": "Fp8E4m3Rows", "mxfp4": "Mxfp4", "nvfp4": "Nvfp4"},
+    **{f"int4_g{group}": f"SymmetricInt4<{group}>" for group in INT4_GROUPS},
+    **{f"int4_g{group}_zeros": f"AsymmetricInt4<{group}>" for group in INT4_GROUPS},
+}
 _FUNCTORS = {"swiglu": "Swiglu", "geglu": "Geglu", "geglu_tanh": "GegluTanh", "relu2": "Relu2"}  # in activations.cuh
 
 
@@ -125,7 +130,7 @@ def _variant(stem: str, source: str, kernels: Mapping[str, type[Struct]], **macr
 
 
 def _functor(activation: Activation) -> str:
-    return "ClampedSwiglu" if activation.clamps else _FUNCTORS[activation.name]
+    return "ClampedSwiglu" if activation != ACTIVATIONS[activation.name] else _FUNCTORS[activation.name]
 
 
 def _grouped_gemm(weight_format: str, bias: bool, epilogue: str, up_offset: int = 0, gathers: bool = False) -> str:

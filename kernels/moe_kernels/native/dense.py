@@ -3,12 +3,10 @@
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import Quantized, blocks, has_aligned_ends, with_aligned_rows
+from moe_kernels.formats import Down, Fp8Weight, Quantized, blocks, has_aligned_ends, with_aligned_rows
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import SkinnyParams
 from moe_kernels.native.gemm import bf16_gemm
-from moe_kernels.projections import Down
-from moe_kernels.weights import Fp8Weight
 
 _THREADS = 384
 

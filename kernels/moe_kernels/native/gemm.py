@@ -4,16 +4,24 @@ from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.activations import SWIGLU
-from moe_kernels.formats import Quantized, blocks, contiguous, has_aligned_ends, with_aligned_rows
+from moe_kernels.formats import (
+    Down,
+    Fp8Weight,
+    GateUp,
+    Quantized,
+    blocks,
+    contiguous,
+    has_aligned_ends,
+    with_aligned_rows,
+)
 from moe_kernels.jit import programs
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import GemmParams, Rows
 from moe_kernels.native.terms import Terms, gate_of
-from moe_kernels.projections import Down, GateUp
+from moe_kernels.native.weight_maps import WeightMaps
 from moe_kernels.records import Runs
-from moe_kernels.weights import Fp8Weight
 
-_THREADS = 384
+_THREADS, _PACKED_THREADS = 384, 512
 _TILE_ROWS, _SLAB_ROWS = 128, 16
 
 
@@ -35,13 +43,12 @@ def _launch(
         return
     device = loaded(out.get_device())
     halves, up_offset, activation, _ = weights if isinstance(weights, GateUp) else ((weights.weight,), 0, SWIGLU, None)
-    rows, first, terms = with_aligned_rows(x[0]), with_aligned_rows(halves[0][0]), Terms(weights)
+    rows, maps, terms = with_aligned_rows(x[0]), WeightMaps(halves), Terms(weights)
     k_blocks = blocks(rows.shape[-1])
     if len(halves) == 1:
-        weight_maps = [device.tensor_map(first, w // 2, 0, tiles.reads_ahead(k_blocks, w)) for w in tiles.WIDTHS]
+        weight_maps = [maps.values(0, w // 2, maps.is_packed or tiles.reads_ahead(k_blocks, w)) for w in tiles.WIDTHS]
     else:
-        second = with_aligned_rows(halves[1][0])
-        weight_maps = [device.tensor_map(half, _TILE_ROWS, 0, tiles.reads_ahead(k_blocks)) for half in (first, second)]
+        weight_maps = [maps.values(half, _TILE_ROWS, maps.is_packed or tiles.reads_ahead(k_blocks)) for half in (0, 1)]
         weight_maps += b"", b""
     out_aligned = has_aligned_ends(out)
     ctas = device.sms(max_sms) // 2 * 2
@@ -52,8 +59,9 @@ def _launch(
         x_slab_map=device.tensor_map(rows, _SLAB_ROWS),
         w_map=weight_maps,
         out_map=device.tensor_map(out, _SLAB_ROWS) if out_aligned else b"",
+        group_maps=maps.groups,
         x_scales=x[1],
-        w_scales=(halves[0][1], halves[-1][1]),
+        w_scales=maps.scales,
         out=out,
         out_scales=out_scales,
         row_weights=row_weights,
@@ -67,7 +75,7 @@ def _launch(
         k_blocks=k_blocks,
         up_offset=up_offset,
         out_aligned=out_aligned,
-        rows_read_once=tiles.rows_read_once(k_blocks),
+        rows_read_once=tiles.rows_read_once(k_blocks, maps.is_packed),
         column_tiles=[-(-columns // width) for width in tiles.WIDTHS],
         tile_costs=costs[:-1],
         short_tile_cost=costs[-1],
@@ -77,7 +85,7 @@ def _launch(
         terms=terms.packed,
         gate=gate_of(activation),
     )
-    device.launch(program, "grouped_gemm", params, ctas, _THREADS, SHARED_BYTES)
+    device.launch(program, "grouped_gemm", params, ctas, _PACKED_THREADS if maps.is_packed else _THREADS, SHARED_BYTES)
 
 
 def bf16_gemm(

@@ -3,47 +3,46 @@
 from torch import Tensor
 
 from moe_kernels import tiles
-from moe_kernels.formats import BLOCK, Quantized, blocks, has_aligned_rows, with_aligned_rows
+from moe_kernels.formats import BLOCK, Down, GateUp, Quantized, blocks, has_aligned_rows, with_aligned_rows
 from moe_kernels.jit import programs
-from moe_kernels.jit.launch import loaded
+from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import ClearParams, MlpGemm, MlpParams, Rows
 from moe_kernels.native.gemm import first_gemm, second_gemm
 from moe_kernels.native.terms import Terms, gate_of
-from moe_kernels.projections import Down, GateUp
+from moe_kernels.native.weight_maps import WeightMaps
 from moe_kernels.records import PermutedRows
 
 _THREADS, _SHARED_BYTES = 320, 168 * 1024
+_PACKED_THREADS = 512
 
 
-def _pack_gemm(
-    x: Quantized,
-    halves: list[Quantized],
-    terms: Terms,
-    out: Tensor,
-    row_weights: Tensor | None,
-    reads_ahead: bool,
-    out_scales: Tensor | None = None,
-    row_to_token: Tensor | None = None,
-    up_offset: int = 0,
-) -> MlpGemm:
-    """`halves` are gate and up, or one weight, of which a tile then takes twice as many rows."""
-    device, columns, rows = loaded(out.get_device()), out.shape[-1], x[0]
-    (first, first_scales), (second, second_scales) = halves[0], halves[-1]
-    return MlpGemm(
-        w_map=(device.tensor_map(first, BLOCK, 0, reads_ahead), device.tensor_map(second, BLOCK, 0, reads_ahead)),
-        x=Rows(data=rows, row_to_token=row_to_token, pitch=rows.stride(-2), depth=rows.shape[-1]),
-        x_group_stride=rows.stride(0) if rows.dim() == 3 else 0,
-        x_scales=x[1],
-        w_scales=(first_scales, second_scales),
-        out=out,
-        out_scales=out_scales,
-        row_weights=row_weights,
-        columns=columns,
-        k_blocks=blocks(rows.shape[-1]),
-        column_tiles=tiles.column_tiles(columns, len(halves)),
-        up_offset=up_offset,
-        terms=terms.packed,
-    )
+class _Gemm:
+    """One of the two. It keeps alive what its struct points to."""
+
+    def __init__(self, x: Quantized, weights: GateUp | Down, row_to_token: Tensor | None = None) -> None:
+        halves, up_offset = weights[:2] if isinstance(weights, GateUp) else ((weights.weight,), 0)
+        self._x, self._row_to_token, self._up_offset = (with_aligned_rows(x[0]), x[1]), row_to_token, up_offset
+        self.maps, self._terms, self._halves = WeightMaps(halves), Terms(weights), len(halves)
+        self.column_tiles = tiles.column_tiles(halves[0].shape[1], len(halves))
+
+    def pack(self, out: Tensor, out_scales: Tensor | None, row_weights: Tensor | None, reads_ahead: bool) -> MlpGemm:
+        (rows, scales), maps = self._x, self.maps
+        return MlpGemm(
+            w_map=(maps.values(0, BLOCK, reads_ahead), maps.values(self._halves - 1, BLOCK, reads_ahead)),
+            group_maps=maps.groups,
+            x=Rows(data=rows, row_to_token=self._row_to_token, pitch=rows.stride(-2), depth=rows.shape[-1]),
+            x_group_stride=rows.stride(0) if rows.dim() == 3 else 0,
+            x_scales=scales,
+            w_scales=maps.scales,
+            out=out,
+            out_scales=out_scales,
+            row_weights=row_weights,
+            columns=out.shape[-1],
+            k_blocks=blocks(rows.shape[-1]),
+            column_tiles=self.column_tiles,
+            up_offset=self._up_offset,
+            terms=self._terms.packed,
+        )
 
 
 def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool:
@@ -66,22 +65,21 @@ def both_gemms(
         first_gemm(permuted.rows, gate_up, counts, row_weights, activations, row_to_token=permuted.row_to_token)
         second_gemm(activations, down, counts, row_weights, out)
         return
-    rows, *halves, last = ((with_aligned_rows(x[0]), x[1]) for x in (permuted.rows, *gate_up.halves, down.weight))
-    (values, scales), terms, ahead = activations, (Terms(gate_up), Terms(down)), tiles.fused_reads_ahead(mean)
-    first = _pack_gemm(
-        rows, halves, terms[0], values, row_weights, ahead, scales, permuted.row_to_token, gate_up.up_offset
-    )
+    first, second = _Gemm(permuted.rows, gate_up, permuted.row_to_token), _Gemm(activations, down)
+    is_packed = first.maps.is_packed
+    ahead = is_packed or tiles.fused_reads_ahead(mean)
     params = MlpParams(
-        gemms=(first, _pack_gemm(activations, [last], terms[1], out, row_weights, ahead)),
+        gemms=(first.pack(*activations, row_weights, ahead), second.pack(out, None, row_weights, ahead)),
         counts=counts,
         progress=permuted.progress,
         experts=experts,
         masked=masked,
         capacity=capacity,
-        first_tiles=tiles.row_tiles(mean, experts) * tiles.column_tiles(intermediate, len(halves)),
+        first_tiles=tiles.row_tiles(mean, experts) * first.column_tiles,
         gate=gate_of(gate_up.activation),
     )
     device, program = loaded(out.get_device()), programs.both_gemms(gate_up.kind)
     if not permuted.cleared:
         device.launch(program, "clear", ClearParams(progress=permuted.progress), 1, 256)
-    device.launch(program, "mlp", params, device.sm_count, _THREADS, _SHARED_BYTES)
+    threads, shared_bytes = (_PACKED_THREADS, SHARED_BYTES) if is_packed else (_THREADS, _SHARED_BYTES)
+    device.launch(program, "mlp", params, device.sm_count, threads, shared_bytes)

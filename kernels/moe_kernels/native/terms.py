@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_kernels.activations import Activation
+from moe_kernels.formats import Down, Fp8RowWeight, GateUp, StoredWeight
+from moe_kernels.four_bit import Nvfp4
 from moe_kernels.jit.params.sm90 import ColumnTerms, Gate
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.projections import Down, GateUp
-from moe_kernels.weights import Fp8RowWeight, StoredWeight
 
 _NONE = ColumnTerms(scales=None, bias=None)
 
@@ -30,10 +30,10 @@ class Terms:
     def __init__(self, weights: GateUp | Down) -> None:
         halves: tuple[StoredWeight, ...] = weights.halves if isinstance(weights, GateUp) else (weights.weight,)
         self.packed = _NONE, _NONE
-        if weights.bias is None and not isinstance(halves[0], Fp8RowWeight):
+        if weights.bias is None and not isinstance(halves[0], Fp8RowWeight | Nvfp4):
             return
         biases = [None] * len(halves) if weights.bias is None else [*map(_in_pairs, weights.bias.chunk(len(halves), 1))]
-        scales = [_in_pairs(half.scales[..., 0]) if isinstance(half, Fp8RowWeight) else None for half in halves]
+        scales = [_in_pairs(half[-1][..., 0]) if isinstance(half, Fp8RowWeight | Nvfp4) else None for half in halves]
         self._tensors = scales, biases
         self.packed = ColumnTerms(scales=scales[0], bias=biases[0]), ColumnTerms(scales=scales[-1], bias=biases[-1])
 

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
-from moe_kernels.activations import SWIGLU, Activation, Gate
+from moe_kernels.activations import ACTIVATIONS, SWIGLU, Activation, Gate
 from moe_kernels.formats import BLOCK, FP8, Quantized
 from moe_kernels.reference.quantization import LARGEST, decode, encode
 
 # FP8 would round a value across a `Gate`'s limit. So one that was clamped is saved as the largest code, and the others
 # are scaled to end at the code below it.
 _LARGEST_UNCLAMPED = 416
+
+
+def _is_gate(activation: Activation) -> bool:
+    return activation != ACTIVATIONS[activation.name]
 
 
 def activate(activation: Activation, halves: Sequence[Tensor]) -> Tensor:
@@ -30,7 +34,7 @@ def to_saved(activation: Activation, halves: Sequence[Tensor]) -> Quantized:
     """The halves side by side, each filled with zeros to whole blocks."""
     padded = [pad(half, (0, -half.shape[1] % BLOCK)) for half in halves]
     sums = torch.cat(padded, 1)
-    if not activation.clamps:
+    if not _is_gate(activation):
         return encode(sums)
     values, scales = encode(sums, largest=_LARGEST_UNCLAMPED)
     clamped = torch.cat([padded[0], padded[1].abs()], 1) > activation.limit
@@ -47,7 +51,7 @@ def differentiate(activation: Activation, saved: Quantized, gradient: Tensor) ->
         return curve, up, [gradient * up * (sigmoid + curve * (1 - sigmoid)), gradient * curve]
     if activation.name == "relu2":
         return sums.relu(), sums.relu(), [gradient * 2 * sums.relu()]
-    clamped = (saved[0].float().abs() == LARGEST) & activation.clamps
+    clamped = (saved[0].float().abs() == LARGEST) & _is_gate(activation)
     gate, up = torch.where(clamped, sums.sign() * activation.limit, sums).chunk(2, 1)
     if activation.name == "swiglu":
         sigmoid = (activation.alpha * gate).sigmoid()

@@ -1,23 +1,24 @@
 """GEMMs, expert by expert. These read the counts on the host."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_kernels.activations import SWIGLU
-from moe_kernels.formats import FP8, Quantized
-from moe_kernels.projections import Down, GateUp
+from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp, Quantized, StoredWeight, part_of
 from moe_kernels.records import Runs
 from moe_kernels.reference.activations import activate, to_saved
+from moe_kernels.reference.four_bit import multiplied
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
-from moe_kernels.weights import Fp8Weight, StoredWeight, part_of
 
 
 def _decoder(weights: StoredWeight, dtype: torch.dtype, row_offset: int) -> Callable[[int], Tensor]:
     if isinstance(weights, Fp8Weight):
         return WeightDecoder(weights, dtype, row_offset)
-    return lambda expert: part_of(weights, expert).dequantize().to(dtype, memory_format=torch.contiguous_format)
+    numbers: Callable[[Any], Tensor] = Fp8RowWeight.dequantize if isinstance(weights, Fp8RowWeight) else multiplied
+    return lambda expert: numbers(part_of(weights, expert)).to(dtype).contiguous()
 
 
 class _LiveRows:

@@ -2,11 +2,9 @@
 
 from torch import Tensor
 
-from moe_kernels.formats import Quantized
-from moe_kernels.projections import Down, GateUp
+from moe_kernels.formats import Down, GateUp, Quantized, is_aligned
 from moe_kernels.records import PermutedRows
 from moe_kernels.reference.gemm import first_gemm, second_gemm
-from moe_kernels.tiles import is_aligned
 
 
 def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool:

@@ -39,7 +39,7 @@ template <int N> struct WeightScales {
 
   DEVICE void load(u32 of_tile, u32 offset) {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) of[b] = Operand::kRowScales ? 1.f : load_float(of_tile + (offset / kGroup + b) * 4);
+    for (int b = 0; b < kBlocks; ++b) of[b] = !Operand::kBlockScales ? 1.f : load_float(of_tile + (offset / kGroup + b) * 4);
   }
 
   DEVICE PartialScales<N> times(float top, float bottom, u32 offset) const {

@@ -11,18 +11,34 @@ struct Fp8E4m3 {
   static constexpr int kWgmmaK = 32;        // values of K in one instruction
   static constexpr int kScaleGroupK = 128;  // values along K that share a scale
   static constexpr int kScaleGroupN = 128;  // weight rows that share a scale
-  static constexpr bool kRowScales = false;  // in place of the blocks' scales, each weight row has one
+  static constexpr bool kBlockScales = true;     // a stage has a scale for each block of weights
+  static constexpr bool kScalesEachRow = false;  // or else one for each weight row
+  static constexpr bool kRowScales = false;      // each weight row has a scale for all of K, which the epilogues apply
+  static constexpr bool kPacked = false;         // the weights have 4 bits, and four_bit/ turns them into E4M3
+  static constexpr int kScaleBytes = 0, kZeroBytes = 0;  // of a row of such weights, in a K block
   static constexpr int kRowBytes = kBlockK * kBits / 8;  // of one row in a K block
 
   template <int R> static DEVICE void wgmma(float (&d)[R], u32 a, u32 b, int add) { wgmma_e4m3(d, a, b, add); }
 };
 
-// The same with one scale for each weight row, which the epilogues apply (column_terms.cuh).
 struct Fp8E4m3Rows : Fp8E4m3 {
-  static constexpr bool kRowScales = true;
+  static constexpr bool kBlockScales = false, kRowScales = true;
 };
 
+template <int SCALE_BYTES, int ZERO_BYTES = 0> struct FourBit : Fp8E4m3 {
+  static constexpr bool kPacked = true;
+  static constexpr int kScaleBytes = SCALE_BYTES, kZeroBytes = ZERO_BYTES;
+};
+struct Mxfp4 : FourBit<4> {};
+struct Nvfp4 : FourBit<8> { static constexpr bool kRowScales = true; };
+template <int GROUP, bool ZEROS> struct Int4 : FourBit<4 * 128 / GROUP, ZEROS * 128 / GROUP> {
+  static constexpr bool kScalesEachRow = GROUP == 128, kBlockScales = !kScalesEachRow;
+};
+template <int GROUP> using SymmetricInt4 = Int4<GROUP, false>;  // a macro's value cannot have a comma
+template <int GROUP> using AsymmetricInt4 = Int4<GROUP, true>;
+
 using Operand = OPERAND;
+constexpr bool kLoadsBlockScales = Operand::kBlockScales && !Operand::kPacked;
 static_assert(Operand::kRowBytes == 128, "TMA's boxes and the matrix descriptors have the 128-byte swizzle");
 static_assert(Operand::kScaleGroupK == Operand::kBlockK, "the main loops scale each K block once");
 

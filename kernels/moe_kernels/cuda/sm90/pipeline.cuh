@@ -30,6 +30,14 @@ template <int STAGES> struct RingBarriers {
   }
 };
 
+// Barriers that one thread's TMA completes. Called by all warps, as `RingBarriers::init`.
+template <int COUNT> DEVICE void init_copy_barriers(const u64 (&barriers)[COUNT], u32 warp, u32 by_warp) {
+  if (warp != by_warp || !elect_one()) return;
+#pragma unroll
+  for (int index = 0; index < COUNT; ++index) mbarrier(barriers, index).init(1);
+  fence_mbarrier_init();
+}
+
 // A place in the ring whose barriers are `shared.*BARRIERS`. The parity tells one lap's phases from the next's.
 template <class Smem, auto BARRIERS> struct Ring {
   u32 index = 0, parity = 0;

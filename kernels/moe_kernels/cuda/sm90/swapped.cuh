@@ -35,11 +35,14 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, const Stage& stage, u32 warp) {
 #pragma unroll
       for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(acc.row_of(4 * j)));
-      const float2 both = Operand::kRowScales ? float2{1.f, 1.f} : load_float2(stage.w_scale(0));
+      const float2 both = !Operand::kBlockScales ? float2{1.f, 1.f} : load_float2(stage.w_scale(0));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         w[0][r] = both.x;
         w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + acc.column_of(2 * r, warp)) / Operand::kScaleGroupN)) : both.y;
+#pragma unroll
+        for (int half = 0; half < 2 * Operand::kScalesEachRow; ++half)
+          w[half][r] = load_float(stage.row_scale(half * kHalfWidth + acc.column_of(2 * r, warp)));
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half)

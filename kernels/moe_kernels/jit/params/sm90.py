@@ -26,7 +26,7 @@ from moe_kernels.jit.arguments import (
 from moe_kernels.tiles import WIDTHS
 
 TwoMaps = Annotated[tuple[bytes, bytes], (TENSOR_MAP, TENSOR_MAP)]
-TwoViews = Annotated[tuple[Tensor, Tensor], (VIEW, VIEW)]
+TwoViews = Annotated[tuple[Tensor | None, Tensor | None], (VIEW, VIEW)]
 
 
 class Rows(Struct):
@@ -47,6 +47,12 @@ class ColumnTerms(Struct):
     bias: View
 
 
+class GroupMaps(Struct):
+    scales: TensorMap
+    zeros: TensorMap
+
+
+TwoGroupMaps = Annotated[tuple[GroupMaps, GroupMaps], (GroupMaps, GroupMaps)]
 TwoTerms = Annotated[tuple[ColumnTerms, ColumnTerms], (ColumnTerms, ColumnTerms)]
 
 
@@ -55,6 +61,7 @@ class GemmParams(Struct):
     x_slab_map: TensorMap
     w_map: Annotated[Sequence[bytes], (TENSOR_MAP,) * len(WIDTHS)]
     out_map: TensorMap
+    group_maps: TwoGroupMaps
     x_scales: View
     w_scales: TwoViews
     out: ByteView
@@ -100,6 +107,7 @@ class SkinnyParams(Struct):
 
 class MlpGemm(Struct):
     w_map: TwoMaps
+    group_maps: TwoGroupMaps
     x: Rows
     x_group_stride: Long
     x_scales: View

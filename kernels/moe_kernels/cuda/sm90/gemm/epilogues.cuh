@@ -38,7 +38,7 @@ struct StoreBf16 : AdjacentHalves {
   using Outbox = Strips<2>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
-    const int strips = tile.kind == kFullWidth ? 4 : tile.kind < kShortRows ? 0 : 2;
+    const int strips = tile.kind == kFullWidth ? 4 : tile.kind < kShortRows || Operand::kScalesEachRow ? 0 : 2;
     return {strips, 2 * tile.column, end_byte(p, tile), tile.kind == kShortRows && tile.width == kFullWidth};
   }
   static DEVICE int end_byte(const GemmParams& p, const Tile& tile) { return 2 * min(p.columns, tile.column + tile.width); }

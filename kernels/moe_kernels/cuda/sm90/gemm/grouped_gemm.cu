@@ -1,7 +1,8 @@
 // The m-grouped FP8 GEMM with block scales, for the contiguous and the masked layout, and the dense one for many rows.
 //
 // A persistent kernel whose warps each have one job: one schedules tiles, one copies operands, one copies scales,
-// eight multiply and one stores. Every size is a run-time value, and each tile picks its accumulator from its own
+// eight multiply and one stores. Four more expand 4-bit weights.
+// Every size is a run-time value, and each tile picks its accumulator from its own
 // rows and width, so one binary serves all shapes and batches.
 //
 // Defined by the host: OPERAND, a trait in operands.cuh; BIAS; EPILOGUE, a type in epilogues.cuh; and UP_OFFSET, how far
@@ -14,11 +15,16 @@
 
 using Epilogue = EPILOGUE;
 constexpr bool kGathers = GATHERS_ROWS;
-using Units = ExpertUnits<(UP_OFFSET < 0 ? kShortRows : kTileRows), Epilogue>;
-// BF16 tiles get their terms while the tensor cores work, which takes registers that only gathering warps would miss.
-constexpr int kMathRegisters = kHasTerms && !Epilogue::kQuantizesOutput ? 232 : 224, kOtherRegisters = 504 - 2 * kMathRegisters;
+using Units = ExpertUnits<(UP_OFFSET < 0 || Operand::kScalesEachRow ? kShortRows : kTileRows), Epilogue>;
+constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (kFirstExpandingWarp + kExpandingWarps);
 
-extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped_gemm(const __grid_constant__ GemmParams p) {
+// The registers of each warpgroup's threads. BF16 tiles get their terms while the tensor cores work, which takes some
+// that only gathering warps would miss.
+constexpr int kMathRegisters = Operand::kPacked ? 216 : kHasTerms && !Epilogue::kQuantizesOutput ? 232 : 224;
+constexpr int kLoadRegisters = !Operand::kPacked ? 504 - 2 * kMathRegisters : kGathers ? 48 : 40;
+constexpr int kExpandRegisters = 512 - 2 * kMathRegisters - kLoadRegisters;
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmParams p) {
   constexpr int kTmaWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kScaleWarp = kMathWarps + 2, kStoreWarp = kMathWarps + 3;
   const u32 warp = uniform(threadIdx.x / 32);
   if (warp == kScheduleWarp && p.counts && lane_index() * 8 < p.runs) prefetch(p.counts + lane_index() * 8);
@@ -28,9 +34,10 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped
       for (int i = 0; i < (Epilogue::kGateAndUp ? 2 : kWidths); ++i) prefetch(p.w_map[i]);
     }
     if (warp == 7 && elect_one()) prefetch(p.x_slab_map), prefetch(p.x_map);
-    shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers), 2 * kMathWarps);  // TMA, and lanes that copy
-    shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3);
+    shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers) + kExpandingWarps, 2 * kMathWarps);  // 1: TMA
+    shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3 + kExpandingWarps);
     shared().strip_barriers.init(warp, 4, kMathWarps, 1);
+    if (Operand::kPacked) init_copy_barriers(shared().landed, warp, 6);
   }
   __syncwarp();
   cluster_arrive();  // each warp waits as late as it can: just before its first barrier
@@ -41,7 +48,16 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) grouped
   // Weights push this code out of L2 between launches, and only straight-line code is fetched ahead. So what leads to
   // the first copy follows here, before the math warps' long branch: that starts a cold launch 3 us sooner. Each
   // `uniform` keeps the compiler from merging the branches, and so from reordering them.
-  if (warp >= kMathWarps) dealloc_registers<kOtherRegisters>();
+  if constexpr (Operand::kPacked) {
+    if (warp >= kFirstExpandingWarp) {
+      dealloc_registers<Operand::kPacked ? kExpandRegisters : 24>();
+      cluster_wait();
+      expand_weights<Operand>(p, warp - kFirstExpandingWarp);
+      cluster_arrive();
+      return cluster_wait();
+    }
+  }
+  if (warp >= kMathWarps) dealloc_registers<kLoadRegisters>();
   if (warp == kScheduleWarp) schedule_tiles<Units>(p);
   else cluster_wait();
   if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);

@@ -7,7 +7,7 @@
 // the first two blocks of the leading weights and rows, and fetch them into L2. One lane runs this.
 template <class Epilogue> DEVICE void prefetch_operands(const GemmParams& p) {
   constexpr int kMostExperts = 32, kMostRowTiles = 16;
-  if (p.runs > kMostExperts || p.owners) return;
+  if (Operand::kPacked || p.runs > kMostExperts || p.owners) return;
   auto fetch = [](const TensorMap& map, int row, int group) {
     tma_prefetch(map, {0, row, group}), tma_prefetch(map, {Operand::kRowBytes, row, group});
   };
@@ -40,7 +40,7 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
     }
     stage.fit(narrow);
     const bool tall = tile.rows > kShortRows;
-    const u32 bytes = (tile.width + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * Operand::kRowBytes;
+    const u32 bytes = ((Operand::kPacked ? 0 : tile.width) + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * Operand::kRowBytes;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
     // This warp gathers a tile's lower rows, and the one that copies scales its upper ones.
     const int lower_rows = tile.rows - kShortRows;
@@ -50,12 +50,16 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
     for (int byte = 0; byte < p.k_blocks * Operand::kRowBytes; byte += Operand::kRowBytes, stage.advance()) {
       auto load_half = [&](auto load, u32 half) {
         const Box box{byte, Epilogue::weight_row(tile, half), tile.expert};
-        load(stage.w(half * tile.width / 2), p.w_map[Epilogue::weight_map(tile, half)], box, stage.full(), w_policy);
+        const int map = Epilogue::weight_map(tile, half);
+        if constexpr (Operand::kPacked)
+          load_packed(load, stage, half, p.w_map[map], p.group_maps[map], byte / Operand::kRowBytes, box.row, box.group, w_policy);
+        else load(stage.w(half * tile.width / 2), p.w_map[map], box, stage.full(), w_policy);
       };
       stage.await_empty();
       if (elect_one()) {
         if (tile.shares_weights) load_half(tma_load_multicast, blockIdx.x % 2);
         else load_half(tma_load, 0), load_half(tma_load, 1);
+        if (Operand::kPacked) stage.landed().arrive_expect_tx(kLandingBytes);
         if (tall && !GATHERS) {
           tma_load(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
         } else if (!GATHERS) {
@@ -97,8 +101,14 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       if (GATHERS) upper.copy_block(stage.x(), p.x.pitch);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) cp_async_float_if(true, stage.x_scale(32 * i + lane_index()), x[i]), x[i] += x_step;
-      if (!Operand::kRowScales) cp_async_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;
+      if (kLoadsBlockScales) cp_async_float_if(lane_index() < 3, stage.w_scale(w_index), w), w += w_step;
       stage.full().arrive_after_cp_async();
     }
   }
+}
+
+template <class Format> DEVICE void expand_weights(const GemmParams& p, u32 warp) {
+  Expander<Format> expander{warp};
+  Pipeline stage;
+  for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) expander.expand_tile(stage, p.k_blocks);
 }

@@ -15,11 +15,13 @@ template <class Epilogue, int UP> struct MathWarp {
     while (const int kind = uniform(queue.await_front().kind)) {
       if (kind == 16) multiply_tile<Swapped<16, kStraddles>>(p);
       else if (kind == 32) multiply_tile<Swapped<32, kStraddles>>(p);
+      else if constexpr (Operand::kScalesEachRow) multiply_tile<Swapped<64, kStraddles>>(p);
       else if constexpr (Epilogue::kQuantizesOutput) {
         if (kind == 64 || UP < 0) multiply_tile<Swapped<64, kStraddles>>(p);
         else multiply_tile<Wide<128, 2, false, (UP > 0 ? UP : 0)>>(p);
       } else {
         if (kind == 64) multiply_tile<Wide<128, 1, true>>(p);
+        else if constexpr (Operand::kPacked) multiply_full_tiles(p);
         else if (kind == 128) multiply_tile<Wide<128, 1>>(p);
         else if (kind == 160) multiply_tile<Wide<160, 1>>(p);
         else if (kind == 192) multiply_tile<Wide<192, 1>>(p);

@@ -1,5 +1,6 @@
 // The grouped GEMM's arguments, its unit of work and its shared memory.
 #pragma once
+#include "sm90/four_bit/expansion.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
@@ -13,6 +14,7 @@ struct GemmParams {
   TensorMap x_map, x_slab_map;  // the same rows, in boxes of kTileRows and of kSlabRows
   TensorMap w_map[kWidths];     // in boxes of half of each width; with a gate, gate and up in boxes of 128
   TensorMap out_map;            // in boxes of kSlabRows; valid only if out_aligned
+  GroupMaps group_maps[2];      // beside the first two of w_map, if those are of 4-bit weights
   View<const float> x_scales, w_scales[2];
   View<u8> out;                 // as bytes
   View<float> out_scales;       // only with an activation
@@ -78,5 +80,6 @@ struct Shared {
   RingBarriers<kNarrowStages> stage_barriers;
   RingBarriers<kQueuedTiles> tile_barriers;
   RingBarriers<2> strip_barriers;
+  u64 landed[kWideStages];  // a stage's 4-bit weights
 };
 DEVICE Shared& shared() { return shared_as<Shared>(); }

@@ -28,6 +28,8 @@ struct Pipeline {
   DEVICE Mbarrier full() const { return mbarrier(shared().stage_barriers.full, index); }
   DEVICE void await_full() const { full().wait(stage_parity()); }
   DEVICE void await_empty() const { mbarrier(shared().stage_barriers.empty, index).wait(!stage_parity()); }
+  DEVICE Mbarrier landed() const { return mbarrier(shared().landed, index); }
+  DEVICE void await_landed() const { landed().wait(parity); }
   // The shuffle keeps the address in a register, where the compiler would compute it anew between the sums.
   DEVICE void connect_pair() {
     pair_empty = __shfl_sync(kAllLanes, mbarrier(shared().stage_barriers.empty, 0).in_cta(lane_index() % 2), lane_index());
@@ -40,6 +42,7 @@ struct Pipeline {
   DEVICE MatrixDescriptor w_matrix(int row) const { return matrix.below(kTileRows + row); }
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
+  DEVICE u32 row_scale(int row) const { return x(kShortRows) + row * 4; }  // only short tiles can apply these
 
   DEVICE u32 stage_rows() const { return kTileRows + (narrow ? kNarrowWidth : kFullWidth); }
   DEVICE bool at_last() const { return narrow && index == kWideStages; }

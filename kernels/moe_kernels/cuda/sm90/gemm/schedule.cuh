@@ -9,7 +9,7 @@
 
 // One expert's units in some columns.
 template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
-  static constexpr bool kGateAndUp = Epilogue::kGateAndUp, kChoosesWidths = !Epilogue::kQuantizesOutput;
+  static constexpr bool kGateAndUp = Epilogue::kGateAndUp, kChoosesWidths = !Epilogue::kQuantizesOutput && !Operand::kPacked;
   static constexpr u32 kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
   int rows;
   RowTiles<TILE_ROWS> row_tiles;

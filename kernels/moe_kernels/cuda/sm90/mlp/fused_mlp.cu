@@ -48,7 +48,8 @@ template <int ROWS> DEVICE void multiply_tile(const MlpParams& p, const Tile& ti
   const float weight = gemm ? 0.f : weight_of(p.gemms[0], tile, threadIdx.x);
   Accumulator<ROWS> acc;
   int left = p.gemms[gemm].k_blocks;
-  if constexpr (ROWS < kShortRows) {  // else the registers hold only one block's partial sums
+  // With more rows the registers hold only one block's partial sums. 4-bit weights need their stages back at once.
+  if constexpr (ROWS < kShortRows && !Operand::kPacked) {
 #pragma unroll 1
     for (; left > 1; left -= 2) add_blocks<2>(p.gemms[0], acc, stage, warp);
   }
@@ -73,19 +74,32 @@ DEVICE void multiply(const MlpParams& p, u32 warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(320, 1) mlp(const __grid_constant__ MlpParams p) {
+constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (Operand::kPacked ? kFirstExpandingWarp + kExpandingWarps : kMathWarps + 2);
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) mlp(const __grid_constant__ MlpParams p) {
   constexpr int kWeightWarp = kMathWarps, kRowWarp = kMathWarps + 1;
   const u32 warp = uniform(threadIdx.x / 32);
   if (warp / 4 == 1 && elect_one()) prefetch(p.gemms[warp / 2 % 2].w_map[warp % 2]);
   if (warp == kWeightWarp) prefetch(p.counts), prefetch(p.progress);
-  shared().stage_barriers.init(warp, 0, 1 + 2 * 32, kMathWarps);  // TMA, and each lane that copies
-  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1);
+  // A stage is filled by each lane that copies rows, and by the expanding warps or else TMA and the lanes that copy scales.
+  shared().stage_barriers.init(warp, 0, 32 + (Operand::kPacked ? kExpandingWarps : 1 + 32), kMathWarps);
+  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1 + kExpandingWarps);
+  if (Operand::kPacked) init_copy_barriers(shared().landed, warp, 4);
   __syncthreads();
   pdl_wait();
   // In the order in which a cold launch needs their code; see grouped_gemm.cu.
+  if constexpr (Operand::kPacked) {
+    if (warp >= kMathWarps) dealloc_registers<80>();
+  }
   if (warp == kWeightWarp) load_weights(p);
   if (uniform(warp) == kRowWarp) load_rows(p);
-  if (uniform(warp) < kMathWarps) multiply(p, warp);
+  if constexpr (Operand::kPacked) {
+    if (uniform(warp) >= kFirstExpandingWarp) expand_weights<Operand>(p, warp - kFirstExpandingWarp);
+  }
+  if (uniform(warp) < kMathWarps) {
+    if constexpr (Operand::kPacked) alloc_registers<176>();
+    multiply(p, warp);
+  }
 }
 
 struct ClearParams { int* progress; };

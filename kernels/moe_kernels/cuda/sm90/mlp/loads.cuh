@@ -33,13 +33,23 @@ DEVICE void load_weights(const MlpParams& p) {
     const MlpGemm& g = p.gemms[gemm];
     const u64 policy = cache_policy(uniform(queued.row_tiles) == 1);
     // A lane copies the scale of the first half, of the second, or of the block in which straddling up rows end.
-    constexpr int kGroup = Operand::kScaleGroupN, kScales = Operand::kRowScales ? 0 : 2 + UP_STRADDLES;
+    constexpr int kGroup = Operand::kScaleGroupN, kScales = kLoadsBlockScales ? 2 + UP_STRADDLES : 0;
     const int index = UP_STRADDLES ? min(lane_index(), 2) : lane_index() % 2, half = index > 0, adjacent = !is_gated(gemm);
     const int last = (g.columns - 1 + (UP_STRADDLES ? half * g.up_offset : 0)) / kGroup;
     const float* scale = g.w_scales[half].at(expert, min(column / kGroup + (adjacent ? half : index / 2), last));
 #pragma unroll 1
     for (int block = 0; block < g.k_blocks; ++block, stage.advance(), scale += g.w_scales[half].column_stride) {
       stage.await_empty();
+      if constexpr (Operand::kPacked) {
+        if (elect_one()) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i)
+            load_packed(tma_load, stage, i, g.w_map[i], g.group_maps[i], block, column + i * adjacent * kHalfWidth, expert, policy);
+          stage.landed().arrive_expect_tx(kLandingBytes);
+        }
+        __syncwarp();
+        continue;
+      }
       if (elect_one()) {
         tma_load(stage.w(0), g.w_map[0], {block * Operand::kRowBytes, column, expert}, stage.full(), policy);
         tma_load(stage.w(kHalfWidth), g.w_map[1], {block * Operand::kRowBytes, column + adjacent * kHalfWidth, expert}, stage.full(), policy);
@@ -76,4 +86,11 @@ DEVICE void load_rows(const MlpParams& p) {
     }
   }
   cp_async_wait_all();
+}
+
+template <class Format> DEVICE void expand_weights(const MlpParams& p, u32 warp) {
+  Expander<Format> expander{warp};
+  Pipeline stage;
+  for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop())
+    expander.expand_tile(stage, p.gemms[uniform(queue.front().gemm)].k_blocks);
 }

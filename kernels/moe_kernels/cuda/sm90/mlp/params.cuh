@@ -1,6 +1,7 @@
 // The arguments of fused_mlp.cu, its unit of work and its shared memory.
 #pragma once
 #include "common/progress.cuh"
+#include "sm90/four_bit/expansion.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
@@ -12,6 +13,7 @@ DEVICE bool is_gated(int gemm) { return Activation::kHalves == 2 && gemm == 0; }
 // In the contiguous layout the row tensors have one group.
 struct MlpGemm {
   TensorMap w_map[2];  // in boxes of 128 weight rows, for each half of a tile
+  GroupMaps group_maps[2];  // beside w_map, if that is of 4-bit weights
   Rows x;
   i64 x_group_stride;
   View<const float> x_scales, w_scales[2];
@@ -43,7 +45,8 @@ struct alignas(16) Tile {
 };
 
 // An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
-constexpr int kStages = 4, kQueuedTiles = 4;
+// 4-bit weights take one more, in which they are expanded.
+constexpr int kStages = 4 + Operand::kPacked, kQueuedTiles = 4;
 
 struct Shared {
   u8 operands[kStages][Tile::width + kShortRows][Operand::kRowBytes];  // a block of K: the weight rows, then the tile's rows
@@ -53,8 +56,10 @@ struct Shared {
   Tile tiles[kQueuedTiles];
   RingBarriers<kStages> stage_barriers;
   RingBarriers<kQueuedTiles> tile_barriers;
+  u64 landed[kStages];  // a stage's 4-bit weights
+  float row_scales[kStages][Operand::kScalesEachRow ? Tile::width : 1];
 };
-static_assert(sizeof(Shared) <= 168 * 1024, "native.mlp._SHARED_BYTES");
+static_assert(Operand::kPacked || sizeof(Shared) <= 168 * 1024, "native.mlp._SHARED_BYTES");
 DEVICE Shared& shared() { return shared_as<Shared>(); }
 using TileQueue = Queue<Shared>;
 
@@ -65,4 +70,7 @@ struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
   DEVICE MatrixDescriptor x_matrix(int row) const { return w_matrix(Tile::width + row); }
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kShortRows + index); }
+  DEVICE u32 row_scale(int row) const { return address_in(shared().row_scales, index) + row * 4; }
+  DEVICE Mbarrier landed() const { return mbarrier(shared().landed, index); }
+  DEVICE void await_landed() const { landed().wait(parity); }
 };
