@@ -18,7 +18,7 @@ from expert_kinds import GATE, random_experts
 from gradients import all_same, backend, gradients
 from helpers import CUDA, capture, same_bits, tokens
 from internals import weight_addresses
-from moe_kernels.formats import WEIGHT_FORMATS
+from moe_kernels.formats import WEIGHT_FORMATS, weight_of
 from moe_runtime import Experts, sync_weights
 from moe_runtime.testing.oracle import rounded
 from ranks import run_ranks
@@ -119,7 +119,7 @@ def test_what_a_format_cannot_do_is_named():
         (lambda: Experts(E, H, WIDTH, weight_format="mxfp4", trainable=True), "with trainable=True it must be 'fp8'"),
         (lambda: sync_weights(layer_of(floats, trainable=True), empty_layer("mxfp4", "cpu")), "weight_format='mxfp4'"),
     ]:
-        with pytest.raises(ValueError, match=message):
+    want = [*(weight_of(*weight).dequantize() for weight in experts[:2]), *experts[2]]
             call()
     assert all(buffer.is_meta for buffer in layer.buffers())
 
