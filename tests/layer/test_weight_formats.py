@@ -20,7 +20,6 @@ from helpers import CUDA, capture, same_bits, tokens
 from internals import weight_addresses
 from moe_kernels.formats import WEIGHT_FORMATS, weight_of
 from moe_runtime import Experts, sync_weights
-from moe_runtime.testing.oracle import rounded
 from ranks import run_ranks
 
 E, H, WIDTH, K = 4, 256, 128, 2
@@ -119,7 +118,7 @@ def test_what_a_format_cannot_do_is_named():
         (lambda: Experts(E, H, WIDTH, weight_format="mxfp4", trainable=True), "with trainable=True it must be 'fp8'"),
         (lambda: sync_weights(layer_of(floats, trainable=True), empty_layer("mxfp4", "cpu")), "weight_format='mxfp4'"),
     ]:
-    want = [*(weight_of(*weight).dequantize() for weight in experts[:2]), *experts[2]]
+        with pytest.raises(ValueError, match=message):
             call()
     assert all(buffer.is_meta for buffer in layer.buffers())
 
@@ -127,7 +126,7 @@ def test_what_a_format_cannot_do_is_named():
 @every_format
 def test_a_trainable_layer_dequantises_it(device, weight_format):
     experts = experts_in(weight_format, device)
-    want = [rounded(experts[0], 128), rounded(experts[1], 128), *experts[2]]
+    want = [*(weight_of(*weight).dequantize() for weight in experts[:2]), *experts[2]]
     loaded = Experts(E, H, WIDTH, bias=True, trainable=True, device="meta", **OPTIONS)
     loaded.load_weights(*experts)
     for layer in loaded, layer_of(experts, trainable=True), layer_of(experts, None, Experts.from_local, trainable=True):
