@@ -1,10 +1,14 @@
 """`parallelize(trainable=True)` on one rank."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
+from families import tiny_family
 
 from gradients import GRADIENT_ERROR, backend, close
-from helpers import error
+from helpers import error, same_bits
 from moe_runtime import parallelize
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from tiny_models import tiny_model
@@ -111,3 +115,18 @@ def test_saving_is_refused(tmp_path):
     model = tiny_model("qwen2_moe")
     with pytest.raises(RuntimeError, match=r"only this rank's experts.*save its state_dict\(\)"):
         parallelize(model, trainable=True).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4", "aria", "ergo", "nemotron_h"])
+@torch.no_grad()
+def test_the_example_puts_master_weights_back_where_they_came_from(family):
+    copy_to_experts = runpy.run_path(str(Path(__file__).parents[2] / "examples/train.py"))["copy_to_experts"]
+    want, plain = tiny_family(family), tiny_family(family)
+    for module in experts_modules(plain):
+        for weight in module.parameters(recurse=False):
+            weight.zero_()
+    for key, master in parallelize(tiny_family(family), trainable=True).named_parameters():
+        if ".parallel." in key:
+            experts, name = key.rsplit(".parallel.", 1)
+            copy_to_experts(plain.get_submodule(experts), name, master)
+    assert all(map(same_bits, plain.parameters(), want.parameters()))
