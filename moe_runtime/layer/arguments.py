@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_kernels.checks import Shape, check_same_format, check_weight
 from moe_kernels.formats import FloatWeight, Weight
+from moe_runtime.layer.fp8_formats import converts
 from moe_runtime.mlp.arguments import check_bias_shapes
 
 
@@ -29,10 +30,10 @@ def check_halves(rows: int, halves: int) -> None:
         raise ValueError(f"gate_up has {rows} rows an expert; it must have I gate rows, then I up rows")
 
 
-def check_format(gate_up: Weight, down: Weight, wanted: Any, prefix: str = "") -> None:
-    """For a layer that stores its weights as they come. It quantises floats to "fp8", and converts nothing else."""
+def check_format(gate_up: Weight, down: Weight, wanted: Any, prefix: str = "", any_fp8: bool = False) -> None:
+    """For a layer that stores its weights as they come. Float tensors count as "fp8"."""
     check_same_format(f"{prefix}gate_up", gate_up, f"{prefix}down", down)
-    if down.format != wanted:
+    if down.format != wanted and not (any_fp8 and converts(down.format, wanted)):
         given = "are float tensors" if isinstance(down, FloatWeight) else f"have the format {down.format!r}"
         raise ValueError(f"{prefix}gate_up and down {given}; they must have the layer's weight_format, {wanted!r}")
 

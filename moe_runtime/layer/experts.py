@@ -88,8 +88,8 @@ class Experts(WeightMethods):
         activation: "swiglu", "geglu", "geglu_tanh", a `Gate`, or "relu2", which has no gate: `gate_up` is [E, I, H].
         gate: The same as `activation`, for a `Gate`.
         bias: Both projections add a bias.
-        weight_format: How a layer that is not trainable stores its weights, and has to be given them: "fp8" (which
-            takes float tensors too), "fp8_rows", "mxfp4", "nvfp4", or "int4_g32", "int4_g64" or "int4_g128", which
+        weight_format: How a layer that is not trainable stores its weights: "fp8" or "fp8_rows", which load float
+            tensors and each other's weights too; "mxfp4"; "nvfp4"; or "int4_g32", "int4_g64" or "int4_g128", which
             end in "_zeros" if they have zero points.
         timeout: Seconds to wait for a peer before raising `PeerError`.
         device: Where the weights live; "meta" allocates nothing until they are loaded.
@@ -252,7 +252,7 @@ class Experts(WeightMethods):
 
     @property
     def weight_format(self) -> str:
-        """The format that the experts multiply by, and that `export_weights` gives."""
+        """The format that the experts multiply by. A load may change it from one format of FP8 to the other."""
         return self._config.weight_format
 
     @property
@@ -368,7 +368,7 @@ class Experts(WeightMethods):
         """
         if self.trainable:
             raise ValueError("the layer is trainable; only a serving layer, which has no optimiser state, rebalances")
-        rebalancing.rebalance(self._runner, self._weights, placement)
+        rebalancing.rebalance(self._runner, self._weights, placement, self._take_format)
 
     def _set_parameters(self, parameters: list[nn.Parameter]) -> None:
         for name, parameter in zip(self._masters.shapes, parameters, strict=True):

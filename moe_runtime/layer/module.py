@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor, nn
 
+from moe_kernels.backend import expert_kernels_for
 from moe_runtime.layer import wrappers
+from moe_runtime.layer.fp8_formats import converts
 from moe_runtime.layer.masters import Masters, is_dtensor, local
 from moe_runtime.layer.runner import Runner
 from moe_runtime.layer.sharding import Sharding
@@ -36,6 +39,23 @@ class LayerModule(nn.Module):
     @property
     def _store(self) -> WeightStore:
         return self._runner.store
+
+    def _take_format(self, format: str | None) -> bool:
+        """Changes from one format of FP8 to the other, so that weights in that one keep their bits. Says if it has.
+
+        A captured graph has the old format's kernels and buffers, so under one the format stays.
+        """
+        runner = self._runner
+        if self.trainable or not format or not converts(format, self._config.weight_format):
+            return False
+        if runner.workspace._captured and runner.current_pipeline:
+            return False
+        config = replace(self._config, weight_format=format)
+        if runner.current_pipeline:
+            expert_kernels_for(runner.current_pipeline.device, config.kind)  # compiles now, never inside an exchange
+        self._weights.convert(config)
+        self._config = runner.config = self._sharding.config = config
+        return True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and "_masters" in vars(self) and self._masters.is_new_shard(name, value):
@@ -69,6 +89,8 @@ class LayerModule(nn.Module):
             if error := self._check_origin(prefix, name, state_dict[prefix + name]):
                 errors.append(error)
                 return
+        if not self.trainable:
+            self._take_format(self._weights.format_in(state_dict, f"{prefix}_weights."))
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
         if len(errors) == errors_before and self.trainable and len(names) == len(self._masters.shapes):
             self._masters.missing.clear()

@@ -1,5 +1,6 @@
 """Counts a live layer's load, and moves its experts between the ranks."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,8 @@ from moe_runtime.layer.weights import QuantizedStore
 from moe_scheduling.moves import Move, moves_between
 from moe_scheduling.placement import Placement, resolve_placement
 from moe_scheduling.planning import plan_placement
+
+TakeFormat = Callable[[str], object]
 
 
 def expert_load(runner: Runner, reset: bool) -> Tensor:
@@ -80,19 +83,28 @@ class _Transfer:
                 part.copy_(field)
 
 
-def rebalance(runner: Runner, weights: QuantizedStore, placement: Any) -> None:
+def _share_format(runner: Runner, communicator: Communicator, take_format: TakeFormat) -> None:
+    """Experts move as bytes, and a load may have changed the format of FP8 on only some ranks."""
+    device = runner.pipeline().device
+    if len(set(communicator.gather(runner.config.weight_format, device))) > 1:
+        take_format("fp8")
+        communicator.agree({"weight_format": runner.config.weight_format}, device)
+
+
+def rebalance(runner: Runner, weights: QuantizedStore, placement: Any, take_format: TakeFormat) -> None:
     with runner.sharding.lock:
-        _rebalance(runner, weights, placement)
+        _rebalance(runner, weights, placement, take_format)
 
 
 @torch.inference_mode()  # the caller's shards may have been made in it
-def _rebalance(runner: Runner, weights: QuantizedStore, placement: Any) -> None:
+def _rebalance(runner: Runner, weights: QuantizedStore, placement: Any, take_format: TakeFormat) -> None:
     sharding, device, load = runner.sharding, runner.pipeline().device, expert_load(runner, reset=False)
     if sharding.ep_group is None:  # every expert is here, and their order does not matter
         _checked(runner, placement)
         sharding.load.zero_()
         return
     communicator, old = sharding.ep_group.communicator, sharding.placement
+    _share_format(runner, communicator, take_format)
     topology, failure = sharding.ep_group.topology(device), None
     try:
         if placement is None:

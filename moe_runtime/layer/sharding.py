@@ -77,7 +77,7 @@ class Sharding:
                 raise ValueError("placement is given; it must be None, as a mesh places experts in even chunks")
             placement = [chunk_of(config.num_experts, ranks, index) for index in range(ranks)]
         self.group = group = process_group(group)
-        self._config, self._wanted, self._timeout, self._trainable = config, wanted, timeout, trainable
+        self.config, self._wanted, self._timeout, self._trainable = config, wanted, timeout, trainable
         self.placement = resolve_placement(placement, config.num_experts, ranks, replicas=True)
         if trainable and sum(map(len, self.placement.experts_by_rank)) > config.num_experts:
             raise ValueError("placement has replicas; with trainable it must name each expert once")
@@ -114,7 +114,7 @@ class Sharding:
 
     @property
     def workspace_bytes(self) -> int:
-        config = self._config
+        config = self.config
         if self.ranks:
             return GroupPipeline.workspace_bytes(config, self.ranks, has_own_memory=self._wanted == "peer")
         tokens = max(config.max_tokens, config.max_decode_tokens)
@@ -128,8 +128,8 @@ class Sharding:
             return
         settings = {
             "version": version.__version__,
-            **{field.name: getattr(self._config, field.name) for field in fields(self._config)},
-            "activation": str(self._config.activation),
+            **{field.name: getattr(self.config, field.name) for field in fields(self.config)},
+            "activation": str(self.config.activation),
             "layout": "masked" if layout == "masked" else "contiguous",
             "trainable": self._trainable,
             "dispatcher": self.transport[:100],
@@ -142,7 +142,7 @@ class Sharding:
             self._check_deepep(self.ep_group.communicator, device)
 
     def new_pipeline(self, device: torch.device) -> Pipeline:
-        config, experts = self._config, len(self.local_experts)
+        config, experts = self.config, len(self.local_experts)
         if self.ep_group and is_capturing(device):
             raise RuntimeError("a CUDA graph is being captured in the layer's first call; call warmup() before")
         load = torch.zeros(experts + config.shared, dtype=torch.int64, device=device)
@@ -169,8 +169,8 @@ class Sharding:
         return self.local_experts == sorted(self.local_experts)
 
     def _check_deepep(self, communicator: Communicator, device: torch.device) -> None:
-        each = self.placement.experts_per_rank(self._config.shared)
-        limits = DEEPEP[self._wanted].limits(self._config, communicator.size, each, self._trainable)
+        each = self.placement.experts_per_rank(self.config.shared)
+        limits = DEEPEP[self._wanted].limits(self.config, communicator.size, each, self._trainable)
         for what, value, fits, allowed in limits:
             if not fits:
                 raise ValueError(f"{what} is {value}; with dispatcher={self._wanted!r} it must be {allowed}")

@@ -3,6 +3,7 @@
 An expert's output is a sum over its intermediate columns, so the pieces' outputs add up to the whole one's.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,14 @@ def pieces_of(gate_up: Weight, down: Weight, config: LayerConfig) -> tuple[Weigh
         return map_tensors(partial(_cut, halves=halves), map_tensors(Tensor.detach, weight), pieces)
 
     return cut(gate_up, halves * config.intermediate, config.hidden), cut(down, config.hidden, config.intermediate)
+
+
+def whole_of(pieces: Sequence[tuple[Weight, Weight]], config: LayerConfig) -> tuple[Tensor, Tensor]:
+    """Undoes `pieces_of`, in FP32. Each piece is its gate_up and down."""
+    gate_ups, downs = ([weight.dequantize() for weight in weights] for weights in zip(*pieces, strict=True))
+    halves = torch.cat([gate_up.unflatten(0, (config.activation.halves, -1)) for gate_up in gate_ups], 1)
+    width = config.shared_intermediate
+    return halves[:, :width].flatten(0, 1), torch.cat(downs, 1)[:, :width]
 
 
 def biases_of_pieces(biases: Biases | None, config: LayerConfig, device: torch.device) -> Biases | None:

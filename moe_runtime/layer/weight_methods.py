@@ -6,21 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.checks import check_choice, check_size
-from moe_kernels.formats import FLOATS, Weight, WeightOperand, part_of
+from moe_kernels.checks import check_choice, check_flag, check_size
+from moe_kernels.formats import FLOATS, Weight, WeightOperand, part_of, weight_of
 from moe_runtime.layer.arguments import check_biases, check_format, check_weights, is_meta
+from moe_runtime.layer.fp8_formats import in_format, warn_of_rounding
 from moe_runtime.layer.module import LayerModule
 from moe_runtime.layer.shared_expert import biases_of_pieces, check_shared, pieces_of
 from moe_runtime.layer.store import Biases, Exported
 
 
+def _in_blocks(exported: Any) -> Exported:
+    gate_up, down = (tuple(in_format(weight_of(*pair), "fp8")) for pair in (exported.gate_up, exported.down))
+    return exported._replace(gate_up=gate_up, down=down)
+
+
 class WeightMethods(LayerModule):
-    """A base of `Experts`. A serving layer loads weights of its `weight_format`, and a trainable one any."""
+    """A base of `Experts`. A trainable layer loads weights of any format, and a serving one those of its own.
+
+    The two formats of FP8 also take each other's. A layer in "fp8_rows" that is given routed experts in floats or in
+    blocks changes to "fp8", unless a CUDA graph has captured its workspace.
+    """
 
     def load_weights(self, gate_up: WeightOperand, down: WeightOperand, biases: Biases | None = None) -> None:
         """Loads all experts' weights, or just this rank's, in place: captured graphs stay valid."""
         own, total = self._sharding.local_experts, self._config.num_experts
         weights = self._check_experts(gate_up, down, biases, *dict.fromkeys([(total,), (len(own),)]))
+        if weights[1].format == "fp8":
+            self._take_format("fp8")
         self._load(range(len(own)), own if weights[1].shape[0] == total else range(len(own)), *weights, biases)
 
     def load_expert(
@@ -31,6 +43,8 @@ class WeightMethods(LayerModule):
         if expert >= self._config.num_experts:
             raise ValueError(f"expert is {expert}; it must be from 0 to {self._config.num_experts - 1}")
         weights = self._check_experts(gate_up, down, biases, ())
+        if weights[1].format == "fp8" and self._take_format("fp8"):
+            warn_of_rounding("fp8_rows", "fp8")  # of the other experts
         if expert in (own := self._sharding.local_experts):
             self._store.missing.add(expert)
             self._store.load(own.index(expert), *weights, biases)
@@ -50,15 +64,18 @@ class WeightMethods(LayerModule):
         first, biases = len(self._sharding.local_experts), biases_of_pieces(biases, config, whole[1].device)
         self._load(range(first, first + config.shared), range(config.shared), *pieces_of(*whole, config), biases)
 
-    def export_weights(self, dtype: torch.dtype | None = None) -> Iterator[Exported]:
-        """This rank's experts in its `weight_format`, one by one, as the arguments of another layer's `load_expert`.
+    def export_weights(self, dtype: torch.dtype | None = None, *, as_stored: bool = False) -> Iterator[Exported]:
+        """This rank's quantised experts, one by one, as the arguments of another layer's `load_expert`.
 
+        FP8 pairs have a scale for each block. So a layer in "fp8_rows" quantises them again, unless `as_stored`.
         Master weights are first cast to `dtype`, as FSDP2's `param_dtype` does. Under FSDP2 all ranks call it together.
         """
         check_choice("dtype", dtype, (None, *FLOATS))
+        check_flag("as_stored", as_stored)
         if self._store.device.type == "meta" or self._store.missing:
             raise ValueError("the layer lacks weights; load them with load_weights or load_expert")
-        return map(self._store.exporter(dtype), list(self._sharding.local_experts))
+        experts = map(self._store.exporter(dtype), list(self._sharding.local_experts))
+        return map(_in_blocks, experts) if self._config.weight_format == "fp8_rows" and not as_stored else experts
 
     def reset_parameters(self) -> None:
         """Draws new master weights, and zeroes the biases.
@@ -98,7 +115,7 @@ class WeightMethods(LayerModule):
     def _prepare_load(self, gate_up: Weight, down: Weight, prefix: str = "") -> None:
         """Makes the last checks, and moves a layer from the meta device to the weights'."""
         if not self.trainable:
-            check_format(gate_up, down, self._config.weight_format, prefix)
+            check_format(gate_up, down, self._config.weight_format, prefix, any_fp8=True)
         if is_meta(gate_up) or is_meta(down):
             raise ValueError(f"{prefix}gate_up or down is on the meta device; both must hold data")
         if self._store.device.type == "meta":

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_kernels import quantize_weights
-from moe_kernels.formats import WEIGHT_FORMATS, FloatWeight, Fp8Weight, Weight, empty_weight, with_aligned_rows
+from moe_kernels.formats import WEIGHT_FORMATS, FloatWeight, Weight, empty_weight, part_of, with_aligned_rows
 from moe_kernels.four_bit import FourBitWeight
 from moe_runtime.layer.arguments import map_tensors
+from moe_runtime.layer.fp8_formats import converts, in_format, warn_of_rounding
 from moe_runtime.layer.store import BIAS_NAMES, NO_MASTERS, WEIGHT_NAMES, Biases, Exported, MasterTensors, shapes_of
 from moe_runtime.mlp.compute import MlpWeights
 from moe_scheduling.config import LayerConfig
@@ -23,13 +23,32 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
-def _quantized(weight: Weight, device: torch.device) -> Weight:
-    return Fp8Weight(*quantize_weights(weight.values.to(device))) if isinstance(weight, FloatWeight) else weight
+def _quantized(weight: Weight, format: str, device: torch.device) -> Weight:
+    if isinstance(weight, FloatWeight) or weight.format != format:
+        weight = map_tensors(lambda tensor: tensor.to(device), weight)
+    return in_format(weight, format)
+
+
+def _write(stack: Weight, index: int, weight: Weight) -> None:
+    map_tensors(Tensor.copy_, part_of(stack, index), _quantized(weight, stack.format, stack.device))
+
+
+def _converted(stack: Weight, format: str) -> Weight:
+    """Expert by expert, so that only one is ever in floats."""
+    new = empty_weight(format, stack.shape, stack.device)
+    for index in range(0 if stack.device == _META else stack.shape[0]):
+        _write(new, index, part_of(stack, index))
+    return new
 
 
 def _as_given(weight: Weight) -> Any:
     """FP8 pairs are plain tuples to a caller, who may pickle them."""
     return weight if isinstance(weight, FourBitWeight) else tuple(weight)
+
+
+def _assemble(kind: Any, tensors: dict[str, Any], prefix: str = "") -> list[Weight]:
+    """gate_up and down as weights of this type, from tensors that are named as the buffers are."""
+    return [kind(*[tensors.get(f"{prefix}{name}_{field}") for field in kind._fields]) for name in WEIGHT_NAMES]
 
 
 def _entries(name: str, weight: Weight) -> dict[str, Tensor]:
@@ -57,12 +76,12 @@ class QuantizedStore(nn.Module):
             gate_up, down = (empty_weight(config.weight_format, self._shapes[name], device) for name in WEIGHT_NAMES)
             names = BIAS_NAMES if config.bias else ()
             self._hold(gate_up, down, [torch.empty(self._shapes[n], dtype=torch.float32, device=device) for n in names])
-        self._type: Any = type(down)
-        self._values = [f"{name}_{down._fields[0]}" for name in WEIGHT_NAMES]  # the buffers that TMA reads
+        fields = [f for f in down._fields if f != "row_scales"] if isinstance(down, FourBitWeight) else ["values"]
+        self._aligned = [f"{name}_{field}" for name in WEIGHT_NAMES for field in fields]  # the buffers that TMA reads
 
     @property
     def device(self) -> torch.device:
-        return self._buffers[self._values[1]].device  # type: ignore[union-attr]
+        return self._buffers[self._aligned[0]].device  # type: ignore[union-attr]
 
     def replay_key(self) -> Hashable:
         buffers: Any = self._buffers.values()
@@ -89,27 +108,36 @@ class QuantizedStore(nn.Module):
 
     def _assemble(self, tensors: dict[str, Any]) -> tuple[Weight, Weight, Biases | None]:
         """From tensors that are named as the buffers are."""
-        fields = self._type._fields
-        gate_up, down = (self._type(*[tensors.get(f"{name}_{field}") for field in fields]) for name in WEIGHT_NAMES)
+        gate_up, down = _assemble(self._type, tensors)
         return gate_up, down, (tensors["gate_up_bias"], tensors["down_bias"]) if self._config.bias else None
 
     def _hold(self, gate_up: Weight, down: Weight, biases: Sequence[Tensor]) -> None:
         tensors = _entries("gate_up", gate_up) | _entries("down", down) | dict(zip(BIAS_NAMES, biases, strict=False))
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.detach())
+        self._type: Any = type(down)
+
+    @torch.inference_mode(False)
+    def convert(self, config: LayerConfig) -> None:
+        """To the other format of FP8, in new buffers."""
+        gate_up, down = (_converted(stack, config.weight_format) for stack in _assemble(self._type, self._buffers))
+        self._hold(gate_up, down, ())
+        self._config = config
 
     @torch.inference_mode(False)
     def alias(self, gate_up: Weight, down: Weight, biases: Biases | None) -> None:
         """Takes this rank's shards. Quantised ones are used where they lie; float tensors are quantised."""
         in_fp32 = [bias.detach().to(down.device, torch.float32) for bias in biases or ()]
-        self._hold(_quantized(gate_up, down.device), _quantized(down, down.device), in_fp32)
+        self._hold(in_format(gate_up, down.format), in_format(down, down.format), in_fp32)
         self.missing.clear()
 
     @torch.no_grad()
     def load(self, index: int, gate_up: Weight, down: Weight, biases: Biases | None = None) -> None:
         *weights, own_biases = self._assemble(self._buffers)
+        if not isinstance(down, FloatWeight) and down.format != self._config.weight_format:
+            warn_of_rounding(down.format, self._config.weight_format)
         for target, source in zip(weights, (gate_up, down), strict=True):
-            map_tensors(lambda stack, part: stack[index].copy_(part), target, _quantized(source, self.device))
+            _write(target, index, source)
         for stack, bias in zip(own_biases or (), biases or (), strict=True):
             stack[index] = bias
         self.missing.discard(self.experts[index])
@@ -126,7 +154,7 @@ class QuantizedStore(nn.Module):
         return self.expert_from(expert, [buffer[index] for buffer in self.buffers()])
 
     def expert_from(self, expert: int, tensors: Sequence[Tensor]) -> Exported:
-        """`tensors` are one expert's part of each buffer."""
+        """`tensors` are one expert's part of each buffer, in FP8 with either kind of scales."""
         gate_up, down, biases = self._assemble(dict(zip(self._buffers, tensors, strict=True)))
         return Exported(expert, _as_given(gate_up), _as_given(down), biases)
 
@@ -140,7 +168,7 @@ class QuantizedStore(nn.Module):
         for name, buffer in list(self.named_buffers()):
             bits = _bits(buffer)
             if (moved := fn(bits)) is not bits:
-                moved = with_aligned_rows(moved) if name in self._values else moved
+                moved = with_aligned_rows(moved) if name in self._aligned else moved
                 self.register_buffer(name, moved.view(buffer.dtype))
         if self.device.type == "meta":
             self.missing = set(self.experts)
@@ -160,7 +188,8 @@ class QuantizedStore(nn.Module):
         if stored is not None and stored.tolist() != self.experts:
             errors.append(f"{prefix[:-1]} holds experts {stored.tolist()}; it must hold this rank's, {self.experts}")
             return
-        if (other := self._format_of(state_dict, prefix)) not in (None, wanted := self._config.weight_format):
+        other, wanted = self.format_in(state_dict, prefix), self._config.weight_format
+        if other not in (None, wanted) and not self.convert_entries(state_dict, prefix, other):
             errors.append(f"{prefix[:-1]} has the format {other!r}; it must have the layer's weight_format, {wanted!r}")
             return
         complete = all(
@@ -173,14 +202,31 @@ class QuantizedStore(nn.Module):
             self.missing.clear()
             self.finish_load()
 
-    def _format_of(self, state_dict: Any, prefix: str) -> str | None:
-        """None if its weights are incomplete or of other sizes. Formats share names, so torch would load a part."""
-        start = f"{prefix}gate_up_"
-        stored = {key: getattr(value, "shape", None) for key, value in state_dict.items() if key.startswith(start)}
-        stored.pop(f"{prefix}gate_up_bias", None)
-        for name in (self._config.weight_format, *WEIGHT_FORMATS):
+    def convert_entries(self, state_dict: Any, prefix: str, format: str | None) -> bool:
+        """Replaces its weights if they are in the other format of FP8, which the layer could not take. Says if so."""
+        if not format or not converts(format, wanted := self._config.weight_format):
+            return False
+        warn_of_rounding(format, wanted)
+        kind = type(empty_weight(format, self._shapes["down"], _META))
+        for name, stack in zip(WEIGHT_NAMES, _assemble(kind, state_dict, prefix), strict=True):
+            state_dict.update(_entries(prefix + name, _converted(stack, wanted)))
+        return True
+
+    def format_in(self, state_dict: Any, prefix: str, with_shared: bool = True) -> str | None:
+        """That of a state dict's weights. Formats share names, so torch would load a part of another.
+
+        None if they are another rank's, incomplete or of other sizes.
+        """
+        experts = self.experts if with_shared else self.experts[: len(self.experts) - len(self.shared)]
+        if (ids := state_dict.get(f"{prefix}_extra_state")) is not None and ids.tolist() != experts:
+            return None
+        starts, biases = tuple(f"{prefix}{name}_" for name in WEIGHT_NAMES), [prefix + name for name in BIAS_NAMES]
+        keys = [key for key in state_dict if key.startswith(starts) and key not in biases]
+        stored = {key: getattr(state_dict[key], "shape", None) for key in keys}
+        shapes = shapes_of(self._config, len(experts))
+        for format in (self._config.weight_format, *WEIGHT_FORMATS):
             with contextlib.suppress(ValueError):  # this format cannot hold the layer's sizes
-                entries = _entries(f"{prefix}gate_up", empty_weight(name, self._shapes["gate_up"], _META))
-                if stored == {key: tensor.shape for key, tensor in entries.items()}:
-                    return name
+                first, second = (_entries(prefix + n, empty_weight(format, shapes[n], _META)) for n in WEIGHT_NAMES)
+                if stored == {key: tensor.shape for key, tensor in (first | second).items()}:
+                    return format
         return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.formats import FLOATS, WeightOperand
+from moe_runtime.layer.fp8_formats import FP8_FORMATS
 from moe_runtime.layer.store import Biases
 from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.finite import check_finite
@@ -48,7 +49,7 @@ class StoredExperts:
         """The layer's: by default that which keeps the stored bits. All ranks judge by the first expert."""
         self._converts, self._warns = trainable or wanted is not None, not trainable
         firsts = (part.format(stack.first) for stack in (self._gate_up, self._down) for part in stack.parts)
-        if trainable or wanted in ("fp8", "fp8_rows"):
+        if trainable or wanted in FP8_FORMATS:
             self._format = wanted or "fp8"
         elif wanted or any(map(self._catalog.has_scales, firsts)):  # else the names tell, and no file is downloaded
             gate_up, (down,) = ([place.header for place in places] for places in self._places(0))

@@ -39,8 +39,6 @@ def _choose_formats(model: Any, stored: dict[Any, Any], options: dict[str, Any])
     formats = {id(module.down_proj): experts.choose_format(wanted, trainable) for module, experts in stored.items()}
     for module in experts_modules(model):
         module.stored_format = formats[id(module.down_proj)]
-    if any(module.stored_format != "fp8" for module in stored):
-        options["fuse_shared"] = False  # a shared expert is in floats by now, and only "fp8" takes those
 
 
 def load_model(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FP8, WeightOperand, group_of
+from moe_kernels.formats import BLOCK, FloatWeight, Fp8RowWeight, Weight, WeightOperand, group_of
 from moe_kernels.four_bit import INT4_GROUPS, FourBitWeight, Int4
+from moe_runtime.layer.fp8_formats import in_format
 from moe_runtime.loading.int4 import regrouped
 from moe_runtime.loading.packed import Packed
 from moe_runtime.loading.stored import Stored, fits_blocks
@@ -89,12 +90,10 @@ def _as_int4(weight: Int4, format: str) -> Int4:
     return regrouped(weight.packed, weight.scales, zeros, group_of(weight.format), group_of(format))
 
 
-def _by_rows(matrix: Matrix, warn: bool) -> tuple[Tensor, Tensor]:
+def _by_rows(matrix: Matrix, warn: bool) -> Weight:
     if isinstance(matrix, Stored) and (scales := matrix.row_scales()) is not None:
-        return matrix.values, scales
-    floats = _as_floats([matrix], False, warn).float()
-    scales = floats.abs().amax(1, keepdim=True).clamp(min=1e-30) / torch.finfo(FP8).max
-    return (floats / scales).to(FP8), scales
+        return Fp8RowWeight(matrix.values, scales)
+    return in_format(FloatWeight(_as_floats([matrix], False, warn)), "fp8_rows")
 
 
 def _as_floats(parts: Sequence[Matrix], interleaved: bool, warn: bool) -> Tensor:

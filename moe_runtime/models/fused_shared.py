@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels.formats import FLOATS
-from moe_runtime.models.model_experts import Form, is_close, probe_pairs
+from moe_runtime.layer.fp8_formats import FP8_FORMATS
+from moe_runtime.models.model_experts import Form, is_close, probe_pairs, stored_format
 from moe_runtime.models.unmodified import is_untouched, unmodified_class_name
 
 _SHARED_NAMES = "shared_experts", "shared_expert", "shared_mlp"
@@ -31,6 +32,10 @@ class Fusion(NamedTuple):
         """gate_up [2W, H] (or up [W, H], without a gate) and down [H, W], from a state dict of the block."""
         *first, down = (tensors[key] for key in self.keys(prefix))
         return torch.cat(first), down
+
+    def tensors(self, gate_up: Tensor, down: Tensor, prefix: str) -> dict[str, Tensor]:
+        """Undoes `weights`."""
+        return dict(zip(self.keys(prefix), (*gate_up.chunk(len(self.first)), down), strict=True))
 
     def keys(self, prefix: str) -> list[str]:
         return [f"{prefix}{self.shared}.{name}.weight" for name in (*self.first, "down_proj")]
@@ -109,6 +114,8 @@ def fusion_of(block: Any, form: Form) -> Fusion | None:
     shared, router = (next(filter(block._modules.get, names), None) for names in (_SHARED_NAMES, _ROUTER_NAMES))
     if not shared or not router or "experts" not in block._modules:
         return None
+    if stored_format(block.experts) not in FP8_FORMATS:  # only those quantise the shared expert's floats
+        return None
     mlp = getattr(block, shared)
     if not unmodified_class_name(mlp) or type(mlp).__module__ != type(block).__module__:
         return None
@@ -132,19 +139,26 @@ def _absorb_stored(fusion: Fusion, block: Any, stored: dict[str, Tensor], prefix
     """Lets the block load a state dict from one whose shared expert was a module of its own."""
     if not all(key in stored for key in fusion.keys(prefix)):
         return
-    block.experts.parallel.load_shared(*fusion.weights(stored, prefix))
+    layer, inner = block.experts.parallel, f"{prefix}experts.parallel."
+    layer._take_format(theirs := layer._weights.format_in(stored, f"{inner}_weights.", with_shared=False))
+    layer.load_shared(*fusion.weights(stored, prefix))
     for key in fusion.keys(prefix):
         del stored[key]
-    for key, own in block.experts.parallel.state_dict(prefix=f"{prefix}experts.parallel.").items():
+    layer._weights.convert_entries(stored, f"{inner}_weights.", theirs)
+    for key, own in layer.state_dict(prefix=inner).items():
         if key in stored and stored[key].shape[1:] == own.shape[1:]:  # the shared expert's pieces come last
-            stored[key] = torch.cat(
-                [stored[key], own[len(block.experts.parallel.local_experts) :].to(stored[key].device)]
-            )
+            stored[key] = torch.cat([stored[key], own[len(layer.local_experts) :].to(stored[key].device)])
+
+
+def fusion_in(block: nn.Module) -> Fusion | None:
+    """The one that `drop_shared_expert` has applied to the module, if any."""
+    return vars(block).get("_moe_runtime_fusion")
 
 
 def drop_shared_expert(block: nn.Module, fusion: Fusion) -> None:
     """For a block whose layer holds `fusion.weights`."""
     delattr(block, fusion.shared)
+    vars(block)["_moe_runtime_fusion"] = fusion
     # Bound to the block itself, it would form a cycle, and the weights would outlive the model until a collection.
     block.forward = partial(_forward, block._modules, fusion)
     block.register_load_state_dict_pre_hook(partial(_absorb_stored, fusion))

@@ -33,6 +33,11 @@ def _alternating(gate_up: Tensor, axis: int) -> Tensor:
     return gate_up.unflatten(axis, (2, -1)).transpose(axis - 1, axis).flatten(axis - 1, axis)
 
 
+def stored_format(module: Any) -> str:
+    """That of the module's layer. `load_model` may set another than "fp8", and then fills the layer itself."""
+    return getattr(module, "stored_format", "fp8")
+
+
 def _parameter_names(has_gate: bool, has_bias: bool) -> tuple[str, ...]:
     weights = "gate_up_proj" if has_gate else "up_proj", "down_proj"
     return (*weights, *(f"{name}_bias" for name in weights if has_bias))
@@ -83,7 +88,7 @@ class Form(NamedTuple):
         gate_up, down, *biases = (getattr(module, name).detach() for name in self.parameters)
         ordered = gate_first if self.interleaved else lambda rows, _: rows
         arguments: dict[str, Any] = {"gate_up": ordered(self.matrices(gate_up), -2), "down": self.matrices(down)}
-        if (stored := getattr(module, "stored_format", "fp8")) != "fp8":  # from `load_model`, which fills the layer
+        if (stored := stored_format(module)) != "fp8":
             arguments = {name: empty_weight(stored, w.shape, w.device).operand for name, w in arguments.items()}
         arguments |= {"gate": self.gate} if self.gate != _SWIGLU else {}
         arguments |= {"activation": self.activation} if self.activation != "swiglu" else {}

@@ -18,8 +18,9 @@ from expert_kinds import GATE, random_experts
 from gradients import all_same, backend, gradients
 from helpers import CUDA, capture, same_bits, tokens
 from internals import weight_addresses
-from moe_kernels.formats import WEIGHT_FORMATS, weight_of
+from moe_kernels.formats import WEIGHT_FORMATS, has_aligned_rows, weight_of
 from moe_runtime import Experts, sync_weights
+from moe_runtime.layer.fp8_formats import FP8_FORMATS
 from ranks import run_ranks
 
 E, H, WIDTH, K = 4, 256, 128, 2
@@ -69,13 +70,20 @@ def test_mxfp4_takes_under_056_bytes_a_weight_at_the_size_of_gpt_oss():
     assert sum(buffer.untyped_storage().nbytes() for buffer in layer.buffers()) < 0.56 * 128 * 3 * 2880**2
 
 
+@pytest.mark.parametrize("weight_format", ["mxfp4", "nvfp4", "int4_g32_zeros"])
+def test_scales_keep_aligned_rows_in_a_move_so_that_no_call_copies_them(device, weight_format):
+    layer = layer_of(experts_in(weight_format, "cpu", hidden=160, width=96)).to(device)
+    read_by_tma = [buffer for name, buffer in layer.named_buffers() if not name.endswith(("bias", "row_scales"))]
+    assert len(read_by_tma) >= 4 and all(map(has_aligned_rows, read_by_tma))
+
+
 @every_format
 def test_every_way_to_load_gives_the_same_layer(device, weight_format):
     experts, inputs = experts_in(weight_format, device), batch_on(device, 9)[:3]
     first, aliased = layer_of(experts), layer_of(experts, build=Experts.from_local)
     assert weight_addresses(aliased) == [tensor.data_ptr() for tensor in tensors_of(experts)]
     by_expert, by_state, synced = (empty_layer(weight_format, where) for where in ("meta", device, device))
-    for exported in first.export_weights():
+    for exported in first.export_weights(as_stored=True):
         assert type(exported.down) is type(experts[1])
         by_expert.load_expert(*exported)
     torch.save(first.state_dict(), file := io.BytesIO())
@@ -89,7 +97,7 @@ def test_every_way_to_load_gives_the_same_layer(device, weight_format):
 @every_format
 def test_another_format_is_refused_by_name_and_changes_nothing(weight_format):
     layer = layer_of(experts := experts_in(weight_format, "cpu"))
-    for other in sorted(set(WEIGHT_FORMATS) - {weight_format}):
+    for other in sorted(set(WEIGHT_FORMATS) - set(FP8_FORMATS if weight_format in FP8_FORMATS else [weight_format])):
         theirs, names = experts_in(other, "cpu"), f"{other!r}.*{weight_format!r}"
         with pytest.raises(ValueError, match=names):
             layer.load_weights(*theirs)

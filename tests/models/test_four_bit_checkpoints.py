@@ -60,7 +60,7 @@ def assert_same_weights(ours, theirs):
     """Every number, of the experts as the layers hold them and of the other weights."""
     for layer, module in zip(layers_of(ours), experts_modules(theirs), strict=True):
         want = form_of(module).arguments(module)
-        for expert, *weights, biases in layer.export_weights():
+        for expert, *weights, biases in layer.export_weights(as_stored=True):
             for name, weight in zip(("gate_up", "down"), weights, strict=True):
                 values = check_weight(name, weight, want[name].shape[1:]).dequantize().cpu()
                 assert torch.equal(values, want[name][expert].float()), (name, expert)
@@ -179,9 +179,8 @@ def test_nemotron_without_a_gate_and_with_its_settings_in_another_file(device, t
     assert_same_model(load_model(folder, device=device), theirs, "nvfp4")
 
 
-@pytest.mark.parametrize("name", ["compressed_int4", "compressed_rows"])
-def test_generates_options_leave_a_shared_expert_its_own_weights(name, device, tmp_path):
-    function, config = FORMATS[name]
+def test_generates_options_leave_a_shared_expert_its_own_weights(device, tmp_path):
+    function, config = FORMATS[name := "compressed_int4"]
     change = partial(quantize_matrices, function=function, pattern=EXPERTS)
     theirs = with_twin(folder := save_checkpoint(tmp_path / "model", "deepseek_v3"), change, config)
     assert_same_model(load_model(folder, device=device, fuse_shared=True), theirs, KEPT_AS[name])

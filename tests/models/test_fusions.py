@@ -6,10 +6,11 @@ import pytest
 import torch
 from families import blocks_of, is_fused, tiny_family
 
-from helpers import FP8_ERROR, error, same_bits
-from moe_runtime import parallelize
+from helpers import FP8_ERROR, error, float_weights, same_bits
+from moe_runtime import Experts, parallelize, sync_weights
 from moe_runtime.models import llama4
 from moe_runtime.models.parallelize import layers_of
+from ranks import run_ranks
 
 LOCAL = {"num_local_experts": 16, "num_experts_per_tok": 3}
 ROUTED = {"n_routed_experts": 16, "num_experts_per_tok": 3}
@@ -106,3 +107,38 @@ def test_a_fused_model_loads_the_state_dict_of_one_that_is_not(family):
     keys = list(stored)
     parallelize(target, fuse_shared=True).load_state_dict(stored)
     assert same_bits(target(tokens).logits, want) and list(stored) == keys != list(target.state_dict())
+
+
+def _negated(model):
+    for weight in (other := copy.deepcopy(model)).parameters():
+        weight.neg_()
+    return other
+
+
+@torch.no_grad()
+def _syncs(group, device):
+    tokens, is_source = torch.arange(9, device=device)[None], group.rank() == 0
+    # Shared experts of two and a bit pieces, with gate and up in one matrix, and without a gate.
+    wide = {"qwen3_5_moe": {"shared_expert_intermediate_size": 200}, "minimax_m3_vl": {}, "nemotron_h": {}}
+    for family, changes in wide.items():
+        model = tiny_family(family, **changes).to(device)
+        fused, unfused = (parallelize(copy.deepcopy(model), fuse_shared=fuse) for fuse in (True, False))
+        assert fused.state_dict().keys() != unfused.state_dict().keys()
+        for source in parallelize(copy.deepcopy(model), trainable=True), unfused, fused:
+            target = parallelize(_negated(model), fuse_shared=True)
+            sync_weights(source if is_source else None, target, group)
+            assert same_bits(target(tokens).logits, fused(tokens).logits)
+        sync_weights(fused if is_source else None, target := parallelize(_negated(model)), group)
+        errors = [error(ours, theirs) for ours, theirs in zip(target.parameters(), unfused.parameters(), strict=True)]
+        assert 0 < max(errors) < 0.03  # the shared expert's rounding to FP8
+
+
+def test_either_side_of_a_sync_may_have_a_fused_shared_expert(device):
+    run_ranks(_syncs, 2, device)
+
+
+def test_a_sync_refuses_a_shared_expert_that_has_no_names_in_the_model():
+    gate_up, down = float_weights(2, 128, 128)
+    layer = Experts.from_weights(gate_up, down, shared=(gate_up[0], down[0]))
+    with pytest.raises(ValueError, match="has a shared expert that fuse_shared did not put there"):
+        sync_weights(layer, copy.deepcopy(layer))

@@ -36,6 +36,12 @@ def leased(workspace, device):
     return workspace._lease(device)
 
 
+def pretend_captured(layer):
+    """What a CUDA graph's capture leaves in the workspace, for tests on the CPU."""
+    layer.warmup()
+    layer.workspace._captured.add(object())
+
+
 def recorded_kernels():
     """For each call in the launch cache, the names of its kernels."""
     return [tuple(launch[1] for launch in recording.launches) for recording in launch_cache.recordings()]

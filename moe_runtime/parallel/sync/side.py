@@ -1,15 +1,46 @@
 """One rank's model, as a sync sees it: its layers, its other tensors, and a description for the other ranks."""
 
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_kernels.activations import SWIGLU
+from moe_kernels.formats import part_of
 from moe_runtime.layer.experts import Experts
+from moe_runtime.layer.fp8_formats import FP8_FORMATS
 from moe_runtime.layer.masters import is_dtensor
+from moe_runtime.layer.shared_expert import whole_of
+from moe_runtime.models.fused_shared import Fusion, fusion_in
 
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # by torch.compile, and for recomputation
+
+
+class _FusedShared:
+    """A shared expert that `fuse_shared` has moved into a layer. It answers to its former weights' names."""
+
+    def __init__(self, layer: Experts, fusion: Fusion, prefix: str) -> None:
+        self.layer, self._fusion, self._prefix = layer, fusion, prefix
+        self._arrived: dict[str, Tensor] = {}
+
+    def templates(self) -> dict[str, Tensor]:
+        config = self.layer._config
+        width, hidden = config.shared_intermediate, config.hidden
+        shapes = (config.activation.halves * width, hidden), (hidden, width)
+        gate_up, down = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
+        return self._fusion.tensors(gate_up, down, self._prefix)
+
+    def read(self, name: str) -> Tensor:
+        config, ((gate_up,), down, *_) = self.layer._config, self.layer._weights.for_call()
+        pieces = [(part_of(gate_up, index), part_of(down, index)) for index in range(-config.shared, 0)]
+        return self._fusion.tensors(*whole_of(pieces, config), self._prefix)[name]
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        self._arrived[name] = tensor
+        if len(self._arrived) == len(self._fusion.keys(self._prefix)):
+            self.layer.load_shared(*self._fusion.weights(self._arrived, self._prefix))
+            self._arrived.clear()
 
 
 class Side:
@@ -20,11 +51,15 @@ class Side:
             raise TypeError(f"{role} has type {type(model).__name__}; it must be a model, an Experts or None")
         self.layers: dict[str, Experts] = {}
         self.tensors: dict[str, Tensor] = {}
+        self._fused: dict[str, _FusedShared] = {}  # by the name of each of its weights
         self._collect(model, ())
+        fused = {shared.layer for shared in self._fused.values()}
         for name, layer in self.layers.items():
             store = layer._store
             problems = {
-                "has a fused shared expert; keep that a module of its own": layer._config.shared,
+                "has a shared expert that fuse_shared did not put there; keep that a module of its own": (
+                    layer._config.shared and layer not in fused
+                ),
                 "lacks weights; load them first": store.device.type == "meta" or (role == "source" and store.missing),
                 "is trainable; it must be a serving layer": role == "target" and layer.trainable,
             }
@@ -33,11 +68,27 @@ class Side:
         for name, tensor in self.tensors.items():
             if tensor.is_meta or (role == "target" and is_dtensor(tensor)):
                 raise ValueError(f"the {role}'s {name} is {'on the meta device' if tensor.is_meta else 'sharded'}")
+        for shared in dict.fromkeys(self._fused.values()):
+            self.tensors |= shared.templates()
+
+    def read(self, name: str) -> Tensor:
+        """One of `tensors`, whole."""
+        tensor: Any = self._fused[name].read(name) if name in self._fused else self.tensors[name].detach()
+        return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        if name in self._fused:
+            self._fused[name].write(name, tensor)
+        else:
+            self.tensors[name].detach().copy_(tensor)
 
     def _collect(self, module: nn.Module, path: tuple[str, ...]) -> None:
         if isinstance(module, Experts):
             self.layers[".".join(path) or "layer"] = module
             return
+        if fusion := fusion_in(module):
+            prefix, experts = "".join(f"{name}." for name in path), cast(Any, module.experts)
+            self._fused |= dict.fromkeys(fusion.keys(prefix), _FusedShared(experts.parallel, fusion, prefix))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 self.tensors[".".join((*path, name))] = tensor
@@ -54,10 +105,18 @@ class Side:
             forms[name] = f"{config.num_experts} experts of {config.hidden} x {config.intermediate}"
             is_plain = config.activation == SWIGLU and not config.bias
             forms[name] += "" if is_plain else f" with {config.activation} and bias={config.bias}"
-            forms[name] += "" if config.weight_format == "fp8" else f" with weight_format={config.weight_format!r}"
+            forms[name] += (
+                "" if config.weight_format in FP8_FORMATS else f" with weight_format={config.weight_format!r}"
+            )
         return {
             "forms": forms,
             "experts": {name: layer.local_experts for name, layer in self.layers.items()},
+            "formats": {name: layer.weight_format for name, layer in self.layers.items()},
+            "pieces": {name: list(layer._store.shared) for name, layer in self.layers.items()},
+            "fused": {
+                name: [key for key, shared in self._fused.items() if shared.layer is layer]
+                for name, layer in self.layers.items()
+            },
             "dtypes": {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in self.tensors.items()},
         }
 
@@ -70,7 +129,7 @@ def check_descriptions(sources: dict[int, Any], targets: dict[int, Any]) -> None
     first, model = next(iter(sources.items()))
     for role, described in (("source", sources), ("target", targets)):
         for rank, other in described.items():
-            for field in ("forms", "dtypes") if role == "source" else ("forms",):
+            for field in ("forms", "formats", "dtypes") if role == "source" else ("forms",):
                 for name in {**model[field], **other[field]}:
                     ours, theirs = (side[field].get(name, "missing") for side in (model, other))
                     if ours != theirs:

@@ -11,16 +11,15 @@ from torch.distributed import ProcessGroup
 from moe_dispatch.communicator import Communicator, together
 from moe_dispatch.ep_group import EPGroup
 from moe_kernels.checks import check_choice, check_seconds
-from moe_kernels.formats import FLOATS
+from moe_kernels.formats import FLOATS, empty_weight, weight_of
 from moe_runtime.layer.byte_packing import fields_of, packed_bytes
 from moe_runtime.layer.experts import Experts
-from moe_runtime.layer.masters import is_dtensor
 from moe_runtime.layer.sharding import process_group
-from moe_runtime.layer.store import Exported
+from moe_runtime.layer.store import WEIGHT_NAMES, Exported, shapes_of
 from moe_runtime.parallel.sync.side import Side, check_descriptions
 from moe_scheduling.rounds import plan_rounds
 
-_CPU = torch.device("cpu")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 def _parts(exported: Exported) -> list[Tensor]:
@@ -28,8 +27,22 @@ def _parts(exported: Exported) -> list[Tensor]:
     return [part for part in (*exported.gate_up, *exported.down, *(exported.biases or ())) if part is not None]
 
 
+def _templates(layer: Experts, format: str) -> list[Tensor]:
+    """Shaped as the `_parts` of one of its experts in this format."""
+    shapes = {name: shape[1:] for name, shape in shapes_of(layer._config, 1).items()}
+    weights = [part for name in WEIGHT_NAMES for part in empty_weight(format, shapes.pop(name), _META)]
+    biases = [torch.empty(shape, dtype=torch.float32, device=_META) for shape in shapes.values()]
+    return [part for part in (*weights, *biases) if part is not None]
+
+
 def _load_expert(layer: Experts, expert: int, parts: Sequence[Tensor]) -> None:
-    layer.load_expert(*layer._weights.expert_from(expert, parts))
+    store = layer._weights
+    exported: Any = store.expert_from(expert, parts)
+    if expert not in store.shared:
+        layer.load_expert(*exported)
+        return
+    store.load(store.experts.index(expert), weight_of(*exported.gate_up), weight_of(*exported.down))
+    store.finish_load()
 
 
 class _Sync:
@@ -59,34 +72,36 @@ class _Sync:
 
     def _sync_all(self) -> None:
         model = next(iter(self._sources.values()))
-        for name in model["experts"]:
-            self._sync_layer(name)
-        for name, dtype in model["dtypes"].items():
+        sides, dtypes = [*self._sources.values(), *self._targets.values()], dict(model["dtypes"])
+        for name, format in model["formats"].items():
+            # A shared expert that all have fused keeps its bits. Otherwise it travels in floats.
+            fused = model["fused"][name] if all(side["fused"][name] for side in sides) else []
+            self._sync_layer(name, format, model["pieces"][name] if fused else [])
+            dtypes = {key: dtype for key, dtype in dtypes.items() if key not in fused}
+        for name, dtype in dtypes.items():
             self._sync_tensor(name, getattr(torch, dtype))
         if self._communicator:
             self._communicator.gather(None, _CPU)  # on NCCL, only a wait shows that nothing has failed
 
-    def _sync_layer(self, name: str) -> None:
+    def _sync_layer(self, name: str, format: str, pieces: list[int]) -> None:
         export: Any = self._source and self._source.layers[name]._store.exporter(self._dtype)
         target: Any = self._target and self._target.layers[name]
         holders: dict[int, list[int]] = {}
         for rank, side in self._sources.items():
-            for expert in side["experts"][name]:
+            for expert in side["experts"][name] + pieces:
                 holders.setdefault(expert, []).append(rank)
-        wanted = [(expert, rank) for rank, side in self._targets.items() for expert in side["experts"][name]]
-        stacked = target._weights.buffers() if target else ()
-        templates = [torch.empty(tensor.shape[1:], dtype=tensor.dtype, device="meta") for tensor in stacked]
+        wanted = [(expert, rank) for rank, side in self._targets.items() for expert in side["experts"][name] + pieces]
+        if target:
+            target._take_format(format)
+        templates = _templates(target, format) if target else []
         self._deliver(holders, wanted, lambda expert: _parts(export(expert)), templates, partial(_load_expert, target))
 
     def _sync_tensor(self, name: str, dtype: torch.dtype) -> None:
-        source, target = (side.tensors[name].detach() if side else None for side in (self._source, self._target))
-        whole: Any = source.full_tensor() if is_dtensor(source) else source
-        templates = [] if target is None else [torch.empty(target.shape, dtype=dtype, device="meta")]
-        wanted = [(0, rank) for rank in self._targets]
-        write: Any = target
-        self._deliver(
-            {0: list(self._sources)}, wanted, lambda _: [whole], templates, lambda _, parts: write.copy_(parts[0])
-        )
+        whole: Any = self._source and self._source.read(name)
+        target: Any = self._target
+        templates = [torch.empty(target.tensors[name].shape, dtype=dtype, device=_META)] if target else []
+        holders, wanted = {0: list(self._sources)}, [(0, rank) for rank in self._targets]
+        self._deliver(holders, wanted, lambda _: [whole], templates, lambda _, parts: target.write(name, parts[0]))
 
     def _deliver(
         self,
@@ -136,7 +151,8 @@ def sync_weights(
 ) -> None:
     """Copies a trainer's weights into a server's, in place, with the experts quantised. All ranks of `group` call it.
 
-    Both sides must have the same `weight_format`, which for a trainable layer is "fp8".
+    Both sides must be in FP8, as a trainable layer is, or have the same `weight_format`. A target in the other
+    format of FP8 changes to the source's, unless a CUDA graph has captured its workspace.
 
     Args:
         source: This rank's trained model or layer, or None on a rank that only serves.
