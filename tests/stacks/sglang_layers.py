@@ -48,13 +48,18 @@ def _model_folder(base):
     return folder
 
 
-def _publish(folder, *flags):
-    """As a launcher and then a scheduler do."""
+def resolve(folder, *flags):
+    """As a launcher does."""
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
     words = "--model-path", str(folder), "--device", DEVICE.type, *flags
     arguments = ServerArgs.from_cli_args(parser.parse_args(words))
     arguments.resolve_once()
-    arguments = pickle.loads(pickle.dumps(arguments))
+    return arguments
+
+
+def _publish(folder, *flags):
+    """As a launcher and then a scheduler do."""
+    arguments = pickle.loads(pickle.dumps(resolve(folder, *flags)))
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(0, gpu_id=0))
     initialize_moe_config()
     return arguments
@@ -146,11 +151,13 @@ def run(layer, *batch, **options):
 
 
 def runner_of(layer):
-    return (layer.scheme or layer.quant_method).runner
+    owner = layer.scheme or layer.quant_method
+    return getattr(owner, "kernel", owner).runner
 
 
 def is_ours(layer):
-    return type(runner_of(layer).fused_func).__module__.startswith("moe_runtime")
+    function = vars(layer.quant_method).get("apply") or type(runner_of(layer).fused_func)
+    return function.__module__.startswith("moe_runtime")
 
 
 def lines(caplog):

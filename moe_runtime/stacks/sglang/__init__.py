@@ -2,6 +2,7 @@
 
 SGLang's FP8 layers refuse a runner whose name they do not know, and many of its defaults apply only to `auto`. So
 our name resolves to `auto`, SGLang builds its own runners, and we give each that we can serve our fused function.
+4-bit experts are taken earlier, before SGLang repacks them: see four_bit.py.
 """
 
 import functools
@@ -61,8 +62,24 @@ def _offer_backend() -> None:
                 declare_resolution(server_args, BACKEND, **{field: "auto"})
 
     hook("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", "BEFORE", resolve_to_auto)
+    hook("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", "AFTER", _prefer_marlin)
     hook("sglang.srt.runtime_context.publish", "AFTER", _install_if_asked)
     add_moe_runner_backend_choices([BACKEND])
+
+
+def _prefer_marlin(_: None, server_args: Any) -> None:
+    """For MXFP4, `auto` may become a runner that has its own routing. Marlin's takes the ids that we take."""
+    with leaving_to_sglang("the runner for MXFP4"):
+        from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolved_view
+        from sglang.srt.runtime_context import get_platform
+
+        for field, is_draft in ("moe_runner_backend", False), ("speculative_moe_runner_backend", True):
+            if request(server_args, is_draft) != BACKEND:
+                continue
+            runner = getattr(resolved_view(server_args), field)
+            is_tritons = runner == "triton_kernel" and model_config_of(server_args).quantization == "mxfp4"
+            if (runner == "flashinfer_mxfp4" or is_tritons) and get_platform().is_sm90:
+                declare_resolution(server_args, BACKEND, **{field: "marlin"})
 
 
 def request(server_args: Any, is_draft: bool) -> str | None:

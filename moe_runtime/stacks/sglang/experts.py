@@ -18,7 +18,7 @@ from torch import Tensor
 from moe_kernels.activations import Gate
 from moe_kernels.formats import Operand
 from moe_runtime import expert_mlp, fused_experts
-from moe_runtime.stacks.sglang.weights import Part, Storage
+from moe_runtime.stacks.sglang.weights import FourBitStorage, Part, Storage
 
 _ROWS, _ROUTING = {"hidden_states", "hidden_states_scale"}, {"topk_ids", "topk_weights"}
 _KNOWN_FIELDS = {
@@ -41,10 +41,10 @@ def rows_of(batch: Any) -> Operand:
     return values if scales is None else (values, scales)
 
 
-def new_output(rows: Tensor) -> Tensor:
+def new_output(rows: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """In NCCL's symmetric memory, where the collective that follows expects it there."""
     with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-        return torch.empty(rows.shape, dtype=torch.bfloat16, device=rows.device)
+        return torch.empty(rows.shape, dtype=dtype, device=rows.device)
 
 
 def _weighted_slots(x: Operand, router_weights: Tensor) -> Operand:
@@ -61,7 +61,7 @@ class Experts:
     """A `MoeRunner.fused_func`: from a dispatcher's output to the input of its combine."""
 
     activation: str | Gate
-    storage: Storage
+    storage: Storage | FourBitStorage
 
     def __call__(self, batch: Any, quant_info: Any, config: Any) -> Any:
         parts = self.storage.parts(quant_info, config.layer)
@@ -75,7 +75,7 @@ class Experts:
 
     def _standard(self, batch: Any, parts: list[Part], config: Any) -> Tensor:
         """The dispatcher has made the ids local, with -1 for other ranks' experts and for padding."""
-        tokens, x = batch.hidden_states, rows_of(batch)
+        tokens, x, dtype = batch.hidden_states, rows_of(batch), config.params_dtype
         if batch.hidden_states_pre_quant is not None:  # padded, and `tokens` may then be just a place for the output
             values, scales = batch.hidden_states_pre_quant
             x = values[: len(tokens)], scales[: len(tokens)]
@@ -84,16 +84,16 @@ class Experts:
         if torch.compiler.is_compiling():
             out = None  # the call is then an operator in the graph
         else:
-            out = tokens if config.inplace and tokens.dtype == torch.bfloat16 else new_output(tokens)
+            out = tokens if config.inplace and tokens.dtype == dtype else new_output(tokens, dtype)
         if not config.apply_router_weight_on_input:
             router_weights = router_weights if factor == 1 else router_weights * factor
             return self._sum(fused_experts, x, parts, ids, router_weights, out=out)
         x, factors = _weighted_slots(x, router_weights), router_weights.new_full((ids.numel(), 1), factor)
         if ids.shape[1] == 1:
-            return self._sum(fused_experts, x, parts, ids, factors, out=out).bfloat16()
+            return self._sum(fused_experts, x, parts, ids, factors, out=out).to(dtype)
         slots = self._sum(fused_experts, x, parts, ids.reshape(-1, 1), factors)
         sums = slots.unflatten(0, ids.shape).sum(1)
-        return sums.bfloat16() if out is None else out.copy_(sums)
+        return sums.to(dtype) if out is None else out.copy_(sums)
 
     def _masked(self, batch: Any, parts: list[Part]) -> Tensor:
         """[experts, capacity, H] rows. DeepEP's combine applies the router weights."""

@@ -13,15 +13,22 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import deepep
 from sglang.srt.plugins.hook_registry import HookRegistry
 
-from moe_runtime.stacks.sglang import BACKEND, features, hook, log, request, support
+from moe_runtime.stacks.sglang import BACKEND, features, four_bit, hook, log, request, support
 from moe_runtime.stacks.sglang.experts import Experts
+from moe_runtime.stacks.sglang.four_bit_layouts import has_layout
 from moe_runtime.stacks.sglang.weights import storage_of
+
+_ONLY_BY_FLAG = (
+    "the weights have 4 bits, and our kernels would quantise their activations to FP8; "
+    f"--moe-runner-backend {BACKEND} asks for that"
+)
 
 
 @functools.cache
 def install() -> None:
     hook("sglang.srt.model_executor.model_runner.ModelRunner.load_model", "AROUND", _load_model)
     hook("sglang.srt.layers.quantization.fp8.Fp8MoEMethod.create_moe_runner", "AROUND", _create_runner)
+    hook("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", "AFTER", four_bit.watch)
     HookRegistry.apply_hooks()
 
 
@@ -30,9 +37,10 @@ def _load_model(theirs: Any, runner: Any, *args: Any, **options: Any) -> Any:
     asker = request(runner.server_args, runner.is_draft_worker)
     if asker and not deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM and get_moe_a2a_backend().is_deepep():
         _allow_deepep_without_deep_gemm()
-    result = theirs(runner, *args, **options)
+    with four_bit.taking(asker == BACKEND) as judged:
+        result = theirs(runner, *args, **options)
     if asker:
-        take_layers(runner.model, only_tuned=asker != BACKEND)
+        take_layers(runner.model, only_tuned=asker != BACKEND, judged=judged)
     return result
 
 
@@ -56,18 +64,23 @@ def _allow_deepep_without_deep_gemm() -> None:
     deepep.deep_gemm_wrapper = deepep_layer.deep_gemm_wrapper = as_if_there
 
 
-def take_layers(model: Any, only_tuned: bool) -> None:
+def take_layers(model: Any, only_tuned: bool, judged: four_bit.Outcomes) -> None:
     """The variable asks for speed, and gets only the tuned kernels. The flag gets any, and on a CPU the reference."""
     outcomes: Counter[tuple[int, str]] = Counter()
     for layer in model.modules():
         if isinstance(layer, FusedMoE):
-            outcomes[_take(layer, only_tuned)] += 1
+            outcomes[_take(layer, only_tuned, judged)] += 1
     for (level, outcome), layers in outcomes.items():
         log.log(level, "moe-runtime %s (%d of %d MoE layers)", outcome, layers, outcomes.total())
 
 
-def _take(layer: Any, only_tuned: bool) -> tuple[int, str]:
-    if not (reason := support.unsupported_layer(layer)):
+def _take(layer: Any, only_tuned: bool, judged: four_bit.Outcomes) -> tuple[int, str]:
+    if layer in judged:
+        if not (reason := judged[layer]):
+            return logging.INFO, "runs the experts, with 4-bit weights and FP8 activations"
+    elif only_tuned and has_layout(support.owner_of(layer)):
+        reason = _ONLY_BY_FLAG
+    elif not (reason := support.unsupported_layer(layer)):
         config = layer.moe_runner_config
         experts = Experts(features.activation_for(config), storage_of(support.weights_of(layer), config))
         reason = support.untuned_reason(layer, experts)

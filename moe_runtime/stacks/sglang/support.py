@@ -14,12 +14,13 @@ from moe_runtime.stacks.sglang.weights import unsupported_weights
 
 # By exact name: a subclass or a wrapper may arrange the weights in its own way.
 _OWNERS = "Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoE", "W8A8FP8MoEMethod", "ModelOptFp8MoEMethod"
+_WITH_SCHEMES = "CompressedTensorsFusedMoEMethod", "GPTQMarlinMoEMethod", "AWQMoEMethod"
 
 
 def owner_of(layer: Any) -> Any:
-    """What has made the layer's weights and its runner: its method, or the scheme of compressed-tensors' method."""
+    """What has made the layer's weights and its runner: its method, or the scheme that its method calls."""
     method = layer.quant_method
-    return layer.scheme if type(method).__name__ == "CompressedTensorsFusedMoEMethod" else method
+    return layer.scheme if type(method).__name__ in _WITH_SCHEMES else method
 
 
 def weights_of(layer: Any) -> Any:
@@ -32,9 +33,9 @@ def weights_of(layer: Any) -> Any:
 
 
 def unsupported_layer(layer: Any) -> str | None:
-    """Why we leave this loaded `FusedMoE` to SGLang, or None."""
+    """Why we leave this loaded `FusedMoE` to SGLang, or None. four_bit.py judges those with 4-bit weights."""
     try:
-        return _unsupported_server() or _unsupported_runner(layer) or _unsupported_options(layer)
+        return _unsupported_fp8(layer)
     except AttributeError as lack:  # only SGLang's objects have been read so far
         return f"this release differs from what moe-runtime reads: {lack}"
 
@@ -49,30 +50,35 @@ def _unsupported_server() -> str | None:
     return None
 
 
-def _unsupported_runner(layer: Any) -> str | None:
-    owner = owner_of(layer)
-    if (name := type(owner).__name__) not in _OWNERS:
-        return f"the layer's method is {name}; it must be one for FP8 weights: {', '.join(_OWNERS)}"
-    if name == "Fp8MoEMethod" and owner.is_fp4_expert:
-        return "the weights are FP4; they must be FP8"
+def unsupported_apart_from_weights(layer: Any, runners: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """`runners` are those of SGLang's for which it loads the weights, and routes the tokens, as we read them."""
+    if reason := _unsupported_server():
+        return reason
     if not getattr(layer, "deprecate_flag", True):  # SGLang's name for a DeepEP layer that calls its runner
-        return f"SGLang's DeepEP layer calls no runner for {name}"
-    name = layer.quant_method.get_moe_runner_backend(layer).value
-    if name not in ("triton", "deep_gemm"):  # the two that leave the weights as the checkpoint has them
-        return f"SGLang has prepared the layer for {name!r}; it must be for 'triton' or 'deep_gemm'"
-    if not hasattr(owner.runner, "fused_func"):
-        return "this release's MoeRunner takes no fused function"
-    return unsupported_device(layer.w13_weight.device)
-
-
-def _unsupported_options(layer: Any) -> str | None:
-    config = layer.moe_runner_config
-    if config.params_dtype != torch.bfloat16:
-        return f"the model's dtype is {config.params_dtype}; it must be torch.bfloat16"
+        return f"SGLang's DeepEP layer calls no runner for {type(owner_of(layer)).__name__}"
+    if (name := layer.quant_method.get_moe_runner_backend(layer).value) not in runners:
+        return f"SGLang has prepared the layer for {name!r}; it must be for {' or '.join(map(repr, runners))}"
+    config, dtypes = layer.moe_runner_config, (torch.bfloat16,) if get_moe_a2a_backend().is_deepep() else dtypes
+    if config.params_dtype not in dtypes:
+        return f"the model's dtype is {config.params_dtype}; it must be {' or '.join(map(str, dtypes))}"
     if config.apply_router_weight_on_input and get_moe_a2a_backend().is_deepep():
         return "the router weights go on the experts' input, and DeepEP's low-latency rows come without theirs"
-    reason = features.unsupported_config(config) or unsupported_weights(weights_of(layer), config)
-    return reason or experts.unsupported_dispatch()
+    return features.unsupported_config(config) or experts.unsupported_dispatch()
+
+
+def _unsupported_fp8(layer: Any) -> str | None:
+    owner = owner_of(layer)
+    if (name := type(owner).__name__) not in _OWNERS:
+        return f"the layer's method is {name}, whose weights moe-runtime does not read"
+    if name == "Fp8MoEMethod" and owner.is_fp4_expert:
+        return "the weights are FP4; they must be FP8"
+    if reason := unsupported_apart_from_weights(layer, ("triton", "deep_gemm"), (torch.bfloat16,)):
+        return reason
+    if not hasattr(owner.runner, "fused_func"):
+        return "this release's MoeRunner takes no fused function"
+    return unsupported_device(layer.w13_weight.device) or unsupported_weights(
+        weights_of(layer), layer.moe_runner_config
+    )
 
 
 def untuned_reason(layer: Any, ours: experts.Experts) -> str | None:

@@ -1,4 +1,4 @@
-"""How SGLang stores a layer's FP8 weights, and the views of them that our kernels take. No weight is copied."""
+"""How SGLang stores a layer's weights, and the views of them that our kernels take. No weight is copied."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.formats import BLOCK, FP8, Quantized
+from moe_kernels.formats import BLOCK, FP8, Quantized, WeightOperand
+from moe_kernels.four_bit import FourBitWeight
 from moe_runtime.stacks.sglang import features
 
+FOUR_BIT_NAMES = "weight", "weight_groups", "weight_extra"  # of the parameters that hold a 4-bit weight's tensors
 _FIELDS = {
     *("w13_weight", "w2_weight", "w13_scale", "w2_scale", "b13", "b2", "use_fp8", "use_fp8_w8a8"),
     *("block_shape", "w2_block_shape", "per_channel_quant"),
@@ -20,14 +22,32 @@ _FIELDS = {
 class Part(NamedTuple):
     """The arguments of one call, for some of an expert's width. The parts' results add up."""
 
-    gate_up: Quantized | tuple[Quantized, Quantized]
-    down: Quantized
+    gate_up: WeightOperand | tuple[Quantized, Quantized]
+    down: WeightOperand
     biases: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)
+class FourBitStorage:
+    """How four_bit.py has laid out a layer's weights. It holds no tensor."""
+
+    kind: type[FourBitWeight]
+    gate_up_columns: tuple[int, ...]  # that each of the weight's tensors fills; padding follows
+    down_columns: tuple[int, ...]
+    has_biases: bool
+
+    def parts(self, weights: None, layer: Any) -> list[Part]:
+        def views(projection: str, columns: tuple[int, ...]) -> FourBitWeight:
+            pairs = zip(FOUR_BIT_NAMES, columns, strict=False)
+            return self.kind(*[getattr(layer, f"{projection}_{name}")[..., :count] for name, count in pairs])
+
+        biases = (layer.w13_weight_bias, layer.w2_weight_bias) if self.has_biases else None
+        return [Part(views("w13", self.gate_up_columns), views("w2", self.down_columns), biases)]
+
+
+@dataclass(frozen=True)
 class Storage:
-    """What start-up has found out about a layer's weights. It holds no tensor."""
+    """What start-up has found out about a layer's FP8 weights. It holds no tensor."""
 
     scale_for: Literal["block", "row", "matrix"] = "block"
     interleaved: bool = False  # gate and up rows alternate
