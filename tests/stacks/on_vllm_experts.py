@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
+from vllm_four_bit import FORMATS, rounded
 from vllm_layers import (
     DEVICE,
     ON_A_GPU,
@@ -150,6 +151,8 @@ LAYOUTS = [
     (384, "blocks", {"data_parallel_size": 2}),
     (256, "blocks", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     (192, "rows", {"data_parallel_size": 2}),
+    (256, "deepseek", {"data_parallel_size": 2, "enable_expert_parallel": True}),
+    (256, "gptq_zeros", {"tensor_parallel_size": 2}),
 ]
 
 
@@ -159,17 +162,21 @@ def _errors_of_a_rank(rank, folder):
         torch.manual_seed(index)
         is_data = "data_parallel_size" in parallel
         parallel = parallel | {"distributed_executor_backend": "external_launcher"}
-        weights, batches = checkpoint(intermediate, scales=scales), [inputs(5), inputs(11)]
-        x, logits = batches[rank if is_data else 0]
+        if scales in FORMATS:
+            (tensors, weights), quantization = rounded(FORMATS[scales][0], intermediate), FORMATS[scales][1]
+        else:
+            weights, quantization = checkpoint(intermediate, scales=scales), row_fp8 if scales == "rows" else block_fp8
+            tensors = named(weights)
+        x, logits = [inputs(5), inputs(11)][rank if is_data else 0]
         counts = {"num_tokens": len(x), "num_tokens_across_dp": torch.tensor([5, 11])} if is_data else {}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("RANK", str(rank))
             quantize_on_the_cpu(patch)
             exchange_on_the_cpu(patch)
             with in_world(folder / str(index), rank, 2, **parallel), configured(**parallel) as config:
-                quantization = row_fp8() if scales == "rows" else block_fp8()
-                layer = load(build(intermediate, quant_config=quantization), named(weights))
-                travel_as_fp8 = is_data and intermediate != 384  # there vLLM would quantise them in half blocks
+                layer = load(build(intermediate, quant_config=quantization()), tensors)
+                # With 384, vLLM would quantise them in half blocks.
+                travel_as_fp8 = is_data and intermediate != 384 and scales not in FORMATS
                 assert kernel_of(layer).fused_experts.expects_unquantized_inputs != travel_as_fp8
                 got = run(layer, config, x, logits, **counts)
         errors.append(error(got, oracle(x, *routing(logits), weights)))

@@ -11,14 +11,16 @@ import torch
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe import activation, modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import base, fp8
+from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
+from vllm_four_bit import FORMATS, build_gpt_oss, compressed_int4, rounded
 from vllm_layers import ON_A_GPU, H, block_fp8, build, checkpoint, configured, in_world, load, named, row_fp8
 
 from helpers import error, numbers, random_fp8
 from moe_runtime.stacks import switch
 from moe_runtime.stacks import vllm as plugin
-from moe_runtime.stacks.vllm import experts, linear, support
+from moe_runtime.stacks.vllm import experts, four_bit, linear, support
 
 pytestmark = pytest.mark.skipif(ON_A_GPU, reason="they count on vLLM having no backend of its own to choose")
 
@@ -207,6 +209,75 @@ def test_a_release_is_judged_by_what_it_asks_for(lines, monkeypatch):
     monkeypatch.delitem(sys.modules, experts.__name__)
     monkeypatch.delattr(modular_kernel, "FusedMoEExpertsModular")
     assert current_platform.get_moe_backends() == {} and "leaves the experts to this release" in lines[0]
+
+
+def is_ours(layer):
+    return layer.routed_experts.quant_method.experts_cls is experts.MoeRuntimeExperts
+
+
+@pytest.fixture
+def any_backend(monkeypatch):
+    """vLLM's own choice for 4 bits succeeds, as it does on a GPU."""
+    monkeypatch.setattr(
+        base.MoEKernelOracle, "try_backend", lambda *args, **options: (base.RequantizationSourceExperts, [])
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_variable_takes_4_bits_and_says_that_activations_are_fp8(hopper, any_backend, lines, name, monkeypatch):
+    function, quantization = FORMATS[name]
+    with configured("auto"):
+        assert not is_ours(build(quant_config=quantization())) and not lines
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    with configured("auto"):
+        assert is_ours(load(build(quant_config=quantization()), rounded(function)[0]))
+    assert len(lines) == 1 and lines[0].endswith("weights with FP8 activations")
+
+
+def test_the_variable_leaves_4_bits_to_a_backend_that_is_named(hopper, any_backend, lines, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    with configured("marlin"):
+        assert not is_ours(build_gpt_oss(64, 64)) and not lines
+
+
+def test_another_plugins_layer_stays(monkeypatch):
+    monkeypatch.setitem(four_bit.op_registry_oot, "SimpleNamespace", object)
+    four_bit.plug_into(SimpleNamespace)
+    assert four_bit.op_registry_oot["SimpleNamespace"] is object
+
+
+def _with_a_method_of_its_own():
+    quantization = FORMATS["deepseek"][1]()
+    method = type("Special", (mxfp4.Mxfp4MoEMethod,), {})
+    quantization.get_quant_method = lambda layer, prefix: method(layer.moe_config)
+    return quantization
+
+
+@pytest.mark.parametrize(
+    ("quantization", "options", "reason"),
+    [
+        (FORMATS["awq"][1], {"params_dtype": torch.float16}, "dtype is torch.float16"),
+        (FORMATS["awq"][1], {"has_bias": True}, "AutoAWQMoEMethod does not load"),
+        (FORMATS["deepseek"][1], {"intermediate": 48}, "48 by 256; in mxfp4 both must be multiples of 32"),
+        (FORMATS["deepseek"][1], {"activation": "swiglustep"}, "activation is 'swiglustep'"),
+        (FORMATS["modelopt"][1], {"strict": True}, "VLLM_STRICT_QUANT_SCHEME"),
+        (FORMATS["gptq"][1], {"lora": True}, "LoRA"),
+        (compressed_int4(32, bits=8)[1], {}, "integers of 8 bits"),
+        (compressed_int4(16)[1], {}, "groups of 16"),
+        (_with_a_method_of_its_own, {}, "a method of its own for them, Special"),
+    ],
+)
+def test_4_bits_are_declined_with_the_reason(hopper, any_backend, lines, quantization, options, reason, monkeypatch):
+    options = dict(options)
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", str(int(options.pop("strict", False))))
+    lora = SimpleNamespace(target_modules=None) if options.pop("lora", False) else None
+    with configured() as config, pytest.raises(ValueError, match=reason):
+        config.lora_config = lora
+        build(quant_config=quantization(), **options)
+    monkeypatch.setenv(switch.VARIABLE, "1")
+    with configured("auto") as config:
+        config.lora_config = lora
+        assert not is_ours(build(quant_config=quantization(), **options)) and len(lines) == 1 and reason in lines[0]
 
 
 @pytest.fixture

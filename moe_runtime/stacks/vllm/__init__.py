@@ -17,6 +17,8 @@ log = logging.getLogger("vllm.moe_runtime")  # under vLLM's own, for its handler
 def register() -> None:
     is_on = switch.is_on()
     _offer_experts()
+    with leaving_to_vllm("4-bit experts"):
+        _watch_layers()
     if not is_on:
         return
     from vllm import envs
@@ -54,13 +56,36 @@ def _offer_experts() -> None:
         log.warning("moe-runtime leaves the choice of experts to this release of vLLM: it takes no further backends")
 
 
-def _our_backends() -> dict[str, Any]:
-    """`auto` tries every backend that is offered, so an engine that has not asked for ours does not see it."""
+@functools.cache
+def _watch_layers() -> None:
+    """Only FP8 layers ask for further backends. For 4 bits we replace the layer, which vLLM allows by class name.
+
+    Models have classes of their own, and the flag is not known yet, so each is registered when it is first built.
+    """
+    from vllm.model_executor.custom_op import PluggableLayer
+
+    theirs = PluggableLayer.__new__
+
+    def new(cls: Any, *args: Any, **options: Any) -> Any:
+        if getattr(cls, "name", None) == "routed_experts" and _is_asked_for():
+            with leaving_to_vllm("4-bit experts"):
+                importlib.import_module(f"{__name__}.four_bit").plug_into(cls)
+        return theirs(cls, *args, **options)
+
+    PluggableLayer.__new__ = staticmethod(new)
+
+
+def _is_asked_for() -> bool:
     from vllm.config import get_current_vllm_config_or_none
 
     config = get_current_vllm_config_or_none()  # None while vLLM checks its arguments
     choosers = () if config is None else (config.kernel_config, config.speculative_config)
-    if config is None or switch.is_on() or any(chooser and chooser.moe_backend == BACKEND for chooser in choosers):
+    return config is None or switch.is_on() or any(chooser and chooser.moe_backend == BACKEND for chooser in choosers)
+
+
+def _our_backends() -> dict[str, Any]:
+    """`auto` tries every backend that is offered, so an engine that has not asked for ours does not see it."""
+    if _is_asked_for():
         with leaving_to_vllm("the experts"):
             from moe_runtime.stacks.vllm.experts import MoeRuntimeExperts
 

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivati
 from moe_kernels.formats import BLOCK
 from moe_runtime import Workspace, expert_mlp, fused_experts, query_fused_experts
 from moe_runtime.stacks.vllm import features, layouts, leaving_to_vllm, log_once, support
+from moe_runtime.stacks.vllm.four_bit_layouts import FourBitTensors
 
 Shape = tuple[int, ...]
 
@@ -45,6 +46,8 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
             raise ValueError(f"moe-runtime cannot run these experts: {reason}")
         self._activation = features.activation_for(moe_config.activation, self.activation_config)
         line = f"moe-runtime runs the experts, in the {moe_config.activation_format.name} format"
+        if isinstance(quant_config, FourBitTensors):
+            line += f", on {quant_config.weight_format} weights with FP8 activations"
         reason = support.untuned_reason(moe_config, self._activation)
         log_once(logging.INFO, f"{line}, but not on its tuned kernels: {reason}" if reason else line)
 
@@ -66,15 +69,11 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
     def is_supported_config(
         cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> tuple[bool, str | None]:
-        chosen = _class_for(activation_format.is_batched)
-        if inspect.isabstract(chosen):
-            return False, f"this vLLM also needs {', '.join(sorted(chosen.__abstractmethods__))} of an experts class"
-        reason = features.unsupported_interface(FusedMoEExpertsModular)
-        if reason := reason or support.unsupported_layer(moe_config, weight_key, activation_key):
-            return False, reason
-        # vLLM's own questions come last. They turn down LoRA, and whatever a later release makes classes opt in to.
-        ask = FusedMoEExpertsModular.is_supported_config
-        return ask(chosen, moe_config, layouts.stored_key(weight_key), activation_key, activation_format)
+        reason = support.unsupported_layer(moe_config, weight_key, activation_key)
+        reason = reason or unsupported_by_vllm(
+            moe_config, layouts.stored_key(weight_key), activation_key, activation_format
+        )
+        return reason is None, reason
 
     @staticmethod
     def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
@@ -110,6 +109,11 @@ class MoeRuntimeExperts(FusedMoEExpertsModular):
     @property
     def _biases(self) -> tuple[Tensor, Tensor] | None:
         return None if self.w1_bias is None and self.w2_bias is None else (self.w1_bias, self.w2_bias)
+
+    def _weights(self, w1: Tensor, w2: Tensor) -> tuple[Any, Any]:
+        if isinstance(self.quant_config, FourBitTensors):
+            return self.quant_config.weights(w1, w2)
+        return layouts.gate_and_up(w1, self.w1_scale, w2.shape[2]), (w2, self.w2_scale)
 
     def _shapes(self, nbytes: int, output: Shape) -> tuple[Shape, Shape, Shape]:
         """vLLM lays the output over the first of its two workspaces, so ours is the second. It counts in BF16."""
@@ -158,8 +162,7 @@ class MoeRuntimeStandardExperts(MoeRuntimeExperts):
     ) -> None:
         fused_experts(
             layouts.rows_of(hidden_states, a1q_scale),
-            layouts.gate_and_up(w1, self.w1_scale, w2.shape[2]),
-            (w2, self.w2_scale),
+            *self._weights(w1, w2),
             topk_ids,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             expert_map=expert_map,
@@ -204,8 +207,7 @@ class MoeRuntimeBatchedExperts(MoeRuntimeExperts):
     ) -> None:
         expert_mlp(
             layouts.rows_of(hidden_states, a1q_scale),
-            layouts.gate_and_up(w1, self.w1_scale, w2.shape[2]),
-            (w2, self.w2_scale),
+            *self._weights(w1, w2),
             expert_tokens_meta.expert_num_tokens[: len(w1)],
             out=output,
             workspace=Workspace.over(workspace2),
@@ -217,3 +219,15 @@ class MoeRuntimeBatchedExperts(MoeRuntimeExperts):
 
 def _class_for(is_batched: bool) -> Any:
     return MoeRuntimeBatchedExperts if is_batched else MoeRuntimeStandardExperts
+
+
+def unsupported_by_vllm(moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any) -> str | None:
+    """vLLM's own questions turn down LoRA, and whatever a later release makes classes opt in to."""
+    chosen = _class_for(activation_format.is_batched)
+    if inspect.isabstract(chosen):
+        return f"this vLLM also needs {', '.join(sorted(chosen.__abstractmethods__))} of an experts class"
+    if reason := features.unsupported_interface(FusedMoEExpertsModular):
+        return reason
+    ask = FusedMoEExpertsModular.is_supported_config
+    is_supported, why = ask(chosen, moe_config, weight_key, activation_key, activation_format)
+    return None if is_supported else str(why)

@@ -20,6 +20,11 @@ def unsupported_layer(layer: Any, weight_key: Any, activation_key: Any) -> str |
         return f"neither --moe-backend nor {switch.VARIABLE} asks for it"
     if reason := layouts.unsupported_layout(layer, weight_key, activation_key):
         return reason
+    return unsupported_in_any_format(layer, BLOCK if weight_key == layouts.BLOCKS else 1)
+
+
+def unsupported_in_any_format(layer: Any, step: int) -> str | None:
+    """Once a backend is chosen, a rank's intermediate size is padded to a multiple of `step`."""
     if layer.in_dtype != torch.bfloat16:
         return f"the model's dtype is {layer.in_dtype}; it must be torch.bfloat16"
     parallel = layer.moe_parallel_config
@@ -28,13 +33,12 @@ def unsupported_layer(layer: Any, weight_key: Any, activation_key: Any) -> str |
     options = ApplyMoEActivationConfig.from_configs(layer, FUSED_MOE_UNQUANTIZED_CONFIG)
     if reason := features.unsupported_activation(layer.activation, options):
         return reason
-    return _unsupported_kernel(layer, options, weight_key)
+    return _unsupported_kernel(layer, options, step)
 
 
-def _unsupported_kernel(layer: Any, options: Any, weight_key: Any) -> str | None:
+def _unsupported_kernel(layer: Any, options: Any, step: int) -> str | None:
     """The variable asks for speed, and gets only the tuned kernels. The flag gets any, and on a CPU the reference."""
     if layer.moe_backend != BACKEND:
-        step = BLOCK if weight_key == layouts.BLOCKS else 1  # vLLM pads those once it has chosen
         return untuned_reason(layer, features.activation_for(layer.activation, options), step)
     device = torch.device(layer.device)
     return None if device.type == "cpu" else unsupported_reason(device)
