@@ -1,4 +1,4 @@
-"""For the vLLM and SGLang commands: the shapes of block-FP8 models, and their random weights and prompts."""
+"""For the vLLM and SGLang commands: the shapes of models, and their random weights and prompts."""
 
 import json
 import random
@@ -35,6 +35,24 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": _QWEN3_30B,
     "shared-expert": _QWEN3_30B | _SHARED | {"num_experts": 256, "num_hidden_layers": 24},
 }
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "dtype": "bfloat16",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 
 _VALUES = 140  # the FP8 values' standard deviation, which keeps nearly all of them under 448
 
@@ -70,5 +88,7 @@ def fill_weights(model: Any, hidden: int) -> None:
             tensor.uniform_(0.5, 1.5).mul_(gain / _VALUES / hidden**0.5)
         elif "norm" in name:
             tensor.fill_(1)
+        elif name.endswith(("bias", "sinks")):
+            tensor.zero_()
         elif tensor.dim() == 2:
-            tensor.normal_(std=1 if "embed" in name else 0.02)
+            tensor.normal_(std=1 if "embed" in name else 0.002 if "o_proj" in name else 0.02)

@@ -75,16 +75,20 @@ def print_profile(profile: Callable[[Any, int], list[str]], batch: int, side: Si
     print(f"\nA decode step of {side.shape} with {side.name}, at batch {batch}", *lines, sep="\n", flush=True)
 
 
-def parse(description: str, flag: str, theirs: list[str]) -> argparse.Namespace:
-    """`flag` is the server's option that names a backend, and `theirs` are its own backends that run by default."""
+def parse(description: str, flag: str, theirs: list[str], **more_shapes: list[str]) -> argparse.Namespace:
+    """`flag` is the server's option that names a backend, and `theirs` are its own backends that run by default.
+
+    `more_shapes` are those that only this server has, each with the sides that it runs by default.
+    """
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:1])
-    parser.add_argument("--sides", nargs="+", default=[*theirs, *OURS], help=f"names for {flag}, or {OURS[1]}")
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, *more_shapes], default=list(SHAPES)[:1])
+    parser.add_argument("--sides", nargs="+", help=f"names for {flag}, or {OURS[1]}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--profile", nargs="+", type=int, default=[], metavar="BATCH", help="list a step's kernels")
     parser.add_argument("--start-seconds", type=float, default=900, help="leave out an engine that takes longer")
     parser.add_argument("--logs", type=Path, help="a folder for the engines' logs; by default a new one")
     arguments = parser.parse_args()
+    arguments.sides = arguments.sides or more_shapes.get(arguments.shapes[0], [*theirs, *OURS])
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
     return arguments

@@ -34,10 +34,11 @@ def selecting(side: str) -> tuple[str, dict[str, str]]:
     return by_variable.get(side, side), _SETTINGS | {"MOE_RUNTIME_KERNELS": str(int(side in by_variable))}
 
 
-def check_log(side: str, log: Path) -> None:
+def check_log(side: str, log: Path, has_fp8_linears: bool = True) -> None:
     """A side of ours that had declined would be measured as vLLM's own."""
     text = log.read_text(errors="replace")
-    for work, sides in ("the experts", OURS), ("the block-FP8 linear layers", (OURS[1], UNDER_DEEP_GEMM)):
+    on_linears = (OURS[1], UNDER_DEEP_GEMM) if has_fp8_linears else ()
+    for work, sides in ("the experts", OURS), ("the block-FP8 linear layers", on_linears):
         if (f"moe-runtime runs {work}" in text) != (side in sides):
             raise RuntimeError(f"moe-runtime {'does not run' if side in sides else 'runs'} {work}; see {log}")
 

@@ -1,4 +1,4 @@
-"""For the vllm_*.py commands: block-FP8 models with random weights."""
+"""For the vllm_*.py commands: models with random weights."""
 
 import copy
 import dataclasses
@@ -52,7 +52,7 @@ def prepare_dummy_model() -> None:
     """Changes this process's `load_format="dummy"`, whose own weights are too small to spread tokens over experts.
 
     So that several engines fit on one GPU, the layers also alternate between two sets of expert weights, and share
-    one KV cache. A set is over ten times the L2 cache, so each layer still reads its weights from memory.
+    one KV cache. A set is over eight times the L2 cache, so each layer still reads its weights from memory.
     """
     from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod as Method
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -80,6 +80,40 @@ def prepare_dummy_model() -> None:
     Method.create_weights, Method.process_weights_after_loading = create_shared, convert_shared
     DummyModelLoader.load_weights = lambda _, model, model_config: fill_weights(model, model_config.get_hidden_size())
     attn_utils.allocate_kv_cache = functools.partial(_allocate_one_cache, allocate)
+
+
+def prepare_dummy_gpt_oss() -> None:
+    """As `prepare_dummy_model`. Backends keep MXFP4 in objects of their own, so the layers share whole modules."""
+    from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod as Method
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    create = Method.create_weights
+    created: list[tuple[Any, Any]] = []
+
+    def create_shared(method: Any, layer: Any, *args: Any, **options: Any) -> None:
+        create(method, layer, *args, **options)
+        alternate_experts(layer, created)
+
+    def load(_: Any, model: Any, model_config: Any) -> None:
+        created.clear()
+        runners = [layer.mlp.experts for layer in model.model.layers]
+        for runner, earlier in zip(runners[2:], runners, strict=False):
+            runner.routed_experts, runner.router = earlier.routed_experts, earlier.router
+        fill_weights(model, model_config.get_hidden_size())
+        for runner in runners[:2]:
+            _fill_mxfp4(runner.routed_experts, model_config.get_hidden_size(), model_config.hf_config.intermediate_size)
+
+    Method.create_weights, DummyModelLoader.load_weights = create_shared, load
+
+
+def _fill_mxfp4(experts: Any, hidden: int, intermediate: int) -> None:
+    """The same numbers for every backend, whatever it pads. The exponents keep a layer's output small."""
+    import torch
+
+    for name, rows, columns, exponent in ("w13", 2 * intermediate, hidden, 119), ("w2", hidden, intermediate, 114):
+        for end, group, low, high in ("weight", 2, 0, 256), ("weight_scale", 32, exponent, exponent + 2):
+            part = getattr(experts, f"{name}_{end}").data[:, :rows, : columns // group]
+            part.copy_(torch.randint(low, high, part.shape, dtype=torch.uint8, device=part.device))
 
 
 def _allocate_one_cache(allocate: Any, config: Any, /, *args: Any, **options: Any) -> dict[str, Any]:

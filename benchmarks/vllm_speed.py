@@ -12,10 +12,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from server_models import SHAPES, random_prompts
+import server_models
+from server_models import random_prompts
 from server_sides import BATCHES, LEAD, STEPS, Server, Side, compare, parse, step_lines
 from vllm_engines import Engine, check_log, generate
-from vllm_models import prepare_dummy_model
+from vllm_models import prepare_dummy_gpt_oss, prepare_dummy_model
+
+GPT_OSS = "gpt-oss-20b"
+SHAPES = server_models.SHAPES | {GPT_OSS: server_models.GPT_OSS_20B}
 
 
 def _prompts(llm: Any, count: int, length: int) -> list[list[int]]:
@@ -92,7 +96,7 @@ def start(shape: str, name: str, folder: Path, logs: Path, tiles: str) -> Side:
         name,
         logs / f"{shape}-{name}.log",
         {"VLLM_TUNED_CONFIG_FOLDER": tiles, "VLLM_CACHE_ROOT": str(folder / f"{shape}-{name}")},
-        prepare_dummy_model,
+        prepare_dummy_gpt_oss if shape == GPT_OSS else prepare_dummy_model,
         model=str(folder / shape),
         load_format="dummy",
         max_model_len=2048,
@@ -107,11 +111,12 @@ def start(shape: str, name: str, folder: Path, logs: Path, tiles: str) -> Side:
 
 def await_start(side: Side, deadline: float) -> None:
     side.start_seconds, side.first_tokens = side.engine.answer(deadline), side.engine.answer(deadline)
-    check_log(side.engine.side, side.engine.log)
+    check_log(side.engine.side, side.engine.log, has_fp8_linears=side.shape != GPT_OSS)
     print(f"{side.shape} with {side.name} has started in {side.start_seconds:.0f} s", flush=True)
 
 
 SERVER = Server("vLLM", SHAPES, lend_tiles, start, await_start, measure, profile)
 
 if __name__ == "__main__":
-    sys.exit(not compare(SERVER, parse(__doc__, "--moe-backend", ["triton", "deep_gemm"])))
+    in_mxfp4 = {GPT_OSS: ["auto", "marlin", "humming", "moe_runtime"]}
+    sys.exit(not compare(SERVER, parse(__doc__, "--moe-backend", ["triton", "deep_gemm"], **in_mxfp4)))
