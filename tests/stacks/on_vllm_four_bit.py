@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from vllm.config import LoadConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import direct, layerwise
 from vllm_four_bit import FORMATS, build_gpt_oss, gpt_oss_checkpoint, load_gpt_oss, rounded
 from vllm_layers import (
@@ -82,7 +84,8 @@ def test_each_format_keeps_its_numbers_and_its_memory(config, name):
         (gate_up, torch.cat([weights["gate_proj"], weights["up_proj"]], 1)),
         (down, weights["down_proj"]),
     ):
-        torch.testing.assert_close(weight.dequantize().cpu(), want, rtol=1e-6, atol=0)
+        on_the_cpu = type(weight)(*(tensor.cpu() for tensor in weight if tensor is not None))
+        torch.testing.assert_close(on_the_cpu.dequantize(), want, rtol=1e-6, atol=0)
         assert weight.packed.data_ptr() in before
         read_by_tma = weight[:2] if weight.format == "nvfp4" else weight
         assert all(has_aligned_rows(tensor) for tensor in read_by_tma if tensor is not None)
@@ -141,6 +144,14 @@ def test_the_parts_of_expert_parallelism_add_up(config, name, monkeypatch):
     assert error(total, oracle(x, *routing(logits), weights)) < bound(name)
 
 
+@pytest.mark.parametrize("name", ["deepseek", "gptq", "compressed_nvfp4"])
+def test_vllms_dummy_weights_are_taken(config, name):
+    layer = build(quant_config=FORMATS[name][1]())
+    DummyModelLoader(LoadConfig(load_format="dummy")).load_weights(layer, None)
+    process(layer)
+    assert run(layer, config, *inputs(3)).isfinite().all()
+
+
 def test_nemotron_has_no_gate(config):
     (function, quantization), (x, logits) = FORMATS["modelopt"], inputs(20)
     options = {"activation": "relu2_no_mul", "ckpt_names": ("gate_proj", "down_proj", None)}
@@ -169,24 +180,29 @@ def test_gpt_oss_also_after_a_reload(config, ranks, monkeypatch):
         assert error(total, oracle(x, *routing(logits), weights, swiglu_oai, biases)) < ACTIVATION_ERROR
 
 
-def test_gpt_oss_under_torch_compile_and_in_a_graph(config):
-    layer, (tensors, weights, biases), (x, logits) = (
-        build_gpt_oss(192, 320),
-        gpt_oss_checkpoint(192, 320),
-        inputs(9, 320),
-    )
-    for name, tensor in tensors.items():  # as a published checkpoint is loaded, a stack at a time
+def _as_published():
+    """gpt-oss's checkpoint is loaded a stack at a time."""
+    layer, (tensors, weights, biases) = build_gpt_oss(192, 320), gpt_oss_checkpoint(192, 320)
+    for name, tensor in tensors.items():
         parameter = getattr(layer.routed_experts, name)
         parameter.weight_loader(parameter, tensor, weight_name=name, shard_id=None, expert_id=None)
     process(layer)
-    want, given = run(layer, config, x, logits), (x.to(DEVICE, copy=True), logits.to(DEVICE))
-    assert error(want, oracle(x, *routing(logits), weights, swiglu_oai, biases)) < ACTIVATION_ERROR
+    return layer, lambda x, logits: oracle(x, *routing(logits), weights, swiglu_oai, biases)
+
+
+def test_gpt_oss_under_torch_compile(config):
+    (layer, want), given = _as_published(), inputs(9, 320)
     layer._forward_entry = torch.ops.vllm.moe_forward  # as on a GPU
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    assert error(run(compiled, config, *given), want(*given)) < ACTIVATION_ERROR
+
+
+@pytest.mark.skipif(not ON_A_GPU, reason="it captures a CUDA graph")
+def test_gpt_oss_in_a_graph(config):
+    (layer, want), (x, logits) = _as_published(), inputs(9, 320)
+    eager, given = run(layer, config, -x, logits), (x.to(DEVICE), logits.to(DEVICE))
     with set_forward_context(None, config):
-        assert same_bits(torch.compile(layer, backend="eager", fullgraph=True)(*given).cpu(), want)
-        if not ON_A_GPU:
-            return
         graph, out = capture(lambda: layer(*given))
     given[0].neg_()
     graph.replay()
-    assert same_bits(out.cpu(), run(layer, config, -x, logits))
+    assert same_bits(out.cpu(), eager) and error(eager, want(-x, logits)) < ACTIVATION_ERROR

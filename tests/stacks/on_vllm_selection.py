@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe import activation, modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import base, fp8
@@ -244,6 +245,13 @@ def test_another_plugins_layer_stays(monkeypatch):
     monkeypatch.setitem(four_bit.op_registry_oot, "SimpleNamespace", object)
     four_bit.plug_into(SimpleNamespace)
     assert four_bit.op_registry_oot["SimpleNamespace"] is object
+
+
+def test_4_bits_are_declined_if_the_user_asks_for_other_activations(monkeypatch):
+    monkeypatch.setattr(four_bit, "get_current_vllm_config", lambda: SimpleNamespace(model_config=model))
+    model = SimpleNamespace(quantization_config=QuantizationConfigArgs(moe=QuantSpec(activation="mxfp8")))
+    with configured(), pytest.raises(ValueError, match="--quantization-config asks for activations in"):
+        build_gpt_oss(64, 64)
 
 
 def _with_a_method_of_its_own():

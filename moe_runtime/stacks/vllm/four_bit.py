@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.config.quantization import user_activation_override
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
@@ -86,6 +88,9 @@ def _unsupported(moe: Any, method: Any, layout: Layout) -> str | None:
         return f"the experts have biases, which vLLM's {name} does not load"
     if envs.VLLM_STRICT_QUANT_SCHEME:
         return "it would round the activations to FP8 in blocks of 128, which VLLM_STRICT_QUANT_SCHEME=1 forbids"
+    asked, is_set = user_activation_override("moe", get_current_vllm_config())
+    if is_set and asked != layouts.TOKEN_BLOCKS:
+        return f"--quantization-config asks for activations in {asked or '16 bits'}; ours are FP8 in blocks of 128"
     reason = support.unsupported_in_any_format(moe, _step(moe, layout))
     # The rest does not depend on the format, and vLLM has no key for some of these.
     return reason or experts.unsupported_by_vllm(moe, layouts.BLOCKS, layouts.TOKEN_BLOCKS, moe.activation_format)
