@@ -1,6 +1,6 @@
 """The functions that every backend has. Those of the same names in `reference` say what each does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -91,7 +91,9 @@ class Kernels(Protocol):
 
     # GEMMs and activations
 
-    def gathers(self, rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool: ...
+    def gathers(
+        self, rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int, halves: int
+    ) -> bool: ...
 
     def both_gemms(
         self,
@@ -178,6 +180,8 @@ class Kernels(Protocol):
         bias: Tensor | None,
         out: BiasGradients,
     ) -> None: ...
+
+    def find_changes(self, values: Sequence[Tensor], kept: Sequence[Tensor], changed: Tensor) -> None: ...
 
     def sum_slots(self, parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None: ...
 

@@ -31,12 +31,20 @@ def reads_ahead(k_blocks: int, width: int = 256) -> bool:
     return k_blocks > 32 and width != 160
 
 
-def rows_read_once(k_blocks: int, packed: bool = False) -> int:
+def shares_lines(pitch: int) -> bool:
+    """Whether the blocks of weight rows that are this many bytes apart begin inside L2's lines.
+
+    The next block then needs what this one has fetched, which is often gone if it was marked to leave L2 first.
+    """
+    return pitch % BLOCK > 0
+
+
+def rows_read_once(k_blocks: int, pitch: int) -> int:
     """The most rows with which an expert's weights are marked to leave L2 first.
 
     A marked block that is fetched ahead is often gone before a tall tile gets to it, and is then read twice.
     """
-    return 64 if packed or reads_ahead(k_blocks) else 256
+    return 0 if shares_lines(pitch) else 64 if reads_ahead(k_blocks) else 256
 
 
 def mean_rows(rows: int, experts: int, expected: int | None) -> float:
@@ -67,12 +75,12 @@ def column_tiles(columns: int, halves: int) -> int:
     return -(-columns * halves // WIDTHS[0])
 
 
-def gathers(mean: float, hidden: int, intermediate: int) -> bool:
+def gathers(mean: float, hidden: int, intermediate: int, halves: int) -> bool:
     """Whether the first GEMM finds its rows among the tokens, which saves copying them.
 
     That slows tall tiles by 9%, so it pays only while memory sets the pace, or a row meets few weights.
     """
-    return is_aligned(hidden, intermediate) and (mean <= 192 or intermediate <= 1024)
+    return is_aligned(hidden, intermediate) and (mean <= 192 or halves * intermediate <= 2048)
 
 
 class Skinny(NamedTuple):

@@ -15,16 +15,16 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moe_dispatch.communicator import is_capturing
-from moe_kernels.backend import expert_kernels_for
+from moe_kernels.backend import expert_kernels_for, kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.formats import BLOCK, FloatWeight, Quantized, empty_quantized
+from moe_kernels.launch_cache import CachedCall, key_of
 from moe_runtime.mlp.backward import transposed_down, transposed_gate_up
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.torch_guards import not_compiled
 from moe_scheduling.config import LayerConfig
 
 _SAMPLED = 128  # values of each expert's matrix
-_AS_INTEGERS = {2: torch.int16, 4: torch.int32}  # as floats, a NaN would differ from itself
 
 _followers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -53,41 +53,36 @@ def _diagonal(master: Tensor) -> Tensor:
     (experts, rows, columns), (first, second, third) = master.shape, master.stride()
     count = min(rows, columns, _SAMPLED)
     step = count and rows // count * second + columns // count * third
-    return master.detach().as_strided((experts, count), (first, step)).view(_AS_INTEGERS[master.itemsize])
+    return master.detach().as_strided((experts, count), (first, step))
 
 
 class _Sample:
     """Some of the values that were quantised. Graphs hold the addresses, so these tensors stay where they are."""
 
     def __init__(self, masters: Sequence[Tensor]) -> None:
-        views, device = [_diagonal(master) for master in masters], masters[0].device
-        sizes = [view.numel() for view in views]
-        self._differs = torch.zeros(sum(sizes), dtype=torch.bool, device=device)
-        self._parts = [part.view(view.shape) for part, view in zip(self._differs.split(sizes), views, strict=True)]
-        self._memory = [torch.empty(size, dtype=torch.int32, device=device) for size in sizes]  # for any dtype
+        sizes, self._device = [_diagonal(master).numel() for master in masters], masters[0].device
+        self._memory = [torch.empty(size, dtype=torch.int32, device=self._device) for size in sizes]  # for any dtype
         self._kept: list[Tensor] = []
-        self._misses, self._seen_by_host = torch.zeros(1, dtype=torch.int64, device=device), Fault(device)
+        self._changed = Fault(self._device)
 
     def keep(self, masters: Sequence[Tensor]) -> None:
         pairs = zip(self._memory, map(_diagonal, masters), strict=True)
         self._kept = [memory.view(view.dtype)[: view.numel()].view(view.shape).copy_(view) for memory, view in pairs]
 
     def compare(self, masters: Sequence[Tensor]) -> None:
-        for master, kept, part in zip(masters, self._kept, self._parts, strict=True):
-            torch.ne(_diagonal(master), kept, out=part)
-        self._misses.add_(self._differs.any())
-        if not is_capturing(self._misses.device):
-            self._seen_by_host.word.copy_(self._misses, non_blocking=True)
+        call = CachedCall(key_of(("find_changes", self._changed.word.data_ptr()), (*masters, *self._kept)))
+        if not call.replay():
+            with call.recording():
+                views = [_diagonal(master) for master in masters]
+                kernels_for(self._device).find_changes(views, self._kept, self._changed.word)
 
     def take_miss(self, wait: bool = False) -> bool:
         """Whether a comparison has failed, once. Unless it waits, it knows only of those that the device has done."""
-        if not (self._misses if wait else self._seen_by_host) or is_capturing(self._misses.device):
+        if not (wait or self._changed) or is_capturing(self._device):
             return False
-        if self._misses.is_cuda:
-            torch.cuda.synchronize(self._misses.device)  # copies of the old count may be on their way
-        self._misses.zero_()
-        self._seen_by_host.take()
-        return True
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # also so that no comparison that is on its way reports it again
+        return bool(self._changed.take())
 
 
 def address_of(parameter: Tensor) -> int:

@@ -101,7 +101,8 @@ def first_gemm(
     x, row_to_token, activations = rows.rows, rows.row_to_token, arena.quantized((*shape, intermediate))
     with arena.temporaries():
         # What is saved is a copy of each token. Where gathering from those is slower, their rows are a temporary.
-        if saved and row_to_token is not None and not kernels.gathers(shape[0], experts, None, hidden, intermediate):
+        sizes = hidden, intermediate, weights.activation.halves
+        if saved and row_to_token is not None and not kernels.gathers(shape[0], experts, None, *sizes):
             x, row_to_token = rows_of_tokens(kernels, x, saved, arena), None
         kernels.first_gemm(
             x,

@@ -241,7 +241,8 @@ class Pipeline(ABC):
         return bad_id_error(value, self.config.num_experts) if value else None
 
     def _gathers(self, rows: int, expected_rows: int | None) -> bool:
-        return self.kernels.gathers(rows, self._experts, expected_rows, self.config.hidden, self.config.intermediate)
+        sizes = self.config.hidden, self.config.intermediate, self.config.activation.halves
+        return self.kernels.gathers(rows, self._experts, expected_rows, *sizes)
 
     def _new_rows(self, rows: int, tokens: Quantized | None, arena: Arena, expected: int | None) -> PermutedRows:
         """With `tokens` the rows only name them."""

@@ -289,6 +289,13 @@ def bias_gradient(t):
 
 
 @case()
+def find_changes(t):
+    values, kept = ([t(f"samples.0.{n}", 3, 40), t(f"samples.1.{n}", 3, 50, dtype=BF16)] for n in ("values", "kept"))
+    native.find_changes(values, kept, t("changed", 1))
+    return "samples.0.columns=40 samples.0.itemsize=4 samples.1.columns=50 samples.1.itemsize=2"
+
+
+@case()
 def sum_slots(t):
     native.sum_slots(t("parts", 3, 30), t("slot_to_row", 7, 4), t("out", 7, 4))
     return "slots=28 blocks=3 rows=30"
@@ -357,6 +364,7 @@ def both_gemms(t, *lead):
     native.both_gemms(rows, (gate_up, down), activations, t("gemms.1.out", *lead, 50, 896, dtype=BF16))
     return f"""gemms.0.x.pitch=896 gemms.0.columns=384 gemms.0.k_blocks=7 gemms.0.column_tiles=3 gemms.1.x.pitch=384
         gemms.1.columns=896 gemms.1.k_blocks=3 gemms.1.column_tiles=4 experts=5 capacity=50 first_tiles=15
+        gemms.0.weights_read_once=1 gemms.1.weights_read_once=1
         gemms.0.x.depth=880 gemms.1.x.depth=384 gemms.0.up_offset=32 {GATE_FIELDS}
         {"masked=1 gemms.0.x_group_stride=44800 gemms.1.x_group_stride=19200" * len(lead)}"""
 
@@ -372,7 +380,7 @@ def int4(t, fields, half, *shape):
 def first_gemm_in_four_bits(t):
     x, out = t.fp8("x_map x_slab_map x.data", "x_scales", 50, 512), t.fp8("out out_map", "out_scales", 50, 800)
     native.first_gemm(x, GateUp([int4(t, "", half, 2, 800, 512) for half in (0, 1)]), t("counts", 2), None, out)
-    return f"""{GEMM} runs=2 capacity=50 k_blocks=4 x.depth=512 rows_read_once=64 tile_costs.0=5740 tile_costs.1=4880
+    return f"""{GEMM} runs=2 capacity=50 k_blocks=4 x.depth=512 tile_costs.0=5740 tile_costs.1=4880
         tile_costs.2=4320 tile_costs.3=3160 short_tile_cost=4900"""
 
 
@@ -391,7 +399,8 @@ def both_gemms_in_four_bits(t):
     native.both_gemms(rows, weights, activations, t("gemms.1.out", 50, 1024, dtype=BF16))
     return """gemms.0.x.pitch=1024 gemms.0.x.depth=1024 gemms.0.columns=512 gemms.0.k_blocks=8 gemms.0.column_tiles=4
         gemms.1.x.pitch=512 gemms.1.x.depth=512 gemms.1.columns=1024 gemms.1.k_blocks=4 gemms.1.column_tiles=4
-        experts=5 capacity=50 first_tiles=20 gate.alpha=1 gate.limit=3.4028234663852886e38"""
+        experts=5 capacity=50 first_tiles=20 gemms.0.weights_read_once=1 gemms.1.weights_read_once=1
+        gate.alpha=1 gate.limit=3.4028234663852886e38"""
 
 
 @case((0,), (1,))

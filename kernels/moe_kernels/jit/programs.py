@@ -71,6 +71,7 @@ TRAINING_PROGRAMS = {
             "transpose_blocks": elementwise.TransposeBlocksParams,
         },
     ),
+    "changes": Program("elementwise/changes.cu", {"find_changes": elementwise.FindChangesParams}),
     "slot_sums": Program("elementwise/slot_sums.cu", {"sum_slots": elementwise.SumSlotsParams}),
     "wgrad": Program(
         "sm90/wgrad/wgrad.cu",

@@ -6,6 +6,7 @@ from moe_kernels.native.gemm import first_gemm, grouped_gemm, second_gemm
 from moe_kernels.native.gradients import (
     activation_gradient,
     bias_gradient,
+    find_changes,
     find_k_blocks,
     sum_slots,
     transpose_blocks,
@@ -29,6 +30,7 @@ __all__ = [
     "both_gemms",
     "combine_rows",
     "dense_gemm",
+    "find_changes",
     "find_k_blocks",
     "find_runs",
     "first_gemm",

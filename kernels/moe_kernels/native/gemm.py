@@ -75,7 +75,7 @@ def _launch(
         k_blocks=k_blocks,
         up_offset=up_offset,
         out_aligned=out_aligned,
-        rows_read_once=tiles.rows_read_once(k_blocks, maps.is_packed),
+        rows_read_once=tiles.rows_read_once(k_blocks, maps.pitch),
         column_tiles=[-(-columns // width) for width in tiles.WIDTHS],
         tile_costs=costs[:-1],
         short_tile_cost=costs[-1],

@@ -1,5 +1,7 @@
 """Launches the kernels of cuda/elementwise."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from moe_kernels.activations import Activation
@@ -9,7 +11,9 @@ from moe_kernels.jit.launch import loaded
 from moe_kernels.jit.params.elementwise import (
     ActivationGradientParams,
     BiasGradientParams,
+    FindChangesParams,
     FindKBlocksParams,
+    Sample,
     SumSlotsParams,
     TransposeBlocksParams,
     TransposeRowsParams,
@@ -131,3 +135,13 @@ def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
             parts=parts, slot_to_row=slot_to_row, out=out, slots=slots, blocks=parts.shape[0], rows=parts.shape[1]
         )
         loaded(out.get_device()).launch("slot_sums", "sum_slots", params, -(-slots // _THREADS), _THREADS)
+
+
+def find_changes(values: Sequence[Tensor], kept: Sequence[Tensor], changed: Tensor) -> None:
+    first, second = (
+        Sample(values=now, kept=before, columns=now.shape[1], itemsize=now.itemsize)
+        for now, before in zip(values, kept, strict=True)
+    )
+    if rows := len(values[0]):
+        params = FindChangesParams(samples=(first, second), changed=changed)
+        loaded(values[0].get_device()).launch("changes", "find_changes", params, rows, BLOCK)

@@ -13,7 +13,7 @@ from moe_kernels.native.weight_maps import WeightMaps
 from moe_kernels.records import PermutedRows
 
 _THREADS, _SHARED_BYTES = 320, 168 * 1024
-_PACKED_THREADS = 512
+_PACKED_THREADS = 384
 
 
 class _Gemm:
@@ -22,11 +22,13 @@ class _Gemm:
     def __init__(self, x: Quantized, weights: GateUp | Down, row_to_token: Tensor | None = None) -> None:
         halves, up_offset = weights[:2] if isinstance(weights, GateUp) else ((weights.weight,), 0)
         self._x, self._row_to_token, self._up_offset = (with_aligned_rows(x[0]), x[1]), row_to_token, up_offset
-        self.maps, self._terms, self._halves = WeightMaps(halves), Terms(weights), len(halves)
+        self.maps, self._terms, self._halves = WeightMaps(halves, streamed=True), Terms(weights), len(halves)
         self.column_tiles = tiles.column_tiles(halves[0].shape[1], len(halves))
 
     def pack(self, out: Tensor, out_scales: Tensor | None, row_weights: Tensor | None, reads_ahead: bool) -> MlpGemm:
         (rows, scales), maps = self._x, self.maps
+        shares_lines = tiles.shares_lines(maps.pitch)
+        reads_ahead |= shares_lines
         return MlpGemm(
             w_map=(maps.values(0, BLOCK, reads_ahead), maps.values(self._halves - 1, BLOCK, reads_ahead)),
             group_maps=maps.groups,
@@ -41,12 +43,13 @@ class _Gemm:
             k_blocks=blocks(rows.shape[-1]),
             column_tiles=self.column_tiles,
             up_offset=self._up_offset,
+            weights_read_once=not shares_lines,
             terms=self._terms.packed,
         )
 
 
-def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool:
-    return tiles.gathers(tiles.mean_rows(rows, experts, expected_rows), hidden, intermediate)
+def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int, halves: int) -> bool:
+    return tiles.gathers(tiles.mean_rows(rows, experts, expected_rows), hidden, intermediate, halves)
 
 
 def both_gemms(
@@ -67,7 +70,7 @@ def both_gemms(
         return
     first, second = _Gemm(permuted.rows, gate_up, permuted.row_to_token), _Gemm(activations, down)
     is_packed = first.maps.is_packed
-    ahead = is_packed or tiles.fused_reads_ahead(mean)
+    ahead = tiles.fused_reads_ahead(mean)
     params = MlpParams(
         gemms=(first.pack(*activations, row_weights, ahead), second.pack(out, None, row_weights, ahead)),
         counts=counts,

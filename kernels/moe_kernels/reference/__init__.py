@@ -5,6 +5,7 @@ from moe_kernels.reference.gemm import dense_gemm, first_gemm, grouped_gemm, sec
 from moe_kernels.reference.gradients import (
     activation_gradient,
     bias_gradient,
+    find_changes,
     find_k_blocks,
     sum_slots,
     transpose_blocks,
@@ -28,6 +29,7 @@ __all__ = [
     "both_gemms",
     "combine_rows",
     "dense_gemm",
+    "find_changes",
     "find_k_blocks",
     "find_runs",
     "first_gemm",

@@ -3,7 +3,7 @@
 Rows are those of a contiguous layout, or of a flattened masked one. Only the number of rows may be zero.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -125,3 +125,13 @@ def bias_gradient(
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:
     """Each slot's row of `ActivationGradients.row_weights`, summed, or 0 if it has none. All three are contiguous."""
     out.copy_(pad(parts.sum(0), (0, 1))[slot_to_row])
+
+
+def find_changes(values: Sequence[Tensor], kept: Sequence[Tensor], changed: Tensor) -> None:
+    """Sets the int64 `changed`, which is in host memory, to 1 if either table of `values` differs from its copy.
+
+    Both tables have the same number of rows, and hold values of two or four bytes. They are compared as bits.
+    """
+    as_bits = {2: torch.int16, 4: torch.int32}
+    if not all(torch.equal(*(t.view(as_bits[t.itemsize]) for t in pair)) for pair in zip(values, kept, strict=True)):
+        changed.fill_(1)

@@ -7,7 +7,7 @@ from moe_kernels.records import PermutedRows
 from moe_kernels.reference.gemm import first_gemm, second_gemm
 
 
-def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int) -> bool:
+def gathers(rows: int, experts: int, expected_rows: int | None, hidden: int, intermediate: int, halves: int) -> bool:
     """Whether the first GEMM should find its rows among the tokens, by `row_to_token`. No result depends on it."""
     return is_aligned(hidden, intermediate) and rows <= 192 * experts
 

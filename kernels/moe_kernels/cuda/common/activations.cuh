@@ -87,7 +87,8 @@ struct Relu2 {
 // A tile's two halves of weight rows yield this many blocks of 128 results: one of gate and up, or one each.
 template <class Activation> constexpr int kBlocksOf = 2 / Activation::kHalves;
 
-template <class Activation, int N> DEVICE float activated(const Gate& numbers, const float (&sum)[2][N], int block, int i) {
+template <class Activation, int HALVES, int N>
+DEVICE float activated(const Gate& numbers, const float (&sum)[HALVES][N], int block, int i) {
   if constexpr (Activation::kHalves == 2) return Activation::of(numbers, sum[0][i], sum[1][i]);
   else return Activation::of(sum[block][i]);
 }

@@ -39,7 +39,6 @@ DEVICE void pdl_wait() {
 }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-DEVICE void prefetch_into_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 DEVICE u32 pack_bf16(float low, float high) {
   u32 bits;

@@ -29,12 +29,6 @@ struct TermsAt {
   DEVICE float2 two_biases(int column) const { return kHasBias ? read_pair(bias, column) : float2{}; }
   DEVICE float scale_of(int column) const { return Operand::kRowScales && column < columns ? scales[column] : 0.f; }
   DEVICE float bias_of(int column) const { return kHasBias && column < columns ? bias[column] : 0.f; }
-
-  // The weights' stream pushes the terms out of L2, and the math warps would wait for memory at each tile's end.
-  DEVICE void prefetch() const {
-    if (Operand::kRowScales && columns > 0) prefetch_into_l1(scales);
-    if (kHasBias && columns > 0) prefetch_into_l1(bias);
-  }
 };
 
 // The terms of a tile's half, from its weight row `first` on. With `gated` both halves have the same columns.
@@ -42,9 +36,12 @@ template <class Gemm, class Tile> DEVICE TermsAt terms_of(const Gemm& p, const T
   return {p.terms[half], tile.expert, tile.column + (gated ? 0 : half * kScaleGroup) + first, p.columns};
 }
 
-// One warp calls this as it starts to load a tile. Each lane takes a sector.
-template <class Gemm, class Tile> DEVICE void prefetch_terms(const Gemm& p, const Tile& tile, bool gated) {
-  if constexpr (kHasTerms) terms_of(p, tile, gated, lane_index() / 16, lane_index() % 16 * 8).prefetch();
-  if (kHasBias && p.row_weights.data && lane_index() * 4 < tile.rows)
-    prefetch_into_l1(p.row_weights.at(tile.group, tile.row + lane_index() * 4));
+// The weights' stream pushes the terms out of L2, and a tall tile has no registers to load them early. So one warp brings
+// them into L1, a sector for each lane, by copying a value of each to `unused` in shared memory.
+template <class Gemm, class Tile> DEVICE void prefetch_terms(const Gemm& p, const Tile& tile, bool gated, u32 unused) {
+  const TermsAt terms = terms_of(p, tile, gated, lane_index() / 16, lane_index() % 16 * 8);
+  if (Operand::kRowScales) cp_async_float_if(terms.columns > 0, unused, terms.scales);
+  if (kHasBias) cp_async_float_if(terms.columns > 0, unused, terms.bias);
+  const int row = lane_index() * 4;
+  if (kHasBias) cp_async_float_if(p.row_weights.data && row < tile.rows, unused, p.row_weights.at(tile.group, tile.row + row));
 }

@@ -28,24 +28,28 @@ DEVICE const u8* row_address(const u8* first, u32 row, u32 pitch) {
 // Without WANTED it compiles to nothing.
 template <int STEP, bool WANTED = true> struct Gather {
   static constexpr int kCopies = 16;
+  static constexpr bool kKeepsRows = !Operand::kPacked;  // warps that expand weights leave too few registers for that
   u32 source_rows[kCopies], to[2];  // `to`: for even and for odd copies
-  int rows, bytes_left;
+  int rows, bytes_left, low, high;
   const u8* from;
 
   // `low` and `high` are the source rows of those numbered as the lane, and 32 more.
   DEVICE Gather(const u8* data, int depth, int rows, int low, int high, u32 lane)
-      : rows(rows), bytes_left(depth - lane % 8 * 16), from(data + lane % 8 * 16) {
+      : rows(rows), bytes_left(depth - lane % 8 * 16), low(low), high(high), from(data + lane % 8 * 16) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) to[i] = swizzled(4 * i + lane / 8, lane % 8);
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) if (WANTED) source_rows[i] = __shfl_sync(kAllLanes, i < 8 ? low : high, i % 8 * 4 + lane / 8);
+    for (int i = 0; i < kCopies; ++i) if (WANTED && kKeepsRows) source_rows[i] = source_of(i, lane);
   }
+
+  DEVICE u32 source_of(int copy, u32 lane) const { return __shfl_sync(kAllLanes, copy < 8 ? low : high, copy % 8 * 4 + lane / 8); }
 
   DEVICE void copy_block(u32 first_row, u32 pitch) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i % STEP == 0 && 4 * i >= rows) break;
-      cp_async_16_or_zeros(bytes_left > 0, first_row + to[i % 2] + i / 2 * 8 * Operand::kRowBytes, row_address(from, source_rows[i], pitch));
+      const u8* source = row_address(from, kKeepsRows ? source_rows[i] : source_of(i, lane_index()), pitch);
+      cp_async_16_or_zeros(bytes_left > 0, first_row + to[i % 2] + i / 2 * 8 * Operand::kRowBytes, source);
     }
     from += Operand::kRowBytes, bytes_left -= Operand::kRowBytes;
   }

@@ -37,6 +37,11 @@ template <int GROUP, bool ZEROS> struct Int4 : FourBit<4 * 128 / GROUP, ZEROS * 
 template <int GROUP> using SymmetricInt4 = Int4<GROUP, false>;  // a macro's value cannot have a comma
 template <int GROUP> using AsymmetricInt4 = Int4<GROUP, true>;
 
+// A 4-bit weight's scales and zeros, in boxes of 128 rows. TMA takes none narrower than kLeastBox bytes, so one may come
+// again for the next blocks of K.
+struct GroupMaps { TensorMap scales, zeros; };
+constexpr int kLeastBox = 16;
+
 using Operand = OPERAND;
 constexpr bool kLoadsBlockScales = Operand::kBlockScales && !Operand::kPacked;
 static_assert(Operand::kRowBytes == 128, "TMA's boxes and the matrix descriptors have the 128-byte swizzle");

@@ -30,11 +30,11 @@ template <int STAGES> struct RingBarriers {
   }
 };
 
-// Barriers that one thread's TMA completes. Called by all warps, as `RingBarriers::init`.
-template <int COUNT> DEVICE void init_copy_barriers(const u64 (&barriers)[COUNT], u32 warp, u32 by_warp) {
+// Called by all warps, as `RingBarriers::init`.
+template <int COUNT> DEVICE void init_barriers(const u64 (&barriers)[COUNT], u32 warp, u32 by_warp, u32 arrivals) {
   if (warp != by_warp || !elect_one()) return;
 #pragma unroll
-  for (int index = 0; index < COUNT; ++index) mbarrier(barriers, index).init(1);
+  for (int index = 0; index < COUNT; ++index) mbarrier(barriers, index).init(arrivals);
   fence_mbarrier_init();
 }
 

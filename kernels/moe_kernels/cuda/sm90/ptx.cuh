@@ -75,6 +75,18 @@ DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Box box, Mbarrier d
                : "memory");
 }
 
+DEVICE u32 in_other_cta(u32 address) { return Mbarrier{address}.in_cta(blockIdx.x % 2 ^ 1); }
+
+// Both write to the same place in the pair's other CTA, and count their bytes on its barrier.
+DEVICE void copy_to_other_cta(u32 address, u32 bytes, Mbarrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(in_other_cta(address)), "r"(address), "r"(bytes), "r"(in_other_cta(done.address)) : "memory");
+}
+DEVICE void store_in_other_cta(u32 address, u32 value, Mbarrier done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               ::"r"(in_other_cta(address)), "r"(value), "r"(in_other_cta(done.address)) : "memory");
+}
+
 DEVICE void tma_prefetch(const TensorMap& map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group) : "memory");

@@ -17,14 +17,15 @@ template <class Gemm, class Tile> DEVICE float weight_of(const Gemm& p, const Ti
 // With STRADDLES the up half crosses a block of scales.
 template <int ROWS, bool STRADDLES> struct Swapped {
   static constexpr int kValues = ROWS / 2;
-  static constexpr bool kTall = false;
+  static constexpr bool kTall = false, kSwapped = true;
   float sum[2][kValues] = {};
   u32 lane = fresh_lane_index();
+  float scales[2][2], biases[2][2];  // the terms of the lane's columns
+  float weights[(ROWS + 31) / 32];   // of the row that is the lane's number, and of that 32 further
 
   DEVICE int row_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
   DEVICE int column_of(int i, u32 warp) const { return warp * 16 + lane / 4 + i / 2 % 2 * 8; }
 
-  template <class Tile> DEVICE void start(const Tile&) {}
   template <class Stage> DEVICE void load_scales(const Stage&, u32) {}  // add_block does
 
   // One block of K on its way through the tensor cores.
@@ -40,9 +41,10 @@ template <int ROWS, bool STRADDLES> struct Swapped {
       for (int r = 0; r < 2; ++r) {
         w[0][r] = both.x;
         w[1][r] = STRADDLES ? load_float(stage.w_scale(1 + (p.up_offset + acc.column_of(2 * r, warp)) / Operand::kScaleGroupN)) : both.y;
+        if constexpr (Operand::kScalesEachRow) {
 #pragma unroll
-        for (int half = 0; half < 2 * Operand::kScalesEachRow; ++half)
-          w[half][r] = load_float(stage.row_scale(half * kHalfWidth + acc.column_of(2 * r, warp)));
+          for (int half = 0; half < 2; ++half) w[half][r] = load_float(stage.row_scale(half * kHalfWidth + acc.column_of(2 * r, warp)));
+        }
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half)
@@ -71,15 +73,26 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     add(block);
   }
 
-  // With `weighted` the rows' weights multiply the bias.
-  template <class Gemm, class Tile> DEVICE void add_terms(const Gemm& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
+  // Before the main loop, which hides the wait. With `weighted` the rows' weights multiply the bias.
+  template <class Gemm, class Tile> DEVICE void load_terms(const Gemm& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
 #pragma unroll
-    for (int half = 0; half < 2 * kHasTerms; ++half) {
-      const TermsAt terms = terms_of(p, tile, gated, half, column_of(0, warp));
+    for (int i = 0; i < 4 * kHasTerms; ++i) {
+      const TermsAt terms = terms_of(p, tile, gated, i / 2, column_of(2 * i, warp));
+      scales[i / 2][i % 2] = terms.scale_of(0), biases[i / 2][i % 2] = terms.bias_of(0);
+    }
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const float weight = kHasBias && weighted ? weight_of(p, tile, row_of(i)) : 1.f;
-        sum[half][i] = with_terms(sum[half][i], terms.scale_of(i / 2 % 2 * 8), terms.bias_of(i / 2 % 2 * 8), weight);
+    for (int i = 0; i < (ROWS + 31) / 32 * kHasBias; ++i) weights[i] = weighted ? weight_of(p, tile, 32 * i + lane) : 1.f;
+  }
+
+  template <class... Unused> DEVICE void add_terms(const Unused&...) {
+#pragma unroll
+    for (int i = 0; i < kValues * kHasTerms; ++i) {
+      if (i & 2) continue;
+      const float weight = kHasBias ? __shfl_sync(kAllLanes, weights[i / 16], row_of(i) % 32) : 1.f;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& value = sum[j / 2][i + j % 2 * 2];
+        value = with_terms(value, scales[j / 2][j % 2], biases[j / 2][j % 2], weight);
       }
     }
   }

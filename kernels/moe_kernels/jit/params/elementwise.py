@@ -1,5 +1,7 @@
 """The arguments of the kernels in cuda/elementwise."""
 
+from typing import Annotated
+
 from moe_kernels.jit.arguments import ByteView, DType, Float, Int, Pointer, Struct, View
 from moe_kernels.jit.params.sm90 import Gate
 
@@ -78,3 +80,15 @@ class SumSlotsParams(Struct):
     slots: Int
     blocks: Int
     rows: Int
+
+
+class Sample(Struct):
+    values: ByteView
+    kept: ByteView
+    columns: Int
+    itemsize: Int
+
+
+class FindChangesParams(Struct):
+    samples: Annotated[tuple[Sample, Sample], (Sample, Sample)]
+    changed: Pointer

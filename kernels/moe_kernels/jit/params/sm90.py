@@ -119,6 +119,7 @@ class MlpGemm(Struct):
     k_blocks: Int
     column_tiles: Int
     up_offset: Int
+    weights_read_once: Int
     terms: TwoTerms
 
 

@@ -1,13 +1,12 @@
 // Turns 4-bit weights into E4M3, by looking each value up in a table of its group. reference/four_bit.py specifies it.
 //
-// A lane converts one run of 32 values in each of kBatches rows. A format first reads those runs' scales, which gives
-// the power of two that the lane would scale its block by. It is then told the largest of the block, and converts.
+// A lane converts one run of 32 values in each of BATCHES rows, which lie eight apart. `read_scales` reads those runs'
+// scales and zeros, and returns the power of two by which the lane would scale its block. `rebase` is given the largest
+// of the block. `prepare` then makes a batch's table, and `convert` looks values up in it.
 #pragma once
 #include "sm90/operands.cuh"
 
-constexpr int kBatches = 8;
 constexpr u32 kLargestZero = 16, kNanHalves = 0x7fff7fff;  // E4M3 would not hold the values of a larger one, so they are NaN
-constexpr int kBatchPitch = 8 * 16;  // between a lane's scales: a batch has eight rows, and each comes as 16 bytes
 
 // A selector's fourth bit asks for the byte's sign in all of its bits.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selectors) {
@@ -72,34 +71,36 @@ DEVICE u32 zero_in_halves(u32 zero) { return 0x64006400 + zero * 0x10001; }
 template <u32 BELOW> DEVICE u32 power_below(u32 field) { return (field == 255 ? 255 : max(field, BELOW + 1) - BELOW) << 23; }
 DEVICE float inverse_of_power(u32 bits) { return __uint_as_float((254u << 23) - bits); }
 
-// One byte of each batch.
-struct BatchBytes {
-  u32 words[2];
-  DEVICE u32 load(u32 address) {  // returns the largest
+// One byte of each batch. Many are kept four to a register.
+template <int BATCHES> struct BatchBytes {
+  static constexpr int kEach = BATCHES > 4 ? 4 : 1;
+  u32 words[BATCHES / kEach];
+
+  DEVICE u32 load(u32 address, u32 pitch) {  // returns the largest
     u32 most = 0;
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      const u32 byte = load_unsigned<u8>(address + batch * kBatchPitch);
-      words[batch / 4] = batch % 4 ? words[batch / 4] + (byte << batch % 4 * 8) : byte, most = max(most, byte);
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      const u32 byte = load_unsigned<u8>(address + batch * 8 * pitch);
+      words[batch / kEach] = batch % kEach ? words[batch / kEach] + (byte << batch % kEach * 8) : byte, most = max(most, byte);
     }
     return most;
   }
-  DEVICE u32 operator[](int batch) const { return pick_bytes(words[batch / 4], 0, 0x4440 + batch % 4); }
+  DEVICE u32 operator[](int batch) const { return kEach == 1 ? words[batch] : pick_bytes(words[batch / kEach], 0, 0x4440 + batch % kEach); }
 };
 
-template <class Format> struct Converter;
+template <class Format, int BATCHES> struct Converter {};
 
 // Exact for every group whose exponent is within 14 of its block's largest.
-template <> struct Converter<Mxfp4> {
+template <int BATCHES> struct Converter<Mxfp4, BATCHES> {
   uint2 own_table, table;  // a lane keeps that of the groups as many steps below the largest as its number
-  BatchBytes exponents;
+  BatchBytes<BATCHES> exponents;
   u32 top;
 
   DEVICE Converter() {
     const float factor = __uint_as_float(127 + 6 - lane_index() << 23);
     own_table = e2m1_table(pack_halves(factor, factor));
   }
-  DEVICE u32 read_scales(u32 scales, u32, u32 run) { return power_below<6>(exponents.load(scales + run)); }
+  DEVICE u32 read_scales(u32 scales, u32 pitch, u32, u32 run, bool = true) { return power_below<6>(exponents.load(scales + run, pitch)); }
   DEVICE void rebase(u32 block_scale) { top = (block_scale >> 23) + 6; }
   DEVICE void prepare(int batch) {
     const u32 steps = min(top - exponents[batch], 31u);
@@ -109,15 +110,15 @@ template <> struct Converter<Mxfp4> {
 };
 
 // A value times its group's scale is rounded to E4M3. The row's scale is left to the epilogue.
-template <> struct Converter<Nvfp4> {
-  u32 codes[kBatches / 2], inverse, factors;
+template <int BATCHES> struct Converter<Nvfp4, BATCHES> {
+  u32 codes[BATCHES / 2], inverse, factors;
   uint2 table;
 
-  DEVICE u32 read_scales(u32 scales, u32, u32 run) {
+  DEVICE u32 read_scales(u32 scales, u32 pitch, u32, u32 run, bool = true) {
     u32 field = 0;
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      const u32 pair = load_unsigned<u16>(scales + 2 * run + batch * kBatchPitch);
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      const u32 pair = load_unsigned<u16>(scales + 2 * run + batch * 8 * pitch);
       codes[batch / 2] = batch % 2 ? codes[batch / 2] + (pair << 16) : pair;
       field = max(field, max(pair & 0x7800, pair << 8 & 0x7800));
     }
@@ -135,18 +136,18 @@ template <> struct Converter<Nvfp4> {
 };
 
 // A value times its group's scale is rounded to E4M3.
-template <int GROUP, bool ZEROS> struct Converter<Int4<GROUP, ZEROS>> {
-  float scales[kBatches];
-  u32 factors[kBatches / 2];
-  BatchBytes zeros;
+template <int GROUP, bool ZEROS, int BATCHES> struct Converter<Int4<GROUP, ZEROS>, BATCHES> {
+  float scales[BATCHES];
+  u32 factors[BATCHES / 2];
+  BatchBytes<BATCHES> zeros;
   uint4 table;
 
-  DEVICE u32 read_scales(u32 scales_at, u32 zeros_at, u32 run) {
+  DEVICE u32 read_scales(u32 scales_at, u32 pitch, u32 zeros_at, u32 run, bool with_zeros = true) {
     u32 most = 0;
-    if (ZEROS) zeros.load(zeros_at + run * 32 / GROUP);
+    if (ZEROS && with_zeros) zeros.load(zeros_at + run * 32 / GROUP, kLeastBox);
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      scales[batch] = load_float(scales_at + run * 32 / GROUP * 4 + batch * kBatchPitch);
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      scales[batch] = load_float(scales_at + run * 32 / GROUP * 4 + batch * 8 * pitch);
       most = max(most, __float_as_uint(scales[batch]) << 1);
     }
     return power_below<3>(most >> 24);  // leaves every scale below 16
@@ -154,7 +155,7 @@ template <int GROUP, bool ZEROS> struct Converter<Int4<GROUP, ZEROS>> {
   DEVICE void rebase(u32 block_scale) {
     const float inverse = inverse_of_power(block_scale);
 #pragma unroll
-    for (int i = 0; i < kBatches / 2; ++i) factors[i] = pack_halves(scales[2 * i] * inverse, scales[2 * i + 1] * inverse);
+    for (int i = 0; i < BATCHES / 2; ++i) factors[i] = pack_halves(scales[2 * i] * inverse, scales[2 * i + 1] * inverse);
   }
   DEVICE void prepare(int batch) {
     const u32 zero = ZEROS ? zeros[batch] : 8;
@@ -164,18 +165,30 @@ template <int GROUP, bool ZEROS> struct Converter<Int4<GROUP, ZEROS>> {
 };
 
 // Exact: E4M3 holds every difference of a value and its zero, and the math warps apply the scales.
-template <bool ZEROS> struct Converter<Int4<128, ZEROS>> {
+template <bool ZEROS, int BATCHES> struct Converter<Int4<128, ZEROS>, BATCHES> {
   uint4 own_table, table;  // a lane keeps that of the zero that is its number
-  BatchBytes zeros;
+  BatchBytes<BATCHES> zeros;
 
   DEVICE Converter() {
     const u32 zero = ZEROS ? lane_index() : 8;
     table = own_table = int4_table(zero_in_halves(zero), zero > kLargestZero ? kNanHalves : pack_halves(1.f, 1.f));
   }
-  DEVICE void read_zeros(u32 zeros_at) { if (ZEROS) zeros.load(zeros_at); }
+  DEVICE u32 read_scales(u32, u32, u32 zeros_at, u32, bool = true) { return ZEROS ? zeros.load(zeros_at, kLeastBox) : 0; }
+  DEVICE void rebase(u32) {}
   DEVICE void prepare(int batch) {
     auto of_zero = [&](u32 word) { return __shfl_sync(kAllLanes, word, min(zeros[batch], 31u)); };
     if (ZEROS) table = {of_zero(own_table.x), of_zero(own_table.y), of_zero(own_table.z), of_zero(own_table.w)};
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_int4(packed, table); }
 };
+
+// Writes a lane's run of a batch, whose eight swizzled rows start at `rows`.
+template <class Converter> DEVICE void store_converted(Converter& converter, int batch, uint4 packed, u32 rows, u32 row, u32 run) {
+  const u32 words[4] = {packed.x, packed.y, packed.z, packed.w};
+  converter.prepare(batch);
+#pragma unroll
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    const uint2 low = converter.convert(words[2 * chunk], 2 * chunk), high = converter.convert(words[2 * chunk + 1], 2 * chunk + 1);
+    store_uint4(rows + swizzled(row, 2 * run + chunk), {low.x, low.y, high.x, high.y});
+  }
+}

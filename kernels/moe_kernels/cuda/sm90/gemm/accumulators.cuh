@@ -29,7 +29,7 @@ struct LaneTerms {
 // With an OFFSET the second part starts that far into a block of scales.
 template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
   static constexpr int kWidth = N * PARTS * (1 + SHORT);
-  static constexpr bool kTall = !SHORT;
+  static constexpr bool kTall = !SHORT, kSwapped = false;
   float sum[PARTS][N / 2] = {};
   u32 lane = fresh_lane_index();
   u32 offset;  // of the tile's first weight row in its block of scales

@@ -58,6 +58,10 @@ struct StoreBf16 : AdjacentHalves {
     }
   }
 
+  static DEVICE void store(const GemmParams&, const Tile&, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2>& acc) {
+    push(outbox, warp, acc.sum[0]), push(outbox, warp, acc.sum[1]);
+  }
+
   // A third strip would have to wait for the first to leave, so the warp stores any further columns itself.
   template <int N, bool S> static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, Wide<N, 1, S>& acc) {
     if constexpr (N > kPushedColumns) {
@@ -82,15 +86,15 @@ template <class Activation> struct StoreActivated : HalvesOf<Activation::kHalves
   using Outbox = Strips<kBlocks>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
-    return {tile.kind == kFullWidth ? kBlocks : 0, tile.column, p.columns, false};
+    return {tile.kind == kFullWidth ? kBlocks : kBlocks == 2 && tile.kind == kHalfWidth, tile.column, p.columns, false};
   }
 
-  template <int OFFSET>
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2, false, OFFSET>& acc) {
+  template <int PARTS, int OFFSET>
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, PARTS, false, OFFSET>& acc) {
     const int quad = lane_index() / 4, in_quad = lane_index() % 4, row = warp * kSlabRows + quad;
     const float weight[2] = {weight_of(p, tile, row), weight_of(p, tile, row + 8)};
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = 0; block < PARTS / Activation::kHalves; ++block) {
       float h[64], amax[2] = {};
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
@@ -114,7 +118,7 @@ template <class Activation> struct StoreActivated : HalvesOf<Activation::kHalves
 
   // The amaxes go in the second strip. Where Outbox uses it, it has to be free before, and left by all warps after.
   static DEVICE Amaxes& borrow_amaxes(Outbox outbox) {
-    if (kBlocks == 2) outbox.advance(), outbox.await_empty();
+    if (kBlocks == 2) outbox.await_empty(), outbox.advance(), outbox.await_empty();
     return *reinterpret_cast<Amaxes*>(shared().strips[1]);
   }
 
@@ -137,12 +141,12 @@ template <class Activation> struct SaveAndStoreActivated : StoreActivated<Activa
     return Base::kGateAndUp || has_block(p, tile, half) ? tile.rows : 0;
   }
 
-  template <int OFFSET>
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2, false, OFFSET>& acc) {
+  template <int PARTS, int OFFSET>
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, PARTS, false, OFFSET>& acc) {
     const u32 lane = fresh_lane_index();
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const int r = part / 2, half = part % 2, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
+    for (int part = 0; part < 2 * PARTS; ++part) {
+      const int r = part / PARTS, half = part % PARTS, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
       const bool live = row < rows_of(p, tile, half);
       const float* v = acc.sum[half] + 2 * r;
       float amax = 0.f;

@@ -21,8 +21,7 @@ constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (kFirstExpan
 // The registers of each warpgroup's threads. BF16 tiles get their terms while the tensor cores work, which takes some
 // that only gathering warps would miss.
 constexpr int kMathRegisters = Operand::kPacked ? 216 : kHasTerms && !Epilogue::kQuantizesOutput ? 232 : 224;
-constexpr int kLoadRegisters = !Operand::kPacked ? 504 - 2 * kMathRegisters : kGathers ? 48 : 40;
-constexpr int kExpandRegisters = 512 - 2 * kMathRegisters - kLoadRegisters;
+constexpr int kOtherRegisters = Operand::kPacked ? 40 : 504 - 2 * kMathRegisters;
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmParams p) {
   constexpr int kTmaWarp = kMathWarps, kScheduleWarp = kMathWarps + 1, kScaleWarp = kMathWarps + 2, kStoreWarp = kMathWarps + 3;
@@ -37,7 +36,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
     shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers) + kExpandingWarps, 2 * kMathWarps);  // 1: TMA
     shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3 + kExpandingWarps);
     shared().strip_barriers.init(warp, 4, kMathWarps, 1);
-    if (Operand::kPacked) init_copy_barriers(shared().landed, warp, 6);
+    if (Operand::kPacked) init_barriers(shared().landed, warp, 6, 1);
   }
   __syncwarp();
   cluster_arrive();  // each warp waits as late as it can: just before its first barrier
@@ -50,14 +49,14 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
   // `uniform` keeps the compiler from merging the branches, and so from reordering them.
   if constexpr (Operand::kPacked) {
     if (warp >= kFirstExpandingWarp) {
-      dealloc_registers<Operand::kPacked ? kExpandRegisters : 24>();
+      dealloc_registers<kOtherRegisters>();
       cluster_wait();
       expand_weights<Operand>(p, warp - kFirstExpandingWarp);
       cluster_arrive();
       return cluster_wait();
     }
   }
-  if (warp >= kMathWarps) dealloc_registers<kLoadRegisters>();
+  if (warp >= kMathWarps) dealloc_registers<kOtherRegisters>();
   if (warp == kScheduleWarp) schedule_tiles<Units>(p);
   else cluster_wait();
   if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);

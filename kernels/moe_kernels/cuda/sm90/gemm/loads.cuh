@@ -1,7 +1,7 @@
 // The warps that fill the grouped GEMM's stages. They share their schedulers with math warps, where 40 more
 // instructions in a block of K cost 1.5%, so the loops are kept bare.
 #pragma once
-#include "sm90/gemm/rings.cuh"
+#include "sm90/four_bit/in_place.cuh"
 
 // Memory would idle until the first tile is known. With few experts that tile is easy to guess, so the CTAs share out
 // the first two blocks of the leading weights and rows, and fetch them into L2. One lane runs this.
@@ -40,7 +40,8 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
     }
     stage.fit(narrow);
     const bool tall = tile.rows > kShortRows;
-    const u32 bytes = ((Operand::kPacked ? 0 : tile.width) + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows)) * Operand::kRowBytes;
+    const u32 weight_bytes = !Operand::kPacked ? tile.width * Operand::kRowBytes : tile.shares_weights ? kPairedBytes : 0;
+    const u32 bytes = weight_bytes + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows) * Operand::kRowBytes;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
     // This warp gathers a tile's lower rows, and the one that copies scales its upper ones.
     const int lower_rows = tile.rows - kShortRows;
@@ -51,15 +52,14 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
       auto load_half = [&](auto load, u32 half) {
         const Box box{byte, Epilogue::weight_row(tile, half), tile.expert};
         const int map = Epilogue::weight_map(tile, half);
-        if constexpr (Operand::kPacked)
-          load_packed(load, stage, half, p.w_map[map], p.group_maps[map], byte / Operand::kRowBytes, box.row, box.group, w_policy);
+        if constexpr (Operand::kPacked) load_packed(stage, half, p.w_map[map], p.group_maps[map], byte / Operand::kRowBytes, box.row, box.group);
         else load(stage.w(half * tile.width / 2), p.w_map[map], box, stage.full(), w_policy);
       };
       stage.await_empty();
       if (elect_one()) {
         if (tile.shares_weights) load_half(tma_load_multicast, blockIdx.x % 2);
         else load_half(tma_load, 0), load_half(tma_load, 1);
-        if (Operand::kPacked) stage.landed().arrive_expect_tx(kLandingBytes);
+        if (Operand::kPacked) stage.landed().arrive_expect_tx(tile.shares_weights ? kLandingBytes : 2 * kLandingBytes);
         if (tall && !GATHERS) {
           tma_load(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
         } else if (!GATHERS) {
@@ -92,7 +92,6 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       x[i] = p.x_scales.at(tile.group, source_rows[i]);
     }
     Gather<8, GATHERS> upper(p.x.data, p.x.depth, GATHERS ? uniform(tile.rows) : 0, source_rows[0], source_rows[1], fresh_lane_index());
-    prefetch_terms(p, tile, Epilogue::kGateAndUp);
     const float* w = Epilogue::weight_scale(p, tile, w_index);
     const i64 x_step = p.x_scales.column_stride, w_step = p.w_scales[w_index > 0].column_stride;
 #pragma unroll 1
@@ -105,10 +104,4 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       stage.full().arrive_after_cp_async();
     }
   }
-}
-
-template <class Format> DEVICE void expand_weights(const GemmParams& p, u32 warp) {
-  Expander<Format> expander{warp};
-  Pipeline stage;
-  for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) expander.expand_tile(stage, p.k_blocks);
 }

@@ -18,10 +18,11 @@ template <class Epilogue, int UP> struct MathWarp {
       else if constexpr (Operand::kScalesEachRow) multiply_tile<Swapped<64, kStraddles>>(p);
       else if constexpr (Epilogue::kQuantizesOutput) {
         if (kind == 64 || UP < 0) multiply_tile<Swapped<64, kStraddles>>(p);
+        else if (!Epilogue::kGateAndUp && kind == kHalfWidth) multiply_half_tile(p);
         else multiply_tile<Wide<128, 2, false, (UP > 0 ? UP : 0)>>(p);
       } else {
         if (kind == 64) multiply_tile<Wide<128, 1, true>>(p);
-        else if constexpr (Operand::kPacked) multiply_full_tiles(p);
+        else if constexpr (Operand::kPacked) multiply_tile<Wide<128, 2>>(p);  // the expanding warps use the pause
         else if (kind == 128) multiply_tile<Wide<128, 1>>(p);
         else if (kind == 160) multiply_tile<Wide<160, 1>>(p);
         else if (kind == 192) multiply_tile<Wide<192, 1>>(p);
@@ -52,9 +53,11 @@ template <class Epilogue, int UP> struct MathWarp {
 
   template <class Accumulator> DEVICE void multiply_tile(const GemmParams& p) {
     Accumulator acc;
-    acc.start(queue.front());
+    constexpr bool kGated = Epilogue::kGateAndUp, kWeighted = !Epilogue::kQuantizesOutput;
+    if constexpr (Accumulator::kSwapped) acc.load_terms(p, queue.front(), warp, kGated, kWeighted);
+    else acc.start(queue.front());
     if constexpr (Accumulator::kTall) {
-      stage.fit(Accumulator::kWidth <= kNarrowWidth);
+      stage.fit(!Epilogue::kQuantizesOutput && Accumulator::kWidth <= kNarrowWidth);
       stage.await_full(), acc.load_scales(stage, warp);
     } else {
       stage.fit(!Epilogue::kQuantizesOutput && uniform(queue.front().narrow_stages));
@@ -64,9 +67,14 @@ template <class Epilogue, int UP> struct MathWarp {
       if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { return left > 1; });
       else add_short_block(p, acc);
     }
-    acc.add_terms(p, queue.front(), warp, Epilogue::kGateAndUp, !Epilogue::kQuantizesOutput);
+    acc.add_terms(p, queue.front(), warp, kGated, kWeighted);
     Epilogue::store(p, Tile(queue.front()), outbox, warp, acc);
     queue.pop();
+  }
+
+  // Without a gate, the last tile's second half may lie past the weight's end.
+  DEVICE void multiply_half_tile(const GemmParams& p) {
+    if constexpr (!Epilogue::kGateAndUp) multiply_tile<Wide<128, 1>>(p);
   }
 
   // Multiplies tall BF16 tiles of the full width for as long as they come, with no pause between them. One part's sums

@@ -1,6 +1,5 @@
 // The grouped GEMM's arguments, its unit of work and its shared memory.
 #pragma once
-#include "sm90/four_bit/expansion.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
@@ -45,7 +44,7 @@ constexpr int kTileRows = 128;  // at most
 
 // Some rows of one expert times two halves of weight rows. A cluster is a pair of CTAs.
 struct alignas(16) Tile {
-  int kind;    // picks the accumulator: a short tile's rows rounded up to 16, 32 or 64, else the width; 0: no more work
+  int kind;    // picks the accumulator: a short tile's rows rounded up to 16, 32 or 64, else the weight rows that count; 0: no more work
   int expert, row;
   int rows;    // 0: only keeps step with the pair's other CTA
   int column;  // the first of the output
@@ -81,5 +80,6 @@ struct Shared {
   RingBarriers<kQueuedTiles> tile_barriers;
   RingBarriers<2> strip_barriers;
   u64 landed[kWideStages];  // a stage's 4-bit weights
+  float unused;
 };
 DEVICE Shared& shared() { return shared_as<Shared>(); }

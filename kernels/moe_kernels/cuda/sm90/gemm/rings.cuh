@@ -43,6 +43,7 @@ struct Pipeline {
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
   DEVICE u32 row_scale(int row) const { return x(kShortRows) + row * 4; }  // only short tiles can apply these
+  DEVICE u32 powers() const { return address_in(shared().scales, kWideStages) + index * 16; }  // 4-bit tiles are never narrow
 
   DEVICE u32 stage_rows() const { return kTileRows + (narrow ? kNarrowWidth : kFullWidth); }
   DEVICE bool at_last() const { return narrow && index == kWideStages; }

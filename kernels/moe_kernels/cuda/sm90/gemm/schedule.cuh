@@ -10,6 +10,7 @@
 // One expert's units in some columns.
 template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
   static constexpr bool kGateAndUp = Epilogue::kGateAndUp, kChoosesWidths = !Epilogue::kQuantizesOutput && !Operand::kPacked;
+  static constexpr bool kEndsInHalf = Epilogue::kQuantizesOutput && !kGateAndUp;  // an activation without a gate
   static constexpr u32 kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
   int rows;
   RowTiles<TILE_ROWS> row_tiles;
@@ -22,7 +23,7 @@ template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
   DEVICE int size() const { return paired_units() + (row_tiles.tall_single | row_tiles.short_single) * ((single.tiles + 1) / 2); }
 
   // Fills in all of a tile but its expert, its group and how L2 keeps it; the row counts from the expert's first.
-  DEVICE Tile tile(u32 unit, u32 side) const {
+  DEVICE Tile tile(u32 unit, u32 side, int end_column) const {
     Tile t;
     u32 row_tile, column;
     bool idle = false;
@@ -46,7 +47,7 @@ template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
     t.rows = idle ? 0 : min(TILE_ROWS, rows - t.row);
     const bool is_short = t.rows <= kShortRows && t.width % kHalfWidth == 0;
     t.narrow_stages = t.width <= kNarrowWidth && (unit < paired_units() || row_tiles.tall_single);
-    t.kind = !is_short ? t.width : t.rows <= 16 ? 16 : t.rows <= 32 ? 32 : 64;
+    t.kind = !is_short ? (kEndsInHalf && t.column + kHalfWidth >= end_column ? kHalfWidth : t.width) : t.rows <= 16 ? 16 : t.rows <= 32 ? 32 : 64;
     return t;
   }
 };
@@ -91,7 +92,7 @@ template <class Units> DEVICE void schedule_tiles(const GemmParams& p) {
       const u32 size = units.size(), end = scan_lanes(size, ~0u, lanes), total = __shfl_sync(kAllLanes, end, lanes - 1);
       for (; unit < total; unit += gridDim.x / 2) {
         const u32 own = unit - (end - size);
-        Tile tile = units.tile(own < size ? own : 0, blockIdx.x % 2);
+        Tile tile = units.tile(own < size ? own : 0, blockIdx.x % 2, p.columns);
         tile.expert = expert, tile.group = p.masked ? run : 0, tile.row += start;
         tile.weights_read_once = rows <= p.rows_read_once;
         queue.push(tile, own < size);

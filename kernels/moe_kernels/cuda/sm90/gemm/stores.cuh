@@ -51,10 +51,12 @@ template <class Epilogue> DEVICE void store_results(const GemmParams& p) {
   typename Epilogue::Outbox strip;
   for (TileQueue queue; queue.await_front().kind; queue.pop()) {
     const Tile& tile = queue.front();
+    if constexpr (kHasTerms) prefetch_terms(p, tile, Epilogue::kGateAndUp, address_of(&shared().unused));
     const Span span = Epilogue::span_of(p, tile);
     const Window to = window_of(p, tile, 0, span.end_byte);
     if (!to.takes_tma()) copy_tile(strip, span, to);
     else if (elect_one()) send_tile(p, strip, span, to);
     for (int i = 0; i < span.strips; ++i) strip.advance();
   }
+  if (kHasTerms) cp_async_wait_all();
 }

@@ -43,19 +43,29 @@ template <int BLOCKS, int ROWS> DEVICE void add_blocks(const MlpGemm& g, Accumul
   for (auto& block : blocks) acc.add(block);
 }
 
-template <int ROWS> DEVICE void multiply_tile(const MlpParams& p, const Tile& tile, Pipeline& stage, u32 warp) {
+// Weights that the stages hold as they are multiplied.
+struct StagedWeights {
+  template <int ROWS> DEVICE void multiply(const MlpGemm& first, int k_blocks, Accumulator<ROWS>& acc, Pipeline& stage, u32 warp) {
+    int left = k_blocks;
+    if constexpr (ROWS < kShortRows) {  // else the registers hold only one block's partial sums
+#pragma unroll 1
+      for (; left > 1; left -= 2) add_blocks<2>(first, acc, stage, warp);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) add_blocks<1>(first, acc, stage, warp);
+  }
+};
+
+template <class Format, bool = Format::kPacked> struct Weights : StagedWeights {};
+template <class Format> struct Weights<Format, true> : StreamedWeights<Format> {};
+
+template <int ROWS, class W> DEVICE void multiply_tile(const MlpParams& p, const Tile& tile, W& weights, Pipeline& stage, u32 warp) {
   const int gemm = uniform(tile.gemm);
   const float weight = gemm ? 0.f : weight_of(p.gemms[0], tile, threadIdx.x);
   Accumulator<ROWS> acc;
-  int left = p.gemms[gemm].k_blocks;
-  // With more rows the registers hold only one block's partial sums. 4-bit weights need their stages back at once.
-  if constexpr (ROWS < kShortRows && !Operand::kPacked) {
-#pragma unroll 1
-    for (; left > 1; left -= 2) add_blocks<2>(p.gemms[0], acc, stage, warp);
-  }
-#pragma unroll 1
-  for (; left > 0; --left) add_blocks<1>(p.gemms[0], acc, stage, warp);
-  acc.add_terms(p.gemms[gemm], tile, warp, is_gated(gemm), gemm);
+  acc.load_terms(p.gemms[gemm], tile, warp, is_gated(gemm), gemm);
+  weights.multiply(p.gemms[0], p.gemms[gemm].k_blocks, acc, stage, warp);
+  acc.add_terms();
   if (gemm) return store_sectors(p.gemms[1], tile, warp, acc);
   store_activated<Activation>(p.gemms[0], p.gate, tile, warp, acc, weight, shared().amaxes);
   named_barrier_sync<kMathWarps * 32>();
@@ -64,40 +74,42 @@ template <int ROWS> DEVICE void multiply_tile(const MlpParams& p, const Tile& ti
 }
 
 DEVICE void multiply(const MlpParams& p, u32 warp) {
+  Weights<Operand> weights;
   Pipeline stage;
   for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop()) {
     const Tile tile = queue.front();
     const int rows = uniform(tile.rows);
-    if (rows <= 16) multiply_tile<16>(p, tile, stage, warp);
-    else if (rows <= 32) multiply_tile<32>(p, tile, stage, warp);
-    else multiply_tile<64>(p, tile, stage, warp);
+    if (rows <= 16) multiply_tile<16>(p, tile, weights, stage, warp);
+    else if (rows <= 32) multiply_tile<32>(p, tile, weights, stage, warp);
+    else multiply_tile<64>(p, tile, weights, stage, warp);
   }
 }
 
-constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (Operand::kPacked ? kFirstExpandingWarp + kExpandingWarps : kMathWarps + 2);
+constexpr int kScaleWarps = Operand::kPacked && Operand::kBlockScales ? 2 : 0;
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) mlp(const __grid_constant__ MlpParams p) {
+extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 : 320, 1) mlp(const __grid_constant__ MlpParams p) {
   constexpr int kWeightWarp = kMathWarps, kRowWarp = kMathWarps + 1;
   const u32 warp = uniform(threadIdx.x / 32);
   if (warp / 4 == 1 && elect_one()) prefetch(p.gemms[warp / 2 % 2].w_map[warp % 2]);
   if (warp == kWeightWarp) prefetch(p.counts), prefetch(p.progress);
-  // A stage is filled by each lane that copies rows, and by the expanding warps or else TMA and the lanes that copy scales.
-  shared().stage_barriers.init(warp, 0, 32 + (Operand::kPacked ? kExpandingWarps : 1 + 32), kMathWarps);
-  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1 + kExpandingWarps);
-  if (Operand::kPacked) init_copy_barriers(shared().landed, warp, 4);
+  shared().stage_barriers.init(warp, 0, Operand::kPacked ? 32 : 1 + 2 * 32, kMathWarps);  // TMA, and each lane that copies
+  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1 + kScaleWarps);
+  if constexpr (Operand::kPacked) {
+    if (warp < 4 && elect_one()) prefetch(p.gemms[warp / 2].group_maps[warp % 2].scales);
+    shared().packed_barriers.init(warp, 4, 1, kMathWarps);
+    init_barriers(shared().scaled, warp, 6, 2);
+  }
   __syncthreads();
   pdl_wait();
+  if (Operand::kPacked && warp >= kMathWarps) dealloc_registers<88>();
   // In the order in which a cold launch needs their code; see grouped_gemm.cu.
-  if constexpr (Operand::kPacked) {
-    if (warp >= kMathWarps) dealloc_registers<80>();
-  }
   if (warp == kWeightWarp) load_weights(p);
   if (uniform(warp) == kRowWarp) load_rows(p);
-  if constexpr (Operand::kPacked) {
-    if (uniform(warp) >= kFirstExpandingWarp) expand_weights<Operand>(p, warp - kFirstExpandingWarp);
+  if constexpr (kScaleWarps > 0) {
+    if (uniform(warp) > kRowWarp) find_block_scales<Operand>(p, warp % 2);
   }
   if (uniform(warp) < kMathWarps) {
-    if constexpr (Operand::kPacked) alloc_registers<176>();
+    if (Operand::kPacked) alloc_registers<208>();
     multiply(p, warp);
   }
 }

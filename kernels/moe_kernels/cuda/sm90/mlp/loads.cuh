@@ -1,5 +1,6 @@
 // The warps that fill the stages of fused_mlp.cu.
 #pragma once
+#include "sm90/four_bit/streamed.cuh"
 #include "sm90/mlp/schedule.cuh"
 
 // Neighbouring SMs share their way to L2, and those nearest the counter would get the first tickets. So where the first
@@ -22,6 +23,7 @@ DEVICE void load_weights(const MlpParams& p) {
   u32 ticket = draw_ticket(*p.progress);
   const Schedule schedule(p);
   Pipeline stage;
+  PackedRing packed;
   for (TileQueue queue;; ticket = draw_ticket(*p.progress)) {
     Tile tile;
     const Tile& queued = queue.front();
@@ -31,7 +33,11 @@ DEVICE void load_weights(const MlpParams& p) {
     const int gemm = uniform(queued.gemm), expert = uniform(queued.expert), column = uniform(queued.column);
     if (gemm < 0) break;
     const MlpGemm& g = p.gemms[gemm];
-    const u64 policy = cache_policy(uniform(queued.row_tiles) == 1);
+    const u64 policy = cache_policy(g.weights_read_once && uniform(queued.row_tiles) == 1);
+    if (Operand::kPacked) {
+      load_packed_tile(packed, g, expert, column, column + !is_gated(gemm) * kHalfWidth, policy);
+      continue;
+    }
     // A lane copies the scale of the first half, of the second, or of the block in which straddling up rows end.
     constexpr int kGroup = Operand::kScaleGroupN, kScales = kLoadsBlockScales ? 2 + UP_STRADDLES : 0;
     const int index = UP_STRADDLES ? min(lane_index(), 2) : lane_index() % 2, half = index > 0, adjacent = !is_gated(gemm);
@@ -40,16 +46,6 @@ DEVICE void load_weights(const MlpParams& p) {
 #pragma unroll 1
     for (int block = 0; block < g.k_blocks; ++block, stage.advance(), scale += g.w_scales[half].column_stride) {
       stage.await_empty();
-      if constexpr (Operand::kPacked) {
-        if (elect_one()) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i)
-            load_packed(tma_load, stage, i, g.w_map[i], g.group_maps[i], block, column + i * adjacent * kHalfWidth, expert, policy);
-          stage.landed().arrive_expect_tx(kLandingBytes);
-        }
-        __syncwarp();
-        continue;
-      }
       if (elect_one()) {
         tma_load(stage.w(0), g.w_map[0], {block * Operand::kRowBytes, column, expert}, stage.full(), policy);
         tma_load(stage.w(kHalfWidth), g.w_map[1], {block * Operand::kRowBytes, column + adjacent * kHalfWidth, expert}, stage.full(), policy);
@@ -74,7 +70,6 @@ DEVICE void load_rows(const MlpParams& p) {
     Gather<2> gather(g.x.data + tile.group * g.x_group_stride, g.x.depth, rows, low, high, lane);
     const u32 pitch = g.x.pitch;
     const i64 step = g.x_scales.column_stride;
-    prefetch_terms(g, tile, is_gated(tile.gemm));
     if (tile.gemm) await_count(p.progress->finished[tile.expert], tile.row_tiles * p.gemms[0].column_tiles);
 #pragma unroll 1
     for (int left = g.k_blocks; left > 0; --left, stage.advance()) {
@@ -86,11 +81,4 @@ DEVICE void load_rows(const MlpParams& p) {
     }
   }
   cp_async_wait_all();
-}
-
-template <class Format> DEVICE void expand_weights(const MlpParams& p, u32 warp) {
-  Expander<Format> expander{warp};
-  Pipeline stage;
-  for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop())
-    expander.expand_tile(stage, p.gemms[uniform(queue.front().gemm)].k_blocks);
 }

@@ -1,7 +1,6 @@
 // The arguments of fused_mlp.cu, its unit of work and its shared memory.
 #pragma once
 #include "common/progress.cuh"
-#include "sm90/four_bit/expansion.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
@@ -22,6 +21,7 @@ struct MlpGemm {
   View<const float> row_weights;  // multiply the activation, or else the bias; may be null
   int columns, k_blocks, column_tiles;
   int up_offset;  // where the first up row lies in its block of scales
+  int weights_read_once;  // those of an expert with one tile of rows leave L2 first
   ColumnTerms terms[2];  // for each half of a tile
 };
 
@@ -45,19 +45,29 @@ struct alignas(16) Tile {
 };
 
 // An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
-// 4-bit weights take one more, in which they are expanded.
-constexpr int kStages = 4 + Operand::kPacked, kQueuedTiles = 4;
+// With 4-bit weights a stage has only the rows, and the widest scales and zeros leave room for three.
+constexpr int kScaleBox = 2 * Operand::kScaleBytes > kLeastBox ? 2 * Operand::kScaleBytes : kLeastBox;
+constexpr int kStages = kScaleBox > kLeastBox && Operand::kZeroBytes ? 3 : 4, kQueuedTiles = 4;
+constexpr int kStageWeights = Operand::kPacked ? 0 : Tile::width;  // rows
+
+constexpr int kPackedStages = 3;
+constexpr int kPackedStageBytes = Tile::width * (Operand::kRowBytes + kScaleBox + (Operand::kZeroBytes ? kLeastBox : 0));
 
 struct Shared {
-  u8 operands[kStages][Tile::width + kShortRows][Operand::kRowBytes];  // a block of K: the weight rows, then the tile's rows
+  u8 operands[kStages][kStageWeights + kShortRows][Operand::kRowBytes];  // a block of K: the weight rows, then the tile's rows
+  u8 expanded[2][Operand::kPacked ? Tile::width * Operand::kRowBytes : 16];  // see four_bit/streamed.cuh
+  u8 packed[kPackedStages][Operand::kPacked ? kPackedStageBytes : 16];
+  float block_scales[kPackedStages][4];
   struct { float x[kShortRows], w[4]; } scales[kStages];
-  Amaxes amaxes;
-  uint4 turns[kMathWarps][32];
+  union {  // a CTA's tiles of the first GEMM all come before those of the second
+    Amaxes amaxes;
+    uint4 turns[kMathWarps][32];
+  };
   Tile tiles[kQueuedTiles];
   RingBarriers<kStages> stage_barriers;
   RingBarriers<kQueuedTiles> tile_barriers;
-  u64 landed[kStages];  // a stage's 4-bit weights
-  float row_scales[kStages][Operand::kScalesEachRow ? Tile::width : 1];
+  RingBarriers<kPackedStages> packed_barriers;
+  u64 scaled[kPackedStages];  // its blocks' scales are found
 };
 static_assert(Operand::kPacked || sizeof(Shared) <= 168 * 1024, "native.mlp._SHARED_BYTES");
 DEVICE Shared& shared() { return shared_as<Shared>(); }
@@ -65,12 +75,9 @@ using TileQueue = Queue<Shared>;
 
 struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
   DEVICE u32 w(int row) const { return address_in(shared().operands, index) + row * Operand::kRowBytes; }
-  DEVICE u32 x(int row) const { return w(Tile::width + row); }
-  DEVICE MatrixDescriptor w_matrix(int row) const { return {shared().operands, index * (Tile::width + kShortRows) + row}; }
-  DEVICE MatrixDescriptor x_matrix(int row) const { return w_matrix(Tile::width + row); }
+  DEVICE u32 x(int row) const { return w(kStageWeights + row); }
+  DEVICE MatrixDescriptor w_matrix(int row) const { return {shared().operands, index * (kStageWeights + kShortRows) + row}; }
+  DEVICE MatrixDescriptor x_matrix(int row) const { return w_matrix(kStageWeights + row); }
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kShortRows + index); }
-  DEVICE u32 row_scale(int row) const { return address_in(shared().row_scales, index) + row * 4; }
-  DEVICE Mbarrier landed() const { return mbarrier(shared().landed, index); }
-  DEVICE void await_landed() const { landed().wait(parity); }
 };
