@@ -15,6 +15,8 @@ from cuda.bindings import nvrtc
 from moe_kernels.jit import cache
 from moe_kernels.jit.programs import PROGRAMS, Program
 
+_SWIZZLED = "0x40000040"  # a descriptor's upper half: the 128-byte swizzle, and 1024 bytes to the next eight rows
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a `cuda-bindings` call, which returns a status first."""
@@ -44,13 +46,26 @@ def _wgmma_wrapper(n: int) -> str:
     count = n // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    swizzled = "0x40000040"  # a descriptor's upper half: the 128-byte swizzle, and 1024 bytes to the next eight rows
     return (
         f"DEVICE void wgmma_e4m3(float (&d)[{count}], u32 a, u32 b, int add) {{\n"
         f'  asm volatile("{{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count + 2}, 0; "\n'
-        f'    "mov.b64 a, {{%{count}, {swizzled}}}; mov.b64 b, {{%{count + 1}, {swizzled}}}; "\n'
+        f'    "mov.b64 a, {{%{count}, {_SWIZZLED}}}; mov.b64 b, {{%{count + 1}, {_SWIZZLED}}}; "\n'
         f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, a, b, p, 1, 1;}}"\n'
         f'    : {operands} : "r"(a), "r"(b), "r"(add));\n}}\n'
+    )
+
+
+def _wgmma_wrapper_from_registers(n: int) -> str:
+    """The same, with the M side in registers."""
+    count = n // 2
+    registers, a = (", ".join(f"%{i}" for i in each) for each in (range(count), range(count + 2, count + 6)))
+    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"DEVICE void wgmma_e4m3(float (&d)[{count}], uint4 a, u32 b, int add) {{\n"
+        f'  asm volatile("{{.reg .pred p; .reg .b64 b; setp.ne.b32 p, %{count + 1}, 0; "\n'
+        f'    "mov.b64 b, {{%{count}, {_SWIZZLED}}}; "\n'
+        f'    "wgmma.mma_async.sync.aligned.m64n{n}k32.f32.e4m3.e4m3 {{{registers}}}, {{{a}}}, b, p, 1, 1;}}"\n'
+        f'    : {operands} : "r"(b), "r"(add), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));\n}}\n'
     )
 
 
@@ -67,7 +82,8 @@ def _sources() -> dict[str, bytes]:
     """By their paths in cuda/, which is how they include each other."""
     sources = dict(_read_folder(resources.files("moe_kernels") / "cuda"))
     widths = 16, 32, 48, 64, 96, 112, 120, 128, 160, 192
-    sources["sm90/wgmma.cuh"] = "".join(map(_wgmma_wrapper, widths)).encode()
+    wrappers = *map(_wgmma_wrapper, widths), *map(_wgmma_wrapper_from_registers, (16, 32, 64))
+    sources["sm90/wgmma.cuh"] = "".join(wrappers).encode()
     return dict(sorted(sources.items()))
 
 

@@ -70,7 +70,7 @@ def both_gemms(
         return
     first, second = _Gemm(permuted.rows, gate_up, permuted.row_to_token), _Gemm(activations, down)
     is_packed = first.maps.is_packed
-    ahead = tiles.fused_reads_ahead(mean)
+    ahead = not is_packed and tiles.fused_reads_ahead(mean)
     params = MlpParams(
         gemms=(first.pack(*activations, row_weights, ahead), second.pack(out, None, row_weights, ahead)),
         counts=counts,

@@ -18,7 +18,7 @@ struct Fp8E4m3 {
   static constexpr int kScaleBytes = 0, kZeroBytes = 0;  // of a row of such weights, in a K block
   static constexpr int kRowBytes = kBlockK * kBits / 8;  // of one row in a K block
 
-  template <int R> static DEVICE void wgmma(float (&d)[R], u32 a, u32 b, int add) { wgmma_e4m3(d, a, b, add); }
+  template <int R, class A> static DEVICE void wgmma(float (&d)[R], A a, u32 b, int add) { wgmma_e4m3(d, a, b, add); }
 };
 
 struct Fp8E4m3Rows : Fp8E4m3 {
@@ -53,6 +53,25 @@ template <int K = Operand::kBlockK, int R> DEVICE void wgmma_start(float (&parti
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int k = 0; k < K / Operand::kWgmmaK; ++k) Operand::wgmma(partial, a.place + kStep * k, b.place + kStep * k, k);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// A warp's 16 rows of a K block in its registers. For each instruction a lane has values 4 * (lane % 4) to 3 more of rows
+// lane / 4 and 8 more, and then the same 16 values further on.
+struct Fragments {
+  uint4 of[Operand::kBlockK / Operand::kWgmmaK];
+  // The instructions read them until they are done. Call this after the wait, so that the compiler knows.
+  DEVICE void end_use() {
+#pragma unroll
+    for (uint4& a : of) asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
+  }
+};
+
+template <int R> DEVICE void wgmma_start(float (&partial)[R], const Fragments& a, MatrixDescriptor b) {
+  constexpr int kStep = Operand::kWgmmaK * Operand::kBits / 8 / 16;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < Operand::kBlockK / Operand::kWgmmaK; ++k) Operand::wgmma(partial, a.of[k], b.place + kStep * k, k);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -33,7 +33,7 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     float partial[2][kValues], w[2][2];
     float2 x[ROWS / 8];
 
-    template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, const Stage& stage, u32 warp) {
+    template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, Stage& stage, u32 warp) {
 #pragma unroll
       for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(acc.row_of(4 * j)));
       const float2 both = !Operand::kBlockScales ? float2{1.f, 1.f} : load_float2(stage.w_scale(0));
@@ -48,7 +48,7 @@ template <int ROWS, bool STRADDLES> struct Swapped {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        wgmma_start(partial[half], stage.w_matrix(half * kHalfWidth + warp / 4 * 64), stage.x_matrix(0));
+        wgmma_start(partial[half], stage.w_half(half, warp), stage.x_matrix(0));
     }
     DEVICE void finish() { wgmma_wait(partial[0]), wgmma_wait(partial[1]); }
   };

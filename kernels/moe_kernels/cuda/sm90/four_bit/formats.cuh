@@ -2,7 +2,8 @@
 //
 // A lane converts one run of 32 values in each of BATCHES rows, which lie eight apart. `read_scales` reads those runs'
 // scales and zeros, and returns the power of two by which the lane would scale its block. `rebase` is given the largest
-// of the block. `prepare` then makes a batch's table, and `convert` looks values up in it.
+// of the block. `prepare` then makes a batch's table, and `convert` looks eight values up in it. Where the four lanes of
+// a row each need some values of every run, `convert_in_quad` looks up two fours with the table of that run's lane.
 #pragma once
 #include "sm90/operands.cuh"
 
@@ -30,6 +31,10 @@ DEVICE uint2 look_up_int4(u32 packed, uint4 table) {
   };
   return {four(places, pick_bytes(even, packed, 0xd9c8)), four(places >> 16, pick_bytes(even, packed, 0xfbea))};
 }
+
+DEVICE u32 of_run(u32 value, int run) { return __shfl_sync(kAllLanes, value, run, 4); }
+DEVICE uint2 of_run(uint2 v, int run) { return {of_run(v.x, run), of_run(v.y, run)}; }
+DEVICE uint4 of_run(uint4 v, int run) { return {of_run(v.x, run), of_run(v.y, run), of_run(v.z, run), of_run(v.w, run)}; }
 
 // Pairs of FP16.
 DEVICE u32 pack_halves(float low, float high) {
@@ -107,6 +112,10 @@ template <int BATCHES> struct Converter<Mxfp4, BATCHES> {
     table = {__shfl_sync(kAllLanes, own_table.x, steps), __shfl_sync(kAllLanes, own_table.y, steps)};
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_e2m1(packed, table); }
+  DEVICE uint2 convert_in_quad(int run, const u32 (&fours)[2]) const {
+    const uint2 shared = of_run(table, run);
+    return {look_up_e2m1(fours[0], shared).x, look_up_e2m1(fours[1], shared).x};
+  }
 };
 
 // A value times its group's scale is rounded to E4M3. The row's scale is left to the epilogue.
@@ -133,6 +142,10 @@ template <int BATCHES> struct Converter<Nvfp4, BATCHES> {
     if (word % 2 == 0) table = e2m1_table(both_halves(factors, word / 2));
     return look_up_e2m1(packed, table);
   }
+  DEVICE uint2 convert_in_quad(int run, const u32 (&fours)[2]) const {
+    auto four = [&](int i) { return look_up_e2m1(fours[i], of_run(e2m1_table(both_halves(factors, i)), run)).x; };
+    return {four(0), four(1)};
+  }
 };
 
 // A value times its group's scale is rounded to E4M3.
@@ -140,7 +153,7 @@ template <int GROUP, bool ZEROS, int BATCHES> struct Converter<Int4<GROUP, ZEROS
   float scales[BATCHES];
   u32 factors[BATCHES / 2];
   BatchBytes<BATCHES> zeros;
-  uint4 table;
+  uint4 table, shared;
 
   DEVICE u32 read_scales(u32 scales_at, u32 pitch, u32 zeros_at, u32 run, bool with_zeros = true) {
     u32 most = 0;
@@ -162,6 +175,10 @@ template <int GROUP, bool ZEROS, int BATCHES> struct Converter<Int4<GROUP, ZEROS
     table = int4_table(zero_in_halves(zero), zero > kLargestZero ? kNanHalves : both_halves(factors[batch / 2], batch % 2));
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_int4(packed, table); }
+  DEVICE uint2 convert_in_quad(int run, const u32 (&fours)[2]) {
+    if (run * 32 % GROUP == 0) shared = of_run(table, run);
+    return {look_up_int4(fours[0], shared).x, look_up_int4(fours[1], shared).x};
+  }
 };
 
 // Exact: E4M3 holds every difference of a value and its zero, and the math warps apply the scales.
@@ -180,15 +197,5 @@ template <bool ZEROS, int BATCHES> struct Converter<Int4<128, ZEROS>, BATCHES> {
     if (ZEROS) table = {of_zero(own_table.x), of_zero(own_table.y), of_zero(own_table.z), of_zero(own_table.w)};
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_int4(packed, table); }
+  DEVICE uint2 convert_in_quad(int, const u32 (&fours)[2]) const { return {convert(fours[0], 0).x, convert(fours[1], 0).x}; }
 };
-
-// Writes a lane's run of a batch, whose eight swizzled rows start at `rows`.
-template <class Converter> DEVICE void store_converted(Converter& converter, int batch, uint4 packed, u32 rows, u32 row, u32 run) {
-  const u32 words[4] = {packed.x, packed.y, packed.z, packed.w};
-  converter.prepare(batch);
-#pragma unroll
-  for (int chunk = 0; chunk < 2; ++chunk) {
-    const uint2 low = converter.convert(words[2 * chunk], 2 * chunk), high = converter.convert(words[2 * chunk + 1], 2 * chunk + 1);
-    store_uint4(rows + swizzled(row, 2 * run + chunk), {low.x, low.y, high.x, high.y});
-  }
-}

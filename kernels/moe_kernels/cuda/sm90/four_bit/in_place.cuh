@@ -71,14 +71,21 @@ template <class Format, bool PAIRED> struct InPlaceExpander {
       return load_uint4(rooms + batch / 4 * kRoomBytes + kPackedAt + batch % 4 * 8 * kPackedRowBytes + lane * 16);
     };
     stage.await_landed();
+    constexpr bool kReadsAhead = PAIRED || Format::kScaleBytes == 4;  // else the scales take its registers
     uint4 next = packed_of(0);
     read_scales(stage, block);
 #pragma unroll
     for (int batch = 0; batch < kRows / 8; ++batch) {
-      const uint4 packed = next;
-      if (batch + 1 < kRows / 8) next = packed_of(batch + 1);
+      if (!kReadsAhead && batch) next = packed_of(batch);
+      const u32 packed[4] = {next.x, next.y, next.z, next.w};
+      if (kReadsAhead && batch + 1 < kRows / 8) next = packed_of(batch + 1);
       if (batch % 4 == 3) __syncwarp();  // a room's last batch is written over itself
-      store_converted(converter, batch, packed, rooms + batch * 8 * Format::kRowBytes, lane / 4, lane % 4);
+      converter.prepare(batch);
+#pragma unroll
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        const uint2 low = converter.convert(packed[2 * chunk], 2 * chunk), high = converter.convert(packed[2 * chunk + 1], 2 * chunk + 1);
+        store_uint4(rooms + batch * 8 * Format::kRowBytes + swizzled(lane / 4, lane % 4 * 2 + chunk), {low.x, low.y, high.x, high.y});
+      }
     }
     fence_async_proxy();
     __syncwarp();

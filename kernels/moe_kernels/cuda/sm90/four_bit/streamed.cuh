@@ -1,6 +1,5 @@
 // For fused_mlp.cu: 4-bit weights stream through a ring of their own, and each math warp converts the rows that it
-// multiplies. It does so while the tensor cores work on the block before. So no stage is held while its weights wait to
-// be converted, and nearly the whole ring is in flight.
+// multiplies in its registers. So nearly the whole ring is in flight, and no warp waits for another's conversion.
 #pragma once
 #include "sm90/four_bit/formats.cuh"
 #include "sm90/mlp/params.cuh"
@@ -63,56 +62,63 @@ template <class Format> DEVICE void find_block_scales(const MlpParams& p, int ha
 template <class Format> struct StreamedWeights {
   PackedRing ring;
   Converter<Format, 2> converter;
-  u32 buffer = 0;
 
-  // What `Swapped` reads for one block of K.
+  // What `Swapped` reads for one block of K. The second half is converted while the tensor cores work on the first.
   struct Operands {
     const Pipeline& rows;
     const PackedRing& ring;
     int block;
-    u32 buffer;
+    Converter<Format, 2> converters[2];
+    u32 packed[2][2][4][2];  // four values each: by half, row, run of 32, and 16 of the run
+    Fragments fragments[2];
+
+    DEVICE void read(u32 warp) {
+      const u32 row = lane_index() / 4, in_quad = lane_index() % 4;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 first = half * kHalfWidth + warp * 16;
+        converters[half].read_scales(ring.scales(first + row, block), kScaleBox, ring.zeros(first + row, block), in_quad);
+        if (Format::kBlockScales) converters[half].rebase(load_unsigned<u32>(ring.block_scale(block, half)));
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const u32 run = ring.values(first + i / 8 * 8) + swizzled(row, block % 2 * 4 + i / 2 % 4);
+          packed[half][i / 8][i / 2 % 4][i % 2] = load_unsigned<u16>(run + i % 2 * 8 + in_quad * 2);
+        }
+      }
+    }
+
+    DEVICE const Fragments& w_half(int half, u32) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        converters[half].prepare(row);
+#pragma unroll
+        for (int run = 0; run < 4; ++run) {
+          uint4& to = fragments[half].of[run];
+          const uint2 values = converters[half].convert_in_quad(run, packed[half][row][run]);
+          (row ? to.y : to.x) = values.x, (row ? to.w : to.z) = values.y;
+        }
+      }
+      return fragments[half];
+    }
+
     DEVICE u32 x_scale(int row) const { return rows.x_scale(row); }
     DEVICE MatrixDescriptor x_matrix(int row) const { return rows.x_matrix(row); }
     DEVICE u32 w_scale(int half) const { return ring.block_scale(block, half); }
     DEVICE u32 row_scale(int row) const { return ring.scales(row, block); }
-    DEVICE MatrixDescriptor w_matrix(int row) const { return {shared().expanded, buffer * Tile::width + row}; }
   };
 
-  DEVICE void expand(int block, u32 warp) {
-    if (block % 2 == 0) (Format::kBlockScales ? ring.scaled() : ring.full()).wait(ring.parity);
-    // Eight neighbouring lanes have two rows whose chunks share no bank, neither as they are read nor as they are written.
-    const u32 lane = lane_index(), row = lane / 8 ^ lane / 4 % 2 * 5, run = lane % 4;
-    uint4 packed[2][2];
-    Converter<Format, 2> halves[2] = {converter, converter};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 first = half * kHalfWidth + warp * 16;
-      halves[half].read_scales(ring.scales(first + row, block), kScaleBox, ring.zeros(first + row, block), run);
-      if (Format::kBlockScales) halves[half].rebase(load_unsigned<u32>(ring.block_scale(block, half)));
-#pragma unroll
-      for (int batch = 0; batch < 2; ++batch) packed[half][batch] = load_uint4(ring.values(first + 8 * batch) + swizzled(row, block % 2 * 4 + run));
-    }
-    const u32 to = address_in(shared().expanded, buffer) + warp * 16 * Format::kRowBytes;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      store_converted(halves[i / 2], i % 2, packed[i / 2][i % 2], to + (i / 2 * kHalfWidth + i % 2 * 8) * Format::kRowBytes, row, run);
-  }
-
   template <class Accumulator> DEVICE void multiply(const MlpGemm& first, int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
-    expand(0, warp);
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, rows.advance()) {
-      fence_async_proxy();
-      asm volatile("bar.sync %0, 128;" ::"r"(2 + warp / 4) : "memory");
+      if (block % 2 == 0) (Format::kBlockScales ? ring.scaled() : ring.full()).wait(ring.parity);
+      Operands operands{rows, ring, block, {converter, converter}};
+      operands.read(warp);
       rows.await_full();
       typename Accumulator::Block product;
-      product.start(acc, first, Operands{rows, ring, block, buffer}, warp);
-      buffer ^= 1;
-      const bool is_last = block + 1 == k_blocks;
-      if (block % 2 || is_last) __syncwarp(), ring.release(), ring.advance();
+      product.start(acc, first, operands, warp);
+      if (block % 2 || block + 1 == k_blocks) __syncwarp(), ring.release(), ring.advance();
       __syncwarp();
-      if (!is_last) expand(block + 1, warp);
-      product.finish();
+      product.finish(), operands.fragments[0].end_use(), operands.fragments[1].end_use();
       rows.release();
       acc.add(product);
     }

@@ -40,6 +40,7 @@ struct Pipeline {
   DEVICE u32 w(int row) const { return x(kTileRows + row); }
   DEVICE MatrixDescriptor x_matrix(int row) const { return matrix.below(row); }
   DEVICE MatrixDescriptor w_matrix(int row) const { return matrix.below(kTileRows + row); }
+  DEVICE MatrixDescriptor w_half(int half, u32 warp) const { return w_matrix(half * kHalfWidth + warp / 4 * 64); }  // for Swapped
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
   DEVICE u32 row_scale(int row) const { return x(kShortRows) + row * 4; }  // only short tiles can apply these

@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 : 320, 1) ml
   }
   __syncthreads();
   pdl_wait();
-  if (Operand::kPacked && warp >= kMathWarps) dealloc_registers<88>();
+  if (Operand::kPacked && warp >= kMathWarps) dealloc_registers<72>();
   // In the order in which a cold launch needs their code; see grouped_gemm.cu.
   if (warp == kWeightWarp) load_weights(p);
   if (uniform(warp) == kRowWarp) load_rows(p);
@@ -109,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 : 320, 1) ml
     if (uniform(warp) > kRowWarp) find_block_scales<Operand>(p, warp % 2);
   }
   if (uniform(warp) < kMathWarps) {
-    if (Operand::kPacked) alloc_registers<208>();
+    if (Operand::kPacked) alloc_registers<216>();
     multiply(p, warp);
   }
 }

@@ -45,17 +45,16 @@ struct alignas(16) Tile {
 };
 
 // An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
-// With 4-bit weights a stage has only the rows, and the widest scales and zeros leave room for three.
+// With 4-bit weights a stage has only the rows.
 constexpr int kScaleBox = 2 * Operand::kScaleBytes > kLeastBox ? 2 * Operand::kScaleBytes : kLeastBox;
-constexpr int kStages = kScaleBox > kLeastBox && Operand::kZeroBytes ? 3 : 4, kQueuedTiles = 4;
+constexpr int kStages = 4, kQueuedTiles = 4;
 constexpr int kStageWeights = Operand::kPacked ? 0 : Tile::width;  // rows
 
-constexpr int kPackedStages = 3;
+constexpr int kPackedStages = 4;  // see four_bit/streamed.cuh
 constexpr int kPackedStageBytes = Tile::width * (Operand::kRowBytes + kScaleBox + (Operand::kZeroBytes ? kLeastBox : 0));
 
 struct Shared {
   u8 operands[kStages][kStageWeights + kShortRows][Operand::kRowBytes];  // a block of K: the weight rows, then the tile's rows
-  u8 expanded[2][Operand::kPacked ? Tile::width * Operand::kRowBytes : 16];  // see four_bit/streamed.cuh
   u8 packed[kPackedStages][Operand::kPacked ? kPackedStageBytes : 16];
   float block_scales[kPackedStages][4];
   struct { float x[kShortRows], w[4]; } scales[kStages];
@@ -78,6 +77,7 @@ struct Pipeline : Ring<Shared, &Shared::stage_barriers> {
   DEVICE u32 x(int row) const { return w(kStageWeights + row); }
   DEVICE MatrixDescriptor w_matrix(int row) const { return {shared().operands, index * (kStageWeights + kShortRows) + row}; }
   DEVICE MatrixDescriptor x_matrix(int row) const { return w_matrix(kStageWeights + row); }
+  DEVICE MatrixDescriptor w_half(int half, u32 warp) const { return w_matrix(half * kHalfWidth + warp / 4 * 64); }  // for Swapped
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kShortRows + index); }
 };
