@@ -15,13 +15,13 @@ _WORD = ("I32",)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of eight consecutive outputs
 
 
-def _bytes(words: Tensor) -> Tensor:
+def bytes_of(words: Tensor) -> Tensor:
     """Little-endian, so the order of the values stays."""
     return words.flatten().view(torch.uint8).view(len(words), -1)
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    packed = _bytes(words)
+    packed = bytes_of(words)
     return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
 
 
@@ -35,9 +35,9 @@ def _stored_group(scales: str, columns: int, groups: int, quantization: Quantiza
     )
 
 
-def _even_group(columns: int, group: int) -> int:
-    """The largest power of two, up to 128, into which all groups of a row split."""
-    return math.gcd(columns, group, max(INT4_GROUPS))
+def even_group(group: int, *columns: int) -> int:
+    """The largest power of two, up to 128, into which all groups of such rows split. A `group` of -1 is a row."""
+    return math.gcd(max(group, 0), *columns, max(INT4_GROUPS))
 
 
 def regrouped(packed: Tensor, scales: Tensor, zeros: Tensor | None, old: int, new: int) -> Int4:
@@ -63,10 +63,10 @@ def compressed_int4(shards: Shards, name: str, quantization: Quantization) -> Pa
         if sizes in shards and (said := shards.read(sizes).flatten().tolist()[-2:]) != [rows, columns]:
             raise ValueError(f"{sizes} is {said}; at 4 bits a value, {name} holds {[rows, columns]}")
         points = _nibbles(read(zeros).T).T[:rows] if has_zeros else None
-        stored = _bytes(read(name)), check_finite(scales, read(scales)), points
-        return regrouped(*stored, group, _even_group(columns, group))
+        stored = bytes_of(read(name)), check_finite(scales, read(scales)), points
+        return regrouped(*stored, group, even_group(group, columns))
 
-    return Packed(name, (*stack, rows, columns), "int4", unpack, False, _even_group(columns, group), has_zeros)
+    return Packed(name, (*stack, rows, columns), "int4", unpack, False, even_group(group, columns), has_zeros)
 
 
 def _gptq_zeros(words: Tensor, lowered: str | None) -> Tensor:
@@ -77,6 +77,12 @@ def _gptq_zeros(words: Tensor, lowered: str | None) -> Tensor:
 
 def _awq_outputs(words: Tensor) -> Tensor:
     return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+
+
+def from_awq(words: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+    """Our packed values [N, K/2] and zero points [N, groups], from AWQ's words [K, N/8] and [groups, N/8]."""
+    values = _awq_outputs(words)
+    return (values[::2] | values[1::2] << 4).T.contiguous(), _awq_outputs(zeros).T
 
 
 def _check_adjacent(name: str, groups: Tensor, group: int) -> None:
@@ -105,16 +111,15 @@ def qweight(shards: Shards, name: str, quantization: Quantization) -> Packed:
         if order in shards:
             _check_adjacent(order, read(order), group)
         if is_awq:
-            values, points = _awq_outputs(read(name)), _awq_outputs(read(zeros))
-            packed = (values[::2] | values[1::2] << 4).T.contiguous()
+            packed, points = from_awq(read(name), read(zeros))
         else:
-            packed, points = _bytes(read(name).T), _gptq_zeros(read(zeros), quantization.lowered_zeros)[:, :rows]
+            packed, points = bytes_of(read(name).T), _gptq_zeros(read(zeros), quantization.lowered_zeros).T[:rows]
         if not has_zeros and (points != 8).any():
             raise ValueError(
                 f"{zeros} has zero points other than 8, although config.json has sym true; "
                 "its sym or its checkpoint_format is wrong"
             )
-        stored = packed, check_finite(scales, read(scales)).T, points.T if has_zeros else None
-        return regrouped(*stored, group, _even_group(columns, group))
+        stored = packed, check_finite(scales, read(scales)).T, points if has_zeros else None
+        return regrouped(*stored, group, even_group(group, columns))
 
-    return Packed(name, (rows, columns), "int4", unpack, False, _even_group(columns, group), has_zeros)
+    return Packed(name, (rows, columns), "int4", unpack, False, even_group(group, columns), has_zeros)

@@ -1,6 +1,5 @@
 """Each format of 4-bit experts, loaded by the real SGLang's layers, against FP32. See test_stacks.py."""
 
-import importlib
 import json
 import os
 from dataclasses import dataclass, field, replace
@@ -12,11 +11,14 @@ import pytest
 import torch
 from sglang_layers import (
     BLOCK_FP8,
+    BOUNDS,
     DEVICE,
     EXPERTS,
     FLAG,
+    ON_GPU,
     as_rank,
     call,
+    from_sglang,
     is_ours,
     lines,
     new_batch,
@@ -37,13 +39,7 @@ from moe_runtime.stacks import switch
 from moe_runtime.testing.accuracy import Bounds, assert_accurate
 from moe_runtime.testing.oracle import rounded
 
-BOUNDS = Bounds(total=0.04, slope=0.01, row=0.1)  # the oracle rounds the tokens, and not the activations
 ROUNDED_BOUNDS = Bounds(total=0.08, slope=0.015, row=0.16)  # where the kernels may also round the weights to E4M3
-ON_GPU = DEVICE.type == "cuda"
-
-
-def from_sglang(module, name):
-    return getattr(importlib.import_module(f"sglang.srt.{module}"), name)
 
 
 def config_of(module, name, **fields):

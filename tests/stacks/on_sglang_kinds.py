@@ -1,6 +1,5 @@
 """Each kind of FP8 experts in the real SGLang's layers, against FP32. See test_stacks.py."""
 
-import importlib
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -8,11 +7,13 @@ import pytest
 import torch
 from sglang_layers import (
     BLOCK_FP8,
-    DEVICE,
+    BOUNDS,
     EXPERTS,
     FLAG,
+    ON_GPU,
     as_rank,
     call,
+    from_sglang,
     is_ours,
     lines,
     new_batch,
@@ -27,16 +28,10 @@ from helpers import FP8, capture, error, numbers, same_bits
 from moe_kernels import quantize
 from moe_kernels.activations import Gate
 from moe_runtime.stacks import switch
-from moe_runtime.testing.accuracy import Bounds, assert_accurate
+from moe_runtime.testing.accuracy import assert_accurate
 from moe_runtime.testing.oracle import rounded
 
-BOUNDS = Bounds(total=0.04, slope=0.01, row=0.1)  # the oracle rounds the tokens, and not the activations
-ON_GPU = DEVICE.type == "cuda"
 GPT_OSS_SIZE, NEMOTRON_WIDTH = (2880, 1856) if ON_GPU else (320, 192)  # each ends in half a block
-
-
-def from_sglang(module, name):
-    return getattr(importlib.import_module(f"sglang.srt.layers.{module}"), name)
 
 
 def compressed_tensors(strategy, **more):
@@ -45,7 +40,7 @@ def compressed_tensors(strategy, **more):
     inputs = {"channel": {"strategy": "token"}, "block": groups, "tensor": {"strategy": "tensor"}}[strategy]
     group = {"targets": ["Linear"], "weights": numbers | {"strategy": strategy, "dynamic": False} | more}
     group["input_activations"] = numbers | inputs | {"dynamic": strategy != "tensor"}
-    config = from_sglang("quantization.compressed_tensors.compressed_tensors", "CompressedTensorsConfig")
+    config = from_sglang("layers.quantization.compressed_tensors.compressed_tensors", "CompressedTensorsConfig")
     return config.from_config({"format": "float-quantized", "config_groups": {"group_0": group}, "ignore": []})
 
 
@@ -54,8 +49,8 @@ CHECKPOINTS = {  # what has a scale, and SGLang's configuration
     "matrices": ("matrix", lambda: {"is_checkpoint_fp8_serialized": True}),
     "bf16": ("matrix", dict),
     "compressed matrices": ("matrix", lambda: compressed_tensors("tensor")),
-    "modelopt": ("matrix", lambda: from_sglang("quantization.modelopt_quant", "ModelOptFp8Config")(True)),
-    "rows": ("row", lambda: from_sglang("quantization.w8a8_fp8", "W8A8Fp8Config")(True)),
+    "modelopt": ("matrix", lambda: from_sglang("layers.quantization.modelopt_quant", "ModelOptFp8Config")(True)),
+    "rows": ("row", lambda: from_sglang("layers.quantization.w8a8_fp8", "W8A8Fp8Config")(True)),
     "compressed rows": ("row", lambda: compressed_tensors("channel")),
     "compressed blocks": ("block", lambda: compressed_tensors("block", block_structure=[128, 128])),
 }
@@ -66,7 +61,7 @@ def gated(function):
 
 
 def sglangs(name):
-    return lambda sums: from_sglang("moe.moe_runner.triton_utils.fused_moe", name)(sums, 1.7, 1.0)
+    return lambda sums: from_sglang("layers.moe.moe_runner.triton_utils.fused_moe", name)(sums, 1.7, 1.0)
 
 
 def relu2(sums):
@@ -180,7 +175,7 @@ def without_sglangs_compilers(monkeypatch):
 
 @cache
 def new_model(name):
-    triton_weights = from_sglang("moe.moe_runner.triton", "TritonMoeQuantInfo")
+    triton_weights = from_sglang("layers.moe.moe_runner.triton", "TritonMoeQuantInfo")
     if name.startswith("cut_blocks") and not hasattr(triton_weights, "w2_block_shape"):
         pytest.skip("this release of SGLang refuses to cut a block")
     return Model(KINDS[name])
@@ -245,7 +240,8 @@ def test_torch_compile_traces_it_whole(start, name):
     model = new_model(name)
     *_, layer = model.on_each_rank(start(*FLAG))
     x, ids, router_weights = on_device(*(batch := model.new_batch(9)))
-    dispatched = layer.dispatcher.dispatch(x, from_sglang("moe.topk", "StandardTopKOutput")(router_weights, ids, None))
+    routing = from_sglang("layers.moe.topk", "StandardTopKOutput")(router_weights, ids, None)
+    dispatched = layer.dispatcher.dispatch(x, routing)
     arguments = dispatched, layer.quant_method.get_triton_quant_info(layer), layer.moe_runner_config
     function = runner_of(layer).fused_func
     torch.compiler.reset()
@@ -266,7 +262,7 @@ def test_quantised_tokens_take_the_router_weight_too(start):
 @pytest.mark.parametrize("name", ["gpt_oss", "relu2", "geglu"])
 def test_both_modes_of_deepep_run_it(start, monkeypatch, name):
     monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)  # its runner lacks GeGLU
-    model, output = new_model(name), partial(from_sglang, "moe.token_dispatcher.deepep")
+    model, output = new_model(name), partial(from_sglang, "layers.moe.token_dispatcher.deepep")
     layer, (x, ids, router_weights) = model.load(start(*FLAG, "--moe-a2a-backend", "deepep")), model.new_batch(9)
     routing = on_device(ids.long(), router_weights)
     got = layer.run_moe_core(output("DeepEPNormalDispatchOutput")(*on_device(*quantize(x)), *routing, [128] * EXPERTS))

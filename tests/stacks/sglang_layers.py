@@ -6,6 +6,7 @@ Inputs and oracles stay on the CPU: `run` and `on_device` move a batch.
 import argparse
 import contextlib
 import functools
+import importlib
 import json
 import logging
 import pickle
@@ -27,11 +28,18 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
 from moe_runtime.stacks import switch
+from moe_runtime.testing.accuracy import Bounds
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
 FLAG = "--moe-runner-backend", "moe_runtime"
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 4, 2, 256, 256, 9
 BLOCK_FP8 = {"is_checkpoint_fp8_serialized": True, "weight_block_size": [128, 128]}
+BOUNDS = Bounds(total=0.04, slope=0.01, row=0.1)  # the oracle rounds the tokens, and not the activations
+
+
+def from_sglang(module, name):
+    return getattr(importlib.import_module(f"sglang.srt.{module}"), name)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from torch import Tensor
 from moe_kernels import checks
 from moe_kernels.formats import ROW_ALIGNMENT, group_of, round_up
 from moe_kernels.four_bit import FourBitWeight, Nvfp4
+from moe_runtime.stacks.four_bit import PROJECTIONS
 from moe_runtime.stacks.rerouting import Unsupported, unsupported_device
 from moe_runtime.stacks.sglang import features, support
 from moe_runtime.stacks.sglang.experts import Experts
@@ -23,7 +24,6 @@ from moe_runtime.stacks.sglang.weights import FOUR_BIT_NAMES, FourBitStorage
 
 Outcomes = dict[Any, str | None]  # for each layer: why it is SGLang's, or None if it is ours
 
-_PROJECTIONS = "w13", "w2"
 _RUNNERS = "marlin", "triton", "deep_gemm"
 _DTYPES = torch.bfloat16, torch.float16  # GPTQ and AWQ models are mostly in FP16
 _NO_UPDATES = "moe-runtime has laid out the 4-bit experts for its kernels, so the weights cannot be updated"
@@ -64,7 +64,7 @@ def _take(layer: Any) -> str | None:
         return str(reason)
     except AttributeError as lack:
         return f"this release differs from what moe-runtime reads: {lack}"
-    first, second = (_lay_out(layer, layout, projection) for projection in _PROJECTIONS)
+    first, second = (_lay_out(layer, layout, projection) for projection in PROJECTIONS)
     config = layer.moe_runner_config
     experts = Experts(features.activation_for(config), FourBitStorage(*first, second[1], layer.with_bias))
     # As Marlin does, which these models are written for, we leave the input alone.
@@ -87,7 +87,7 @@ def _checked_layout(layer: Any) -> Layout:
     if layer.with_bias and not hasattr(layer, "w2_weight_bias"):
         raise Unsupported("the experts have biases, which SGLang does not load for this format")
     layout = layout_of(layer, support.owner_of(layer))
-    for projection in _PROJECTIONS:
+    for projection in PROJECTIONS:
         try:
             weight = _matrix(layer, layout, projection, 0)
             checks.check_weight(projection, weight, _shape(layer, layout, projection))

@@ -1,6 +1,5 @@
 """How each of SGLang's 4-bit methods holds a layer that it has loaded, before it repacks it for its own kernels."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from moe_kernels.formats import round_up
 from moe_kernels.four_bit import INT4_GROUPS, MXFP4_GROUP, FourBitWeight, Int4, Mxfp4, Nvfp4
-from moe_runtime.loading.int4 import _awq_outputs, _bytes, regrouped
+from moe_runtime.loading.int4 import bytes_of, even_group, from_awq, regrouped
+from moe_runtime.stacks.four_bit import compressed_nvfp4, modelopt_nvfp4
 from moe_runtime.stacks.rerouting import Unsupported
 from moe_runtime.stacks.sglang import features
 
@@ -30,27 +30,22 @@ def _mxfp4(values: str, scales: str, stored: Stored) -> Mxfp4:
     return Mxfp4(stored(values).view(torch.uint8), exponents.view(torch.uint8))
 
 
-def _nvfp4(packed: Tensor, scales: Tensor, factors: Tensor) -> Nvfp4:
-    """Gate and up have a factor each."""
-    return Nvfp4(packed, scales, factors.view(-1, 1).repeat_interleave(len(packed) // factors.numel(), 0))
-
-
 def _modelopt_nvfp4(stored: Stored) -> Nvfp4:
-    return _nvfp4(stored("weight"), stored("weight_scale"), stored("weight_scale_2"))
+    return modelopt_nvfp4(stored("weight"), stored("weight_scale"), stored("weight_scale_2"))
 
 
 def _compressed_nvfp4(stored: Stored) -> Nvfp4:
-    return _nvfp4(stored("weight_packed"), stored("weight_scale"), 1 / stored("weight_global_scale"))
+    return compressed_nvfp4(stored("weight_packed"), stored("weight_scale"), stored("weight_global_scale"))
 
 
 def _symmetric_int4(values: str, scales: str, stored: Stored) -> Int4:
     """Words [K/8, N] and scales [groups, N], as GPTQ has them. SGLang transposes compressed-tensors' to match."""
-    return Int4(_bytes(stored(values).T), stored(scales).T)
+    return Int4(bytes_of(stored(values).T), stored(scales).T)
 
 
 def _awq(stored: Stored) -> Int4:
-    values = _awq_outputs(stored("qweight"))
-    return Int4((values[::2] | values[1::2] << 4).T, stored("scales").T, _awq_outputs(stored("qzeros")).T)
+    packed, zeros = from_awq(stored("qweight"), stored("qzeros"))
+    return Int4(packed, stored("scales").T, zeros)
 
 
 def _int4_layout(layer: Any, read: Callable[[Stored], Int4], bits: int, group: int, reorders: bool = False) -> Layout:
@@ -62,7 +57,7 @@ def _int4_layout(layer: Any, read: Callable[[Stored], Int4], bits: int, group: i
         raise Unsupported("the checkpoint reorders the columns (desc_act or actorder); a group's must be adjacent")
     if group > 0 and (hidden % group or width % group):
         raise Unsupported(f"the hidden size is {hidden} and a rank's width {width}; groups of {group} must divide both")
-    if (even := math.gcd(hidden, width, max(group, 0), max(INT4_GROUPS))) not in INT4_GROUPS:
+    if (even := even_group(group, hidden, width)) not in INT4_GROUPS:
         raise Unsupported(f"the groups split only into {even} values; they must split into {min(INT4_GROUPS)}")
     return Layout(lambda stored: regrouped(*read(stored), group if group > 0 else max(hidden, width), even), width)
 

@@ -13,15 +13,11 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import deepep
 from sglang.srt.plugins.hook_registry import HookRegistry
 
+from moe_runtime.stacks.four_bit import only_by_flag
 from moe_runtime.stacks.sglang import BACKEND, features, four_bit, hook, log, request, support
 from moe_runtime.stacks.sglang.experts import Experts
 from moe_runtime.stacks.sglang.four_bit_layouts import has_layout
 from moe_runtime.stacks.sglang.weights import storage_of
-
-_ONLY_BY_FLAG = (
-    "the weights have 4 bits, and our kernels would quantise their activations to FP8; "
-    f"--moe-runner-backend {BACKEND} asks for that"
-)
 
 
 @functools.cache
@@ -79,7 +75,7 @@ def _take(layer: Any, only_tuned: bool, judged: four_bit.Outcomes) -> tuple[int,
         if not (reason := judged[layer]):
             return logging.INFO, "runs the experts, with 4-bit weights and FP8 activations"
     elif only_tuned and has_layout(support.owner_of(layer)):
-        reason = _ONLY_BY_FLAG
+        reason = only_by_flag(f"--moe-runner-backend {BACKEND}")
     elif not (reason := support.unsupported_layer(layer)):
         config = layer.moe_runner_config
         experts = Experts(features.activation_for(config), storage_of(support.weights_of(layer), config))

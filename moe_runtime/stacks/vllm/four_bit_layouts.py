@@ -15,13 +15,12 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig, Fus
 from vllm.model_executor.utils import move_parameter, replace_parameter
 
 from moe_kernels.formats import ROW_ALIGNMENT, group_of, round_up, weight_of
-from moe_kernels.four_bit import INT4_GROUPS, FourBitWeight, Int4, Mxfp4, Nvfp4
+from moe_kernels.four_bit import FourBitWeight, Int4, Mxfp4
 from moe_runtime.loading import int4
 from moe_runtime.loading.quantization import Quantization
 from moe_runtime.models.model_experts import gate_first
+from moe_runtime.stacks.four_bit import PROJECTIONS, compressed_nvfp4, modelopt_nvfp4
 from moe_runtime.stacks.vllm import features
-
-PROJECTIONS = "w13", "w2"
 
 
 class Layout(NamedTuple):
@@ -37,7 +36,7 @@ class Layout(NamedTuple):
     def format(self, hidden: int, intermediate: int) -> str:
         if self.kind != "int4":
             return self.kind
-        group = math.gcd(max(self.group, 0), hidden, intermediate, max(INT4_GROUPS))
+        group = int4.even_group(self.group, hidden, intermediate)
         return f"int4_g{group}{'_zeros' if len(self.names) == 3 else ''}"
 
 
@@ -79,15 +78,6 @@ def _qweight(method: str) -> Callable[..., Int4]:
     return read
 
 
-def _nvfp4(packed: Tensor, scales: Tensor, factors: Tensor) -> Nvfp4:
-    """Gate and up have a factor each."""
-    return Nvfp4(packed, scales, factors.reshape(-1, 1).repeat_interleave(len(packed) // factors.numel(), 0))
-
-
-def _reciprocal_nvfp4(packed: Tensor, scales: Tensor, factors: Tensor) -> Nvfp4:
-    return _nvfp4(packed, scales, 1 / factors)
-
-
 def layout_of(name: str, method: Any) -> Layout | None:
     """For the name of a class of vLLM's, and a method of that class."""
 
@@ -101,9 +91,10 @@ def layout_of(name: str, method: Any) -> Layout | None:
         case "PackedMxfp4MoEMethod" | "CompressedTensorsW4A4Mxfp4MoEMethod" | "CompressedTensorsW4A8Mxfp4MoEMethod":
             return Layout("mxfp4", ("weight_packed", "weight_scale"), Mxfp4, 32, has_biases=True)
         case "ModelOptNvFp4FusedMoE":
-            return Layout("nvfp4", ("weight", "weight_scale", "weight_scale_2"), _nvfp4, method.quant_config.group_size)
+            group = method.quant_config.group_size
+            return Layout("nvfp4", ("weight", "weight_scale", "weight_scale_2"), modelopt_nvfp4, group)
         case "CompressedTensorsW4A4Nvfp4MoEMethod":
-            return Layout("nvfp4", ("weight_packed", "weight_scale", "weight_global_scale"), _reciprocal_nvfp4, 16)
+            return Layout("nvfp4", ("weight_packed", "weight_scale", "weight_global_scale"), compressed_nvfp4, 16)
         case "CompressedTensorsWNA16MoEMethod":
             names = ("weight_packed", "weight_scale", "weight_zero_point")[: 2 if method.symmetric else 3]
             return Layout("int4", names, _compressed, method.group_size, method.num_bits, has_biases=True)
