@@ -13,6 +13,7 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe import activation, modular_kernel
 from vllm.model_executor.layers.fused_moe.oracle import base, fp8
 from vllm.model_executor.layers.quantization import mxfp4
+from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 from vllm_four_bit import FORMATS, build_gpt_oss, compressed_int4, rounded
@@ -225,14 +226,27 @@ def any_backend(monkeypatch):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_the_variable_takes_4_bits_and_says_that_activations_are_fp8(hopper, any_backend, lines, name, monkeypatch):
-    function, quantization = FORMATS[name]
-    with configured("auto"):
-        assert not is_ours(build(quant_config=quantization())) and not lines
+def test_the_variable_leaves_4_bits_alone_and_names_the_flag_once(hopper, any_backend, lines, name, monkeypatch):
+    def methods():
+        with configured("auto"):
+            layers = [build(quant_config=FORMATS[name][1](), prefix=f"{index}.experts") for index in range(2)]
+        assert not any(map(is_ours, layers))
+        return [type(layer.routed_experts.quant_method) for layer in layers]
+
+    theirs = methods()
+    assert not lines
     monkeypatch.setenv(switch.VARIABLE, "1")
-    with configured("auto"):
+    assert methods() == theirs
+    assert len(lines) == 1 and lines[0].endswith("activations to FP8; --moe-backend moe_runtime asks for that")
+
+
+@pytest.mark.parametrize("variable", ["0", "1"])
+def test_the_flag_takes_4_bits_and_says_that_activations_are_fp8(hopper, lines, variable, monkeypatch):
+    monkeypatch.setenv(switch.VARIABLE, variable)
+    function, quantization = FORMATS["deepseek"]
+    with configured():
         assert is_ours(load(build(quant_config=quantization()), rounded(function)[0]))
-    assert len(lines) == 1 and lines[0].endswith("weights with FP8 activations")
+    assert len(lines) == 1 and lines[0].endswith("on mxfp4 weights with FP8 activations")
 
 
 def test_the_variable_leaves_4_bits_to_a_backend_that_is_named(hopper, any_backend, lines, monkeypatch):
@@ -275,17 +289,42 @@ def _with_a_method_of_its_own():
         (_with_a_method_of_its_own, {}, "a method of its own for them, Special"),
     ],
 )
-def test_4_bits_are_declined_with_the_reason(hopper, any_backend, lines, quantization, options, reason, monkeypatch):
+def test_the_flag_declines_4_bits_with_the_reason(hopper, quantization, options, reason, monkeypatch):
     options = dict(options)
     monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", str(int(options.pop("strict", False))))
     lora = SimpleNamespace(target_modules=None) if options.pop("lora", False) else None
     with configured() as config, pytest.raises(ValueError, match=reason):
         config.lora_config = lora
         build(quant_config=quantization(), **options)
+
+
+@pytest.mark.parametrize("quantization", [block_fp8, compressed_int4(32, bits=8)[1], _with_a_method_of_its_own])
+def test_the_variable_names_the_flag_for_no_other_weights(hopper, any_backend, lines, quantization, monkeypatch):
     monkeypatch.setenv(switch.VARIABLE, "1")
-    with configured("auto") as config:
-        config.lora_config = lora
-        assert not is_ours(build(quant_config=quantization(), **options)) and len(lines) == 1 and reason in lines[0]
+    with configured("auto"):
+        build(quant_config=quantization())
+    assert not lines
+
+
+def _failing_without_a_backend(exception):
+    quantization = block_fp8()
+    theirs = quantization.get_quant_method
+
+    def get_quant_method(layer, prefix):
+        if is_requantization_source():
+            raise exception("no backend")
+        return theirs(layer, prefix)
+
+    quantization.get_quant_method = get_quant_method
+    return quantization
+
+
+def test_a_method_that_needs_a_backend_gets_one_and_a_fault_is_raised():
+    for refusal in ValueError, NotImplementedError:
+        with configured():
+            assert is_ours(build(quant_config=_failing_without_a_backend(refusal)))
+    with configured(), pytest.raises(TypeError, match="no backend"):
+        build(quant_config=_failing_without_a_backend(TypeError))
 
 
 @pytest.fixture

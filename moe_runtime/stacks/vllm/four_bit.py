@@ -1,4 +1,4 @@
-"""Takes the layers whose experts have 4 bits. vLLM's method for the format still creates and loads the weights."""
+"""Under the flag, takes the layers whose experts have 4 bits. vLLM's method still creates and loads the weights."""
 
 import copy
 import functools
@@ -18,7 +18,8 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from moe_kernels.formats import WEIGHT_FORMATS, group_of, round_up
 from moe_kernels.four_bit import INT4_GROUPS, MXFP4_GROUP
 from moe_runtime.stacks import switch
-from moe_runtime.stacks.vllm import BACKEND, experts, features, layouts, log_once, support
+from moe_runtime.stacks.four_bit import only_by_flag
+from moe_runtime.stacks.vllm import BACKEND, experts, features, layouts, leaving_to_vllm, log_once, support
 from moe_runtime.stacks.vllm.four_bit_layouts import Layout, layout_of, prepare
 
 
@@ -39,17 +40,16 @@ class _Layer:
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         theirs = functools.partial(super()._get_quant_method, prefix, quant_config)  # type: ignore[misc]
-        is_named = moe_config.moe_backend == BACKEND
-        is_asked = is_named or (moe_config.moe_backend == "auto" and switch.is_on())
-        method = self._without_a_backend(theirs) if is_asked and quant_config is not None else None
-        layout = next(filter(None, (layout_of(base.__name__, method) for base in type(method).__mro__)), None)
-        if layout is None:
+        if moe_config.moe_backend != BACKEND or quant_config is None:
+            method = theirs(moe_config)
+            if moe_config.moe_backend == "auto" and switch.is_on():
+                _point_to_the_flag(method)
+            return method
+        method = self._without_a_backend(theirs)
+        if (layout := _inherited_layout(method)) is None:
             return theirs(moe_config)
         if reason := _unsupported(moe_config, method, layout):
-            if is_named:
-                raise ValueError(f"moe-runtime cannot run these experts: {reason}")
-            log_once(logging.WARNING, f"moe-runtime leaves the experts to vLLM: {reason}")
-            return theirs(moe_config)
+            raise ValueError(f"moe-runtime cannot run these experts: {reason}")
         return _Method.take(method, moe_config, layout)
 
     def _without_a_backend(self, make: Any) -> Any:
@@ -58,10 +58,22 @@ class _Layer:
         try:
             with skip_checkpoint_backend_selection():
                 return make(self.moe_config)
-        except Exception:  # this method needs a backend. A fault of any other kind recurs when vLLM makes it again
+        except (ValueError, NotImplementedError):
+            # How vLLM says that a method lacks its backend. Any other cause recurs when vLLM makes the method again.
             return None
         finally:
             self.moe_config = kept
+
+
+def _inherited_layout(method: Any) -> Layout | None:
+    return next(filter(None, (layout_of(base.__name__, method) for base in type(method).__mro__)), None)
+
+
+def _point_to_the_flag(method: Any) -> None:
+    with leaving_to_vllm("4-bit experts"):
+        if (layout := layout_of(type(method).__name__, method)) and layout.bits == 4:
+            reason = only_by_flag(f"--moe-backend {BACKEND}")
+            log_once(logging.WARNING, f"moe-runtime leaves the experts to vLLM: {reason}")
 
 
 def _step(moe: Any, layout: Layout) -> int:
