@@ -40,7 +40,7 @@ def expert_mlp(
             or masked [E, capacity, H]. Rows past the counts may hold anything.
         gate_up: [E, 2I, H] with gate rows first, or (gate, up), each [E, I, H].
         down: [E, H, I]. All weights have one format: (values, scales) in FP8, with a scale for each 128x128 block or
-            each row; an `Mxfp4` or an `Int4`; or float tensors, which each call quantises in blocks.
+            each row; an `Mxfp4`, `Int4` or `Nvfp4`; or float tensors, which each call quantises in blocks.
         counts: [E], int32 or int64, on the rows' device. On a GPU the host never reads it.
         row_weights: [R] or [E, capacity].
         out: BF16, shaped as the rows. A call with it has no backward pass.

@@ -36,7 +36,7 @@ def fused_experts(
         x: [T, H]: a float tensor, or (values, scales) in 1x128 blocks.
         gate_up: [E, 2I, H] with gate rows first, or (gate, up), each [E, I, H].
         down: [E, H, I]. All weights have one format: (values, scales) in FP8, with a scale for each 128x128 block or
-            each row; an `Mxfp4` or an `Int4`; or float tensors, which each call quantises in blocks.
+            each row; an `Mxfp4`, `Int4` or `Nvfp4`; or float tensors, which each call quantises in blocks.
         expert_ids: [T, k], int32 or int64. -1 contributes nothing; a repeated id counts each time. Any other id that
             names no expert raises: on a GPU it counts as -1, and a later call on that device raises.
         router_weights: [T, k].
