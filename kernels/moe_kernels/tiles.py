@@ -59,9 +59,13 @@ def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: i
     return fits and mean <= _MLP_MEAN_ROWS
 
 
-def fused_reads_ahead(mean: float) -> bool:
-    """As `reads_ahead`, for fused_mlp.cu. It loses in short launches, and where experts have several tiles of rows."""
-    return 2 < mean <= 32
+def fused_reads_ahead(mean: float, pitch: int, packed: bool) -> bool:
+    """As `reads_ahead`, for fused_mlp.cu and weight rows that are `pitch` bytes apart.
+
+    It loses in short launches, where experts have several tiles of rows, with 4-bit weights, and where every other row
+    starts between two lines. Weights that share lines stay in L2, and then it gains.
+    """
+    return shares_lines(pitch) or (2 < mean <= 32 and not packed and not pitch % (2 * BLOCK))
 
 
 def row_tiles(mean: float, experts: int) -> int:

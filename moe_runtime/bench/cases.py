@@ -219,7 +219,7 @@ def all_cases(hopper: bool) -> list[Case]:
         *_four_bit_cases({**plain, "gpt-oss-120b": _FAMILIES["gpt-oss-120b"]}, *_TOKENS),
         *_dispatched_cases(),
         # Last, since they leave the card hot.
-        *_activation_cases(plain, *_TOKENS),
+        *_activation_cases(plain | {"olmoe-1b-7b": Model(*_OTHER_MODELS["olmoe-1b-7b"])}, *_TOKENS),
         *_model_cases("training", TrainingTrial, _MODELS, (8192,)),
         *_model_cases("layer-sustained", layer_trial.layer, _MODELS, (128, 8192)),
     ]

@@ -25,10 +25,9 @@ class _Gemm:
         self.maps, self._terms, self._halves = WeightMaps(halves, streamed=True), Terms(weights), len(halves)
         self.column_tiles = tiles.column_tiles(halves[0].shape[1], len(halves))
 
-    def pack(self, out: Tensor, out_scales: Tensor | None, row_weights: Tensor | None, reads_ahead: bool) -> MlpGemm:
+    def pack(self, out: Tensor, out_scales: Tensor | None, row_weights: Tensor | None, mean: float) -> MlpGemm:
         (rows, scales), maps = self._x, self.maps
-        shares_lines = tiles.shares_lines(maps.pitch)
-        reads_ahead |= shares_lines
+        reads_ahead = tiles.fused_reads_ahead(mean, maps.pitch, maps.is_packed)
         return MlpGemm(
             w_map=(maps.values(0, BLOCK, reads_ahead), maps.values(self._halves - 1, BLOCK, reads_ahead)),
             group_maps=maps.groups,
@@ -43,7 +42,7 @@ class _Gemm:
             k_blocks=blocks(rows.shape[-1]),
             column_tiles=self.column_tiles,
             up_offset=self._up_offset,
-            weights_read_once=not shares_lines,
+            weights_read_once=not tiles.shares_lines(maps.pitch),
             terms=self._terms.packed,
         )
 
@@ -69,10 +68,8 @@ def both_gemms(
         second_gemm(activations, down, counts, row_weights, out)
         return
     first, second = _Gemm(permuted.rows, gate_up, permuted.row_to_token), _Gemm(activations, down)
-    is_packed = first.maps.is_packed
-    ahead = not is_packed and tiles.fused_reads_ahead(mean)
     params = MlpParams(
-        gemms=(first.pack(*activations, row_weights, ahead), second.pack(out, None, row_weights, ahead)),
+        gemms=(first.pack(*activations, row_weights, mean), second.pack(out, None, row_weights, mean)),
         counts=counts,
         progress=permuted.progress,
         experts=experts,
@@ -84,5 +81,5 @@ def both_gemms(
     device, program = loaded(out.get_device()), programs.both_gemms(gate_up.kind)
     if not permuted.cleared:
         device.launch(program, "clear", ClearParams(progress=permuted.progress), 1, 256)
-    threads, shared_bytes = (_PACKED_THREADS, SHARED_BYTES) if is_packed else (_THREADS, _SHARED_BYTES)
+    threads, shared_bytes = (_PACKED_THREADS, SHARED_BYTES) if first.maps.is_packed else (_THREADS, _SHARED_BYTES)
     device.launch(program, "mlp", params, device.sm_count, threads, shared_bytes)
