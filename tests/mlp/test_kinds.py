@@ -155,7 +155,9 @@ def test_the_bounds_see_a_gradient_that_ignores_the_clamp(monkeypatch):
         )
 
 
-@pytest.mark.parametrize("kind", [Kind(GATE, True, past_blocks=64), Kind("relu2", True, "fp8_rows", 45)], ids=str)
+@pytest.mark.parametrize(
+    "kind", [Kind(GATE, True, past_blocks=64), Kind("relu2", True, "fp8_rows", 45), Kind(format="mxfp4")], ids=str
+)
 def test_a_compiled_call_has_the_same_gradients(device, kind):
     weights, options, batch = problem(kind, device, 50)
     compiled = torch.compile(fused_experts, fullgraph=True, backend=backend(device))
