@@ -100,11 +100,11 @@ class QuantizedStore(nn.Module):
 
     @torch.inference_mode()  # the buffers may have been made in it
     def invalidate(self) -> None:
-        """Calls raise until every expert is loaded again. A graph's replay cannot, so it gets NaN."""
+        """Calls raise until every expert is loaded again. A graph's replay cannot, so it gets NaN or infinity."""
         self.missing, self._is_invalid = set(self.experts), True
         for scales in self.for_call().down[1:]:
             if scales is not None:
-                _bits(scales).zero_().bitwise_not_()  # all ones are NaN in FP32, E4M3 and E8M0
+                _bits(scales).zero_().bitwise_not_()  # NaN; the CUDA kernels read E8M0's as infinity
 
     def _assemble(self, tensors: dict[str, Any]) -> tuple[Weight, Weight, Biases | None]:
         """From tensors that are named as the buffers are."""

@@ -8,6 +8,8 @@ import torch
 from helpers import CUDA, fp8_weights, poison, random_fp8, same_bits, strided, tokens
 from internals import recorded_kernels
 from moe_kernels import grouped_gemm, grouped_swiglu, launch_cache
+from moe_kernels.formats import ExpertKind
+from moe_kernels.jit import programs
 from moe_runtime import Experts, Workspace, expert_mlp
 
 pytestmark = pytest.mark.gpu
@@ -52,11 +54,12 @@ def test_a_token_has_the_same_bits_on_every_path(shared):
         poison(layer.workspace, CUDA)
         assert same_bits(layer(*(t[-count:] for t in batch)), want[-count:]), count
     paths = {tuple(launch[0] for launch in recording.launches) for recording in launch_cache.recordings()}
+    first, gathering = (programs.first_gemm(ExpertKind(), gathers) for gathers in (False, True))
     assert paths == {
-        ("permute", "mlp", "rows"),
-        ("permute", "swiglu_gathering", "gemm", "rows"),
-        ("routing", "rows", "swiglu_gathering", "gemm", "rows"),
-        ("routing", "rows", "swiglu", "gemm", "rows"),
+        ("permute", programs.both_gemms(ExpertKind()), "rows"),
+        ("permute", gathering, programs.bf16_gemm(), "rows"),
+        ("routing", "rows", gathering, programs.bf16_gemm(), "rows"),
+        ("routing", "rows", first, programs.bf16_gemm(), "rows"),
     }
 
 

@@ -159,7 +159,7 @@ def test_it_compiles(device):
 
 @pytest.mark.gpu
 @every_format
-def test_a_graph_gives_nan_after_a_failed_sync_and_follows_a_load(weight_format, monkeypatch):
+def test_a_graph_gives_nothing_finite_after_a_failed_sync_and_follows_a_load(weight_format, monkeypatch):
     layer, source = (layer_of(experts_in(weight_format, CUDA)) for _ in range(2))
     x, ids, routed, _ = batch_on(CUDA, 9)
     layer(x, ids.clamp_(min=0), routed)
@@ -168,7 +168,7 @@ def test_a_graph_gives_nan_after_a_failed_sync_and_follows_a_load(weight_format,
         patch.setattr(layer, "load_expert", lambda *_: 1 / 0)
         sync_weights(source, layer)
     graph.replay()
-    assert out.isnan().all()
+    assert not out.isfinite().any()
     sync_weights(source, layer)
     graph.replay()
     assert same_bits(out, source(x, ids, routed))

@@ -3,7 +3,7 @@ from functools import partial, wraps
 
 import pytest
 import torch
-from families import blocks_of, is_fused, tiny_family
+from families import blocks_of, installed_families, is_fused, tiny_family
 
 from helpers import FP8_ERROR, error
 from moe_runtime import parallelize, use_layout
@@ -38,6 +38,8 @@ def _two_ranks(group, device):
         assert torch.equal(shared(tokens).logits, alone(tokens).logits)
     assert {layer.layout for layer in layers_of(shared)} == {"auto"}
 
+    if "muse_spark" not in installed_families():
+        return
     # A norm after each expert makes each slot a token, and the limits still count the model's tokens.
     options = {"batch_invariant": True, "max_tokens": 6, "max_decode_tokens": 6}
     alone, shared = (parallelize(tiny_family("muse_spark").to(device), g, **options) for g in (None, group))
