@@ -37,6 +37,7 @@ def train(
     layers: Annotated[str | None, _setting("layers", "Train only these, such as 0,20-23.")] = None,
     save_every: Annotated[int | None, _setting("save_every", "Steps between checkpoints.")] = None,
     seed: Annotated[int | None, _setting("seed", "For the data's order and for dropout.")] = None,
+    weight_decay: Annotated[float | None, _setting("weight_decay", "AdamW's; not on norms or biases.")] = None,
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}

@@ -24,9 +24,9 @@ def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
-def write_record(path: Path, fields: dict[str, Any]) -> None:
+def write_record(path: Path, fields: dict[str, Any], version: int = FORMAT) -> None:
     """A JSON object with the format's version and a checksum of its fields."""
-    fields = {"format": FORMAT, **fields}
+    fields = {"format": version, **fields}
     path.write_text(json.dumps({**fields, "checksum": _checksum(fields)}, indent=1) + "\n")
 
 
@@ -39,7 +39,7 @@ def read_record(path: Path, formats: tuple[int, ...] = (FORMAT,)) -> dict[str, A
         raise ValueError(f"{path} is damaged, or another program's: {type(error).__name__}: {error}") from None
     if version not in formats:
         raise ValueError(
-            f"{path} has format {version!r}; this release reads formats up to {FORMAT}, "
+            f"{path} has format {version!r}; this release reads formats up to {max(formats)}, "
             "so resume with the release that wrote it"
         )
     if checksum != (None if version == 1 else _checksum(fields)):

@@ -24,6 +24,8 @@ from moe_runtime.training.manifest import Place, read_manifest, write_manifest
 from moe_runtime.training.settings import Settings
 
 _EXPORTED = "export.json"
+# Format 3 adds these to run.json. They are left out at their defaults, so that other runs stay in format 2.
+_ADDED_SETTINGS = ("weight_decay",)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Origin:
     data: str
     data_digest: str
     run: str = field(default_factory=lambda: uuid.uuid4().hex)  # in each of its checkpoints too
+
+
+def _write_origin(path: Path, origin: Origin) -> None:
+    fields = {**asdict(origin), "day": str(origin.day)}
+    unused = [name for name in _ADDED_SETTINGS if getattr(origin.settings, name) == getattr(Settings, name)]
+    for name in unused:
+        del fields["settings"][name]
+    files.write_record(path, fields, 2 if len(unused) == len(_ADDED_SETTINGS) else 3)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -103,7 +113,7 @@ class RunFolder:
                 raise ValueError(f"{self._shown}, which another run is using; wait for it to end") from None
 
     def _read_origin(self) -> Origin:
-        fields = files.read_record(self._origin, (1, files.FORMAT))
+        fields = files.read_record(self._origin, (1, 2, 3))
         try:
             return Origin(Settings(**fields.pop("settings")), date.fromisoformat(fields.pop("day")), **fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -153,7 +163,7 @@ class RunFolder:
         for folder in (self.path, self._checkpoints):
             files.remove_drafts(folder)
         with files.replacing(self._origin) as draft:
-            files.write_record(draft, {**asdict(origin), "day": str(origin.day)})
+            _write_origin(draft, origin)
         with files.replacing(self.log) as draft:
             draft.write_text("".join(json.dumps(entry) + "\n" for entry in self.losses() if entry["step"] <= done))
 

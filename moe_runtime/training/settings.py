@@ -31,10 +31,13 @@ class Settings:
     layers: str = "all"
     save_every: int = 100
     seed: int = 0
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"--learning-rate is {self.learning_rate}; it must be a finite number above 0")
+        if not 0 <= self.weight_decay < math.inf:
+            raise ValueError(f"--weight-decay is {self.weight_decay}; it must be a finite number, 0 or more")
         for name, least in _LEAST.items():
             if not least <= (value := getattr(self, name)) < 2**32:
                 raise ValueError(f"{_flag(name)} is {value}; it must be from {least} to {2**32 - 1}")

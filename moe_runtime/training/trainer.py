@@ -43,6 +43,11 @@ def _repeatable() -> Iterator[None]:
         options.fill_uninitialized_memory = filled
 
 
+def _decays(name: str, weight: Tensor) -> bool:
+    """Only matrices do. The shape alone does not tell: experts' biases, and some norms, are stacks of vectors."""
+    return weight.squeeze().dim() > 1 and "bias" not in name and "norm" not in name
+
+
 def _padded(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Inputs, targets and which positions are padding, all [B, S]. No sequences give one position of padding.
 
@@ -68,9 +73,11 @@ class Trainer:
         for layer in self._layers:
             layer.register_forward_pre_hook(self._skip_padding)
         self._done = 0
-        weights = [weight for weight, _ in self._trained.values()]
-        self._optimizer = torch.optim.AdamW([{"params": weights}], weight_decay=0.0, fused=True)
-        for weight in weights:  # now, so that a checkpoint has somewhere to go
+        decayed = [weight for name, (weight, _) in self._trained.items() if _decays(name, weight)]
+        others = [weight for name, (weight, _) in self._trained.items() if not _decays(name, weight)]
+        groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others}]
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        for weight in decayed + others:  # now, so that a checkpoint has somewhere to go
             moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
             self._optimizer.state[weight] = {"step": torch.zeros((), device=device), **moments}
 
@@ -138,7 +145,9 @@ class Trainer:
                 f"step {step} has a loss of {float(loss):.4g} and a gradient norm of {norm:.4g}, so it was not taken; "
                 f"{_ADVICE}"
             )
-        self._optimizer.param_groups[0]["lr"] = rate = settings.learning_rate_at(step)
+        rate = settings.learning_rate_at(step)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
         self._optimizer.step()
         self._model.zero_grad()
         self._advance_to(step)

@@ -11,14 +11,13 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moe_runtime.training.data import Sequence
 from moe_runtime.training.folder import RunFolder
 from moe_runtime.training.manifest import write_manifest
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 from ranks import run_ranks
 from tiny_models import save_checkpoint, tiny_model
-from training_runs import SMALL, TEXTS, contents, logged, train, write_data
+from training_runs import SMALL, TEXTS, contents, logged, no_ranks, train, uneven_batch, write_data
 
 STORED = Path(__file__).parents[1] / "stored_run"
 
@@ -86,12 +85,6 @@ def test_the_export_is_the_source_with_its_trained_tensors_changed(data, device,
     assert {name for name in before if not torch.equal(before[name], after[name])} == trained
 
 
-def uneven_batch(step):
-    """On 3 ranks in micro-batches of one, two ranks sit out the second, and one of them has a single token."""
-    draw = np.random.RandomState(step)
-    return [Sequence(draw.randint(0, 40, n + 1, np.int32), np.arange(n) >= n // 4) for n in (30, 1, 12, 5)]
-
-
 def steps_of(trainer, steps):
     return [[entry["loss"], entry["gradient_norm"]] for entry in map(trainer.step, map(uneven_batch, steps))]
 
@@ -145,10 +138,6 @@ def test_a_stored_run_goes_on_as_it_did(stored, tmp_path):
     assert sorted(os.listdir(run)) == ["checkpoints", "loss.png", "losses.jsonl", "model", "run.json"]
 
 
-def no_ranks(*_):
-    raise AssertionError("the ranks were started")
-
-
 def test_resuming_a_finished_run_exports_it_again_without_ranks(model, data, run, tmp_path):
     before = contents(run)
     shutil.rmtree(run / "model")
@@ -177,12 +166,13 @@ def edit(path, old, new):
         (None, {"resume": False}, "holds a run; add --resume"),
         (None, {"steps": 1}, "--steps is 1; .* must be 2 or more"),
         (None, {"batch_size": 5}, "--batch-size is 5, but the run started with 4"),
+        (None, {"weight_decay": 0.1}, "--weight-decay is 0.1, but the run started with 0.0"),
         (None, {"layers": "0"}, "--layers is 0, but the run started with all"),
         (None, {"model": "run/model"}, "--model is 'run/model', whose weights or config.json differ"),
         (None, {"data": "run/model/config.json"}, "must be one JSON object"),
         (None, {"data": "run/model/chat_template.jinja"}, "whose tokens differ from those that the run started with"),
         (None, {"output": "absent"}, "no run to resume"),
-        (lambda run: edit(run / "run.json", b'"format": 2', b'"format": 3'), {}, "has format 3; .* up to 2"),
+        (lambda run: edit(run / "run.json", b'"format": 2', b'"format": 4'), {}, "has format 4; .* up to 3"),
         (lambda run: edit(run / "run.json", b"0.003", b"0.007"), {}, "run.json is damaged, or was edited"),
         (lambda run: edit(run / "run.json", b"{", b""), {}, "run.json is damaged"),
         (lambda run: (run / "checkpoints/step-2/manifest.json").unlink(), {}, "manifest.json is missing"),
@@ -208,6 +198,8 @@ def test_a_refused_resume_changes_nothing(model, data, run, monkeypatch, damage,
         ({"output": "notes/run"}, "cannot be made"),
         ({"data": "absent.txt"}, "--data is 'absent.txt', which cannot be read"),
         ({"learning_rate": float("nan")}, "--learning-rate is nan"),
+        ({"weight_decay": -0.1}, "--weight-decay is -0.1; it must be a finite number, 0 or more"),
+        ({"weight_decay": float("nan")}, "--weight-decay is nan"),
         ({"batch_size": 0}, "--batch-size is 0; it must be from 1"),
         ({"sequence_length": 4097}, "may not exceed the model's 4096 positions"),
         ({"layers": "1-0"}, "rising ranges"),

@@ -4,10 +4,12 @@ import contextlib
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from moe_runtime.loading.whole import read_model
 from moe_runtime.training import run
+from moe_runtime.training.data import Sequence
 from moe_runtime.training.trainer import Trainer
 
 SMALL = {"learning_rate": 3e-3, "batch_size": 4, "sequence_length": 24, "micro_batch_size": 3}
@@ -26,6 +28,16 @@ def train(model, data, output, steps, resume=False, device="cpu", start=None, **
 
     given = given if resume else SMALL | given
     return run.train(str(model), Path(data), Path(output), steps, resume, given, start or here, lambda *_: None)
+
+
+def no_ranks(*_):
+    raise AssertionError("the ranks were started")
+
+
+def uneven_batch(step):
+    """On 3 ranks in micro-batches of one, two ranks sit out the second, and one of them has a single token."""
+    draw = np.random.RandomState(step)
+    return [Sequence(draw.randint(0, 40, n + 1, np.int32), np.arange(n) >= n // 4) for n in (30, 1, 12, 5)]
 
 
 def logged(output, key="loss"):
