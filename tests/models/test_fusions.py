@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from families import blocks_of, is_fused, tiny_family
+from families import blocks_of, installed_families, is_fused, tiny_family
 
 from helpers import FP8_ERROR, error, float_weights, same_bits
 from moe_runtime import Experts, parallelize, sync_weights
@@ -89,6 +89,8 @@ def test_llama4s_router_learns_through_the_experts_input(fuse_router, device, mo
 )
 @torch.no_grad()
 def test_a_shared_expert_is_fused_if_the_layer_computes_the_same(family, changes, is_taken, device):
+    if family not in installed_families():
+        pytest.skip(f"this transformers has no {family} with the experts interface")
     block = blocks_of(model := tiny_family(family, **changes).to(device))[-1]
     want = block(x := 2 * torch.randn(2, 20, 128).to(device))
     parallelize(model, fuse_shared=True, max_tokens=64)
