@@ -29,7 +29,7 @@ def train(
     address: Address = None,
     min_ranks: MinRanks = None,
     timeout: Timeout = 60.0,
-    learning_rate: Annotated[float | None, _setting("learning_rate", "AdamW's, constant after the warm-up.")] = None,
+    learning_rate: Annotated[float | None, _setting("learning_rate", "AdamW's, at the warm-up's end.")] = None,
     warmup_steps: Annotated[int | None, _setting("warmup_steps", "Steps over which the rate rises.")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Sequences in a step, over all ranks.")] = None,
     sequence_length: Annotated[int | None, _setting("sequence_length", "The most tokens in a sequence.")] = None,
@@ -38,6 +38,9 @@ def train(
     save_every: Annotated[int | None, _setting("save_every", "Steps between checkpoints.")] = None,
     seed: Annotated[int | None, _setting("seed", "For the data's order and for dropout.")] = None,
     weight_decay: Annotated[float | None, _setting("weight_decay", "AdamW's; not on norms or biases.")] = None,
+    lr_scheduler_type: Annotated[
+        str | None, _setting("lr_scheduler_type", "After the warm-up: constant, or linear or cosine decay to 0.")
+    ] = None,
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}

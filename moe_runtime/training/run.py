@@ -135,6 +135,7 @@ def train(
             raise ValueError(
                 f"--steps is {steps}; it counts from the run's start, so it must be {max(done, 1)} or more"
             )
+        settings = settings.until(steps, done)
         source, sequences, origin = _prepare(model, data, settings, stored, report)
         folder.claim()
 

@@ -2,11 +2,18 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 _MAY_CHANGE = ("micro_batch_size", "save_every")  # they alter nothing but rounding
 _LEAST = {"warmup_steps": 0, "batch_size": 1, "sequence_length": 1, "micro_batch_size": 1, "save_every": 1, "seed": 0}
+# The share of the learning rate that is left after a share of the steps that follow the warm-up.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda _: 1.0,
+    "linear": lambda share: 1 - share,
+    "cosine": lambda share: math.cos(share * math.pi / 2) ** 2,
+}
 
 
 def _flag(name: str) -> str:
@@ -32,12 +39,18 @@ class Settings:
     save_every: int = 100
     seed: int = 0
     weight_decay: float = 0.0
+    lr_scheduler_type: str = "constant"
+    decay_end: int | None = None  # no option: the --steps that a run with a decaying rate started with
 
     def __post_init__(self) -> None:
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"--learning-rate is {self.learning_rate}; it must be a finite number above 0")
         if not 0 <= self.weight_decay < math.inf:
             raise ValueError(f"--weight-decay is {self.weight_decay}; it must be a finite number, 0 or more")
+        if self.lr_scheduler_type not in _SCHEDULES:
+            raise ValueError(
+                f"--lr-scheduler-type is {self.lr_scheduler_type!r}; it must be one of {', '.join(_SCHEDULES)}"
+            )
         for name, least in _LEAST.items():
             if not least <= (value := getattr(self, name)) < 2**32:
                 raise ValueError(f"{_flag(name)} is {value}; it must be from {least} to {2**32 - 1}")
@@ -55,6 +68,17 @@ class Settings:
                 )
         return changed
 
+    def until(self, steps: int, done: int) -> Self:
+        """These settings for a command that trains from step `done` to `steps`. A decay's end never moves."""
+        if self.decay_end is None:
+            return self if self.lr_scheduler_type == "constant" else replace(self, decay_end=steps)
+        if steps not in (self.decay_end, done):  # at `done` it takes no step
+            raise ValueError(
+                f"--steps is {steps}, but the run's {self.lr_scheduler_type} schedule ends at step {self.decay_end}; "
+                "with --resume it must be the same. To train further, start a new run from this one's model/"
+            )
+        return self
+
     def check_model(self, layers: int, positions: int | None) -> None:
         if self.layers != "all" and max(numbers[-1] for numbers in _ranges(self.layers)) >= layers:
             raise ValueError(f"--layers is {self.layers!r}; the model's layers are numbered 0 to {layers - 1}")
@@ -71,5 +95,8 @@ class Settings:
         return match is not None and any(int(match[1]) in numbers for numbers in _ranges(self.layers))
 
     def learning_rate_at(self, step: int) -> float:
-        """Steps count from 1. The rate does not depend on the run's length, so that a run can be extended."""
-        return self.learning_rate * min(1.0, step / max(self.warmup_steps, 1))
+        """Steps count from 1. A decay starts at the full rate, and would reach 0 in the step after its end."""
+        if step <= self.warmup_steps or self.decay_end is None:
+            return self.learning_rate * min(1.0, step / max(self.warmup_steps, 1))
+        share = (step - 1 - self.warmup_steps) / (self.decay_end - self.warmup_steps)
+        return self.learning_rate * _SCHEDULES[self.lr_scheduler_type](share)

@@ -11,7 +11,7 @@ from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 from ranks import run_ranks
 from tiny_models import tiny_model
-from training_runs import logged, train, uneven_batch
+from training_runs import contents, interrupted, logged, no_ranks, train, uneven_batch
 
 STORED = Path(__file__).parents[1] / "stored_run"
 MODEL, DATA = STORED / "model", STORED / "data.jsonl"
@@ -56,3 +56,39 @@ def test_only_a_run_that_needs_format_3_has_it_and_keeps_its_decay(tmp_path):
     train(MODEL, DATA, parts, 3, resume=True)
     assert logged(parts) == logged(whole) != pytest.approx(logged(plain), rel=1e-5)
     assert json.loads((parts / "run.json").read_text())["format"] == 3
+
+
+def transformers_rates(kind, warmup, steps):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=3e-3)
+    schedule = transformers.get_scheduler(kind.replace("constant", "constant_with_warmup"), optimizer, warmup, steps)
+    rates = []
+    for _ in range(steps + 1):
+        rates += schedule.get_last_lr()
+        optimizer.step()
+        schedule.step()
+    return rates
+
+
+@pytest.mark.parametrize("kind", ["constant", "linear", "cosine"])
+@pytest.mark.parametrize("warmup, steps", [(0, 1), (0, 9), (1, 9), (4, 50), (8, 9)])
+def test_the_rates_are_those_of_transformers_with_a_warm_up_one_step_ahead(kind, warmup, steps):
+    settings = Settings(learning_rate=3e-3, warmup_steps=warmup, lr_scheduler_type=kind).until(steps, 0)
+    theirs = transformers_rates(kind, warmup, steps)
+    ours = [settings.learning_rate_at(step) for step in range(1, steps + 1)]
+    assert ours == pytest.approx(theirs[1 : warmup + 1] + theirs[warmup:steps], rel=1e-9)
+
+
+def test_a_decay_keeps_its_end_when_it_is_resumed(tmp_path):
+    options = {"lr_scheduler_type": "cosine", "save_every": 2}
+    train(MODEL, DATA, whole := tmp_path / "whole", 5, **options)
+    assert logged(whole, "learning_rate") == pytest.approx(transformers_rates("cosine", 0, 5)[:5])
+    with pytest.raises(KeyboardInterrupt):
+        train(MODEL, DATA, parts := tmp_path / "parts", 5, start=interrupted(after=3), **options)
+    before = contents(parts)
+    for steps in 4, 6:
+        with pytest.raises(ValueError, match=f"--steps is {steps}, but the run's cosine schedule ends at step 5"):
+            train(MODEL, DATA, parts, steps, resume=True, start=no_ranks)
+    assert contents(parts) == before
+    assert Path(train(MODEL, DATA, parts, 2, resume=True, start=no_ranks)["export"]).exists()
+    train(MODEL, DATA, parts, 5, resume=True)
+    assert logged(parts) == logged(whole) and contents(parts / "model") == contents(whole / "model")

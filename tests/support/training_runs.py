@@ -30,6 +30,19 @@ def train(model, data, output, steps, resume=False, device="cpu", start=None, **
     return run.train(str(model), Path(data), Path(output), steps, resume, given, start or here, lambda *_: None)
 
 
+def interrupted(after):
+    """A `start` for a run that gets Ctrl-C in the step that follows step `after`."""
+
+    class Interrupted(Trainer):
+        def step(self, batch):
+            if (entry := super().step(batch))["step"] > after:
+                raise KeyboardInterrupt
+            return entry
+
+    cpu = torch.device("cpu")
+    return lambda folder, settings: contextlib.nullcontext(Interrupted(read_model(folder), settings, None, cpu))
+
+
 def no_ranks(*_):
     raise AssertionError("the ranks were started")
 
