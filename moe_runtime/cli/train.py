@@ -12,10 +12,12 @@ from moe_runtime.cli.options import Address, MinRanks, Timeout, check_ranks
 from moe_runtime.cli.progress import stages
 from moe_runtime.training.settings import Settings
 
+_KEPT = "Kept by --resume"
+
 
 def _setting(name: str, meaning: str) -> Any:
     """An option that is None unless it is given, so that a resumed run can keep its own value."""
-    return typer.Option(help=meaning, show_default=str(getattr(Settings, name)), rich_help_panel="Kept by --resume")
+    return typer.Option(help=meaning, show_default=str(getattr(Settings, name)), rich_help_panel=_KEPT)
 
 
 def train(
@@ -41,6 +43,10 @@ def train(
     lr_scheduler_type: Annotated[
         str | None, _setting("lr_scheduler_type", "After the warm-up: constant, or linear or cosine decay to 0.")
     ] = None,
+    eval_data: Annotated[
+        Path | None, typer.Option(help="Held-out data, in the forms of --data.", rich_help_panel=_KEPT)
+    ] = None,
+    eval_steps: Annotated[int | None, _setting("eval_steps", "Steps between evaluations of --eval-data.")] = None,
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}
@@ -50,7 +56,7 @@ def train(
         from moe_runtime.training.ranks import ray_trainer
 
         start = partial(ray_trainer, ranks=ranks, report=report, min_ranks=min_ranks, address=address, timeout=timeout)
-        result = run.train(model, data, output, steps, resume, given, start, report)
+        result = run.train(model, data, output, steps, resume, given, start, report, eval_data)
     if as_json:
         print(json.dumps(result))
         return
@@ -58,4 +64,6 @@ def train(
     print(f"Steps  {steps}{resumed}: {result['epochs']:.2f} passes over {result['sequences']} sequences")
     if None not in (losses := (result["first_loss"], result["last_loss"])):
         print("Loss   {:.4f} at first, {:.4f} at last".format(*losses))
+    if result["eval_loss"] is not None:
+        print(f"Eval   {result['eval_loss']:.4f} on the held-out data")
     print(f"Log    {result['log']}\nPlot   {result['plot']}\nModel  {result['export']}")

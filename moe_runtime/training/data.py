@@ -33,12 +33,18 @@ def _cut(whole: Sequence, length: int) -> Iterator[Sequence]:
 
 
 def tokenize(
-    records: list[Record], tokenizer: Any, vocabulary: int, length: int, day: date, report: Report
+    records: list[Record],
+    tokenizer: Any,
+    vocabulary: int,
+    length: int,
+    day: date,
+    report: Report,
+    stage: str = "Tokenising",
 ) -> list[Sequence]:
     """Sequences of at most `length` positions. A long record is cut into several; short ones are not joined."""
     sequences: list[Sequence] = []
     for done, record in enumerate(records):
-        report("Tokenising", done, len(records))
+        report(stage, done, len(records))
         if record.messages:
             tails = replies(tokenizer, record, record.messages, day, length)
             wholes = [Sequence(tokens, learned[1:]) for tokens, learned in tails]
@@ -50,7 +56,7 @@ def tokenize(
             if (largest := int(whole.tokens.max())) >= vocabulary:
                 raise ValueError(f"{record.place} has the token {largest}; the model's ids end at {vocabulary - 1}")
             sequences += _cut(whole, length)
-    report("Tokenising", len(records), len(records))
+    report(stage, len(records), len(records))
     return sequences
 
 

@@ -25,7 +25,8 @@ from moe_runtime.training.settings import Settings
 
 _EXPORTED = "export.json"
 # Format 3 adds these to run.json. They are left out at their defaults, so that other runs stay in format 2.
-_ADDED_SETTINGS = ("weight_decay", "lr_scheduler_type", "decay_end")
+_ADDED_SETTINGS = ("weight_decay", "lr_scheduler_type", "decay_end", "eval_steps")
+_ADDED_FIELDS = ("eval_data", "eval_digest")
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,20 @@ class Origin:
     data: str
     data_digest: str
     run: str = field(default_factory=lambda: uuid.uuid4().hex)  # in each of its checkpoints too
+    eval_data: str | None = None  # an absolute path, which a resumed run reads again
+    eval_digest: str | None = None
 
 
 def _write_origin(path: Path, origin: Origin) -> None:
     fields = {**asdict(origin), "day": str(origin.day)}
-    unused = [name for name in _ADDED_SETTINGS if getattr(origin.settings, name) == getattr(Settings, name)]
-    for name in unused:
-        del fields["settings"][name]
-    files.write_record(path, fields, 2 if len(unused) == len(_ADDED_SETTINGS) else 3)
+    version = 2
+    for values, kind, added in (fields["settings"], Settings, _ADDED_SETTINGS), (fields, Origin, _ADDED_FIELDS):
+        for name in added:
+            if values[name] == getattr(kind, name):
+                del values[name]
+            else:
+                version = 3
+    files.write_record(path, fields, version)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -164,8 +171,15 @@ class RunFolder:
             files.remove_drafts(folder)
         with files.replacing(self._origin) as draft:
             _write_origin(draft, origin)
+        self._write_log([entry for entry in self.losses() if entry["step"] <= done])
+
+    def amend(self, step: int, fields: dict[str, Any]) -> None:
+        """Adds to a step's entry in the log."""
+        self._write_log([entry | fields if entry["step"] == step else entry for entry in self.losses()])
+
+    def _write_log(self, entries: list[dict[str, Any]]) -> None:
         with files.replacing(self.log) as draft:
-            draft.write_text("".join(json.dumps(entry) + "\n" for entry in self.losses() if entry["step"] <= done))
+            draft.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
 
     def append(self, entry: dict[str, Any]) -> None:
         with self.log.open("a") as file:

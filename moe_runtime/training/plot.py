@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-_COLOUR = "#0b63ce"
+_COLOUR, _HELD_OUT_COLOUR = "#0b63ce", "#d9600a"
 
 
 def plot(entries: list[dict[str, Any]], path: Path) -> None:
@@ -18,10 +18,13 @@ def plot(entries: list[dict[str, Any]], path: Path) -> None:
         means = np.convolve(losses, np.ones(window) / window, "valid")
         axes.plot(steps, losses, color=_COLOUR, alpha=0.25, linewidth=1, label="Each step")
         axes.plot(steps[window - 1 :], means, color=_COLOUR, label=f"Mean of the last {window}")
-        axes.legend(frameon=False)
     else:
-        axes.plot(steps, losses, color=_COLOUR, marker=".")
-    axes.set(xlabel="Step", ylabel="Training loss, nats a token")
+        axes.plot(steps, losses, color=_COLOUR, marker=".", label="Training")
+    if held_out := {entry["step"]: entry["eval_loss"] for entry in entries if entry.get("eval_loss") is not None}:
+        axes.plot(list(held_out), list(held_out.values()), color=_HELD_OUT_COLOUR, marker="o", label="Held-out")
+    if held_out or window > 1:
+        axes.legend(frameon=False)
+    axes.set(xlabel="Step", ylabel=f"{'Loss' if held_out else 'Training loss'}, nats a token")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", color="0.9")
     axes.spines[["top", "right"]].set_visible(False)

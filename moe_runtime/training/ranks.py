@@ -41,6 +41,11 @@ class RayTrainer:
 
         self._call("training", "check", ray.put(batch))
 
+    def evaluate(self, sequences: list[Sequence]) -> float:
+        import ray
+
+        return self._call("evaluating", "evaluate", ray.put(sequences))[0]
+
     def save(self, folder: Path) -> dict[str, Place]:
         return {name: place for places in self._call("saving", "save", folder) for name, place in places.items()}
 

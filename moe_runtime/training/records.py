@@ -47,9 +47,9 @@ def _record(line: str, place: str) -> Record:
     return Record(place, text)
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, option: str = "--data") -> list[Record]:
     """A record for each line of JSON Lines, or one for a whole text file. Blank ones are left out."""
-    text = read_text(path, "--data")
+    text = read_text(path, option)
     if is_json_lines(path, text):
         if text.lstrip().startswith("["):
             raise ValueError(f"{path} is a JSON array; {_EXPECTED}, as `jq -c '.[]'` writes them")
@@ -57,5 +57,5 @@ def read_records(path: Path) -> list[Record]:
     else:
         records = [Record(str(path), text.strip("\n").rstrip())]
     if not (records := [record for record in records if record.messages or record.text.strip()]):
-        raise ValueError(f"--data is {str(path)!r}, which has no text; it must have some")
+        raise ValueError(f"{option} is {str(path)!r}, which has no text; it must have some")
     return records

@@ -6,8 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-_MAY_CHANGE = ("micro_batch_size", "save_every")  # they alter nothing but rounding
-_LEAST = {"warmup_steps": 0, "batch_size": 1, "sequence_length": 1, "micro_batch_size": 1, "save_every": 1, "seed": 0}
+_MAY_CHANGE = ("micro_batch_size", "save_every", "eval_steps")  # they alter nothing but rounding
+_LEAST = {
+    "warmup_steps": 0,
+    "batch_size": 1,
+    "sequence_length": 1,
+    "micro_batch_size": 1,
+    "save_every": 1,
+    "seed": 0,
+    "eval_steps": 1,
+}
 # The share of the learning rate that is left after a share of the steps that follow the warm-up.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda _: 1.0,
@@ -41,6 +49,7 @@ class Settings:
     weight_decay: float = 0.0
     lr_scheduler_type: str = "constant"
     decay_end: int | None = None  # no option: the --steps that a run with a decaying rate started with
+    eval_steps: int = 100
 
     def __post_init__(self) -> None:
         if not 0 < self.learning_rate < math.inf:

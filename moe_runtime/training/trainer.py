@@ -48,6 +48,10 @@ def _decays(name: str, weight: Tensor) -> bool:
     return weight.squeeze().dim() > 1 and "bias" not in name and "norm" not in name
 
 
+def _counted(sequences: list[Sequence]) -> int:
+    return sum(int(learned.sum()) for _, learned in sequences)
+
+
 def _padded(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Inputs, targets and which positions are padding, all [B, S]. No sequences give one position of padding.
 
@@ -127,7 +131,7 @@ class Trainer:
         """One optimiser step on the whole batch, of which this rank takes every Nth sequence. Returns its log entry."""
         settings, step = self._settings, self._done + 1
         mine, size = batch[self._rank :: self._ranks], settings.micro_batch_size
-        count = sum(int(learned.sum()) for _, learned in batch)
+        count = _counted(batch)
         torch.manual_seed(int(np.random.RandomState([settings.seed, step, self._rank]).randint(2**32)))  # for dropout
         with _repeatable():
             # A rank that has run out of sequences goes on, since the others need its experts.
@@ -162,6 +166,24 @@ class Trainer:
         state = {f"{kind}/{name}": tensor for name in self._trained for kind, tensor in self._tensors_of(name).items()}
         if ruined := first_not_finite(state | {"the loss": loss}):
             raise RuntimeError(f"after step {self._done}, {ruined} is not finite, so it was not saved; {_ADVICE}")
+
+    @torch.no_grad()
+    def evaluate(self, sequences: list[Sequence]) -> float:
+        """The mean loss over all counted tokens, without dropout. It leaves the random state as it was."""
+        mine, size = sequences[self._rank :: self._ranks], min(self._settings.micro_batch_size, self._share)
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        self._model.eval()
+        try:
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), _repeatable():
+                for start in range(0, math.ceil(len(sequences) / self._ranks), size):  # as often on every rank
+                    total += self._total_loss(mine[start : start + size])
+        finally:
+            self._model.train()
+        if self._group is not None:
+            dist.all_reduce(total, group=self._group)
+        for layer in self._layers:
+            layer.check()
+        return float(total) / _counted(sequences)
 
     def _advance_to(self, step: int) -> None:
         self._done = step

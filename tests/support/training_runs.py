@@ -22,12 +22,13 @@ def write_data(folder):
     return path
 
 
-def train(model, data, output, steps, resume=False, device="cpu", start=None, **given):
+def train(model, data, output, steps, resume=False, device="cpu", start=None, eval_data=None, **given):
     def here(folder, settings):
         return contextlib.nullcontext(Trainer(read_model(folder), settings, None, torch.device(device)))
 
     given = given if resume else SMALL | given
-    return run.train(str(model), Path(data), Path(output), steps, resume, given, start or here, lambda *_: None)
+    paths, held_out = (Path(data), Path(output)), eval_data and Path(eval_data)
+    return run.train(str(model), *paths, steps, resume, given, start or here, lambda *_: None, held_out)
 
 
 def interrupted(after):
