@@ -15,9 +15,9 @@ from moe_runtime.training.settings import Settings
 _KEPT = "Kept by --resume"
 
 
-def _setting(name: str, meaning: str) -> Any:
+def _setting(name: str, meaning: str, *flags: str) -> Any:
     """An option that is None unless it is given, so that a resumed run can keep its own value."""
-    return typer.Option(help=meaning, show_default=str(getattr(Settings, name)), rich_help_panel=_KEPT)
+    return typer.Option(*flags, help=meaning, show_default=str(getattr(Settings, name)), rich_help_panel=_KEPT)
 
 
 def train(
@@ -47,6 +47,15 @@ def train(
         Path | None, typer.Option(help="Held-out data, in the forms of --data.", rich_help_panel=_KEPT)
     ] = None,
     eval_steps: Annotated[int | None, _setting("eval_steps", "Steps between evaluations of --eval-data.")] = None,
+    activation_checkpointing: Annotated[
+        bool | None,
+        _setting(
+            "activation_checkpointing",
+            "Save memory by running each layer again in the backward pass.",
+            "--activation-checkpointing/--no-activation-checkpointing",
+            "--gradient-checkpointing",
+        ),
+    ] = None,
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}

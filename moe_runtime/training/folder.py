@@ -25,7 +25,7 @@ from moe_runtime.training.settings import Settings
 
 _EXPORTED = "export.json"
 # Format 3 adds these to run.json. They are left out at their defaults, so that other runs stay in format 2.
-_ADDED_SETTINGS = ("weight_decay", "lr_scheduler_type", "decay_end", "eval_steps")
+_ADDED_SETTINGS = ("weight_decay", "lr_scheduler_type", "decay_end", "eval_steps", "activation_checkpointing")
 _ADDED_FIELDS = ("eval_data", "eval_digest")
 
 

@@ -57,7 +57,7 @@ def _prepare(
     eval_records = read_records(eval_data, "--eval-data") if eval_data else []
     report("Finding the model", 0, 1)
     source = Checkpoint(model)
-    settings.check_model(source.config.num_hidden_layers, source.positions)
+    settings.check_model(source.config.num_hidden_layers, source.positions, source.can_recompute)
     day = stored.day if stored else date.today()
     alike = source.tokenizer, source.config.vocab_size, settings.sequence_length, day, report
     sequences = tokenize(records, *alike)

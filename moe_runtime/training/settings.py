@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-_MAY_CHANGE = ("micro_batch_size", "save_every", "eval_steps")  # they alter nothing but rounding
+# These alter nothing but rounding.
+_MAY_CHANGE = ("micro_batch_size", "save_every", "eval_steps", "activation_checkpointing")
 _LEAST = {
     "warmup_steps": 0,
     "batch_size": 1,
@@ -50,6 +51,7 @@ class Settings:
     lr_scheduler_type: str = "constant"
     decay_end: int | None = None  # no option: the --steps that a run with a decaying rate started with
     eval_steps: int = 100
+    activation_checkpointing: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.learning_rate < math.inf:
@@ -88,7 +90,12 @@ class Settings:
             )
         return self
 
-    def check_model(self, layers: int, positions: int | None) -> None:
+    def check_model(self, layers: int, positions: int | None, can_recompute: bool = True) -> None:
+        if self.activation_checkpointing and not can_recompute:
+            raise ValueError(
+                "--activation-checkpointing is on, but transformers does not support it for this model; "
+                "train with --no-activation-checkpointing"
+            )
         if self.layers != "all" and max(numbers[-1] for numbers in _ranges(self.layers)) >= layers:
             raise ValueError(f"--layers is {self.layers!r}; the model's layers are numbered 0 to {layers - 1}")
         if positions and self.sequence_length > positions:

@@ -43,6 +43,13 @@ def _repeatable() -> Iterator[None]:
         options.fill_uninitialized_memory = filled
 
 
+def _recompute_activations(model: Any) -> None:
+    """A layer is always run again to its end, so that every rank repeats the same exchanges."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable  # older
+    enable({"use_reentrant": False, "early_stop": False})
+    model.disable_input_require_grads()  # or the backward pass would go on through the frozen first layers
+
+
 def _decays(name: str, weight: Tensor) -> bool:
     """Only matrices do. The shape alone does not tell: experts' biases, and some norms, are stacks of vectors."""
     return weight.squeeze().dim() > 1 and "bias" not in name and "norm" not in name
@@ -76,6 +83,8 @@ class Trainer:
         self._layers = layers_of(model)
         for layer in self._layers:
             layer.register_forward_pre_hook(self._skip_padding)
+        if settings.activation_checkpointing:
+            _recompute_activations(model)
         self._done = 0
         decayed = [weight for name, (weight, _) in self._trained.items() if _decays(name, weight)]
         others = [weight for name, (weight, _) in self._trained.items() if not _decays(name, weight)]
