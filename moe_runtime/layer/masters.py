@@ -144,7 +144,7 @@ class Masters:
         return window
 
     @torch.no_grad()
-    def _gathered(self) -> list[Tensor]:
+    def gathered(self) -> list[Tensor]:
         """This rank's whole experts. Where FSDP2 has sharded them further, those ranks call it together."""
         wholes = []
         for parameter, shape in zip(self._parameters, self.shapes.values(), strict=True):
@@ -158,7 +158,7 @@ class Masters:
         return wholes
 
     def exporter(self, dtype: torch.dtype | None) -> Callable[[int], Exported]:
-        masters = self._gathered()
+        masters = self.gathered()
 
         def export(expert: int) -> Exported:
             index = self.experts.index(expert)

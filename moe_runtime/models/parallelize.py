@@ -41,8 +41,8 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
 
 def _refuse_to_save_masters(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "a parallelized model holds only this rank's experts, under names that transformers does not load; save its "
-        "state_dict(), or copy each layer's gate_up and down into a model that is not parallelized and save that"
+        "a parallelized model holds only this rank's experts, under names that transformers does not load; call "
+        "moe_runtime.save_model(model, folder) on every rank, or save each rank's state_dict()"
     )
 
 

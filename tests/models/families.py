@@ -1,11 +1,13 @@
 """A tiny random model of each MoE family in the installed transformers, made by shrinking its default configuration."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoConfig
 
 EXPERTS = 4
@@ -133,3 +135,13 @@ def tiny_family(family, **changes):
         if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token id start as zeros
             table.copy_(torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]])
     return model
+
+
+def assert_same_checkpoint(ours, theirs):
+    """The same tensors under the same names, however they are spread over files, and the same settings."""
+    got, want = ({k: v for f in path.glob("*.safetensors") for k, v in load_file(f).items()} for path in (ours, theirs))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    got, want = (
+        {file.name: json.loads(file.read_text()) for file in path.glob("*config.json")} for path in (ours, theirs)
+    )
+    assert got == want

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from families import blocks_of, installed_families, is_fused, tiny_family
+from families import assert_same_checkpoint, blocks_of, installed_families, is_fused, tiny_family
 from packaging.version import Version
 from torch.nn.functional import cross_entropy
 
 from helpers import FP8_ERROR, error, same_bits
-from moe_runtime import load_model, parallelize
+from moe_runtime import load_model, parallelize, save_model
 from moe_runtime.models.model_experts import Form
 from moe_runtime.models.parallelize import layers_of
 from tiny_models import save_checkpoint
@@ -97,6 +97,12 @@ def check_loading(theirs, folder):
     assert same_bits(logits_of(loaded), logits_of(parallelize(copy.deepcopy(theirs), max_tokens=64)))
 
 
+def check_saving(theirs, folder):
+    theirs.save_pretrained(folder / "theirs")
+    save_model(parallelize(copy.deepcopy(theirs), trainable=True, max_tokens=64), folder / "ours")
+    assert_same_checkpoint(folder / "ours", folder / "theirs")
+
+
 def gradients_of(model):
     logits = logits_of(model)
     logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).to(logits.device))
@@ -152,8 +158,9 @@ def check_family(family, device, folder):
         check_serving(model, copy.deepcopy(model))
         check_fusions(family, model)
         check_gradients(model)
+        check_saving(model, folder)
     with as_documented(family, "load_model"):
-        check_loading(model, folder)
+        check_loading(model, folder / "source")
 
 
 @pytest.mark.parametrize("family", sorted(set(installed_families()) - set(FLAGSHIPS)))

@@ -44,7 +44,7 @@ class _FusedShared:
 
 
 class Side:
-    """`role` is "source" or "target". Names are those of the model without its wrappers."""
+    """`role` is "source" or "target" in a sync, and "model" in a save. Names leave out the model's wrappers."""
 
     def __init__(self, role: str, model: Any) -> None:
         if not isinstance(model, nn.Module):
@@ -60,7 +60,7 @@ class Side:
                 "has a shared expert that fuse_shared did not put there; keep that a module of its own": (
                     layer._config.shared and layer not in fused
                 ),
-                "lacks weights; load them first": store.device.type == "meta" or (role == "source" and store.missing),
+                "lacks weights; load them first": store.device.type == "meta" or (role != "target" and store.missing),
                 "is trainable; it must be a serving layer": role == "target" and layer.trainable,
             }
             if problem := next((text for text, present in problems.items() if present), None):
@@ -121,21 +121,29 @@ class Side:
         }
 
 
+def check_same(sources: dict[int, Any], role: str = "source") -> None:
+    """Raises unless all ranks' descriptions are of the same model."""
+    _compare(sources, role, sources, role, ("forms", "formats", "dtypes"))
+
+
+def _compare(sources: dict[int, Any], role: str, others: dict[int, Any], theirs: str, fields: tuple[str, ...]) -> None:
+    first, model = next(iter(sources.items()))
+    for rank, other in others.items():
+        for field in fields:
+            for name in {**model[field], **other[field]}:
+                one, two = (side[field].get(name, "missing") for side in (model, other))
+                if one != two:
+                    raise ValueError(f"{name} is {one} in rank {first}'s {role}, and {two} in rank {rank}'s {theirs}")
+
+
 def check_descriptions(sources: dict[int, Any], targets: dict[int, Any]) -> None:
     """Raises if the models do not match. Every rank has all descriptions, and so raises the same error."""
     for role, described in (("source", sources), ("target", targets)):
         if not described:
             raise ValueError(f"{role} is None on every rank; some rank must have one")
-    first, model = next(iter(sources.items()))
-    for role, described in (("source", sources), ("target", targets)):
-        for rank, other in described.items():
-            for field in ("forms", "formats", "dtypes") if role == "source" else ("forms",):
-                for name in {**model[field], **other[field]}:
-                    ours, theirs = (side[field].get(name, "missing") for side in (model, other))
-                    if ours != theirs:
-                        raise ValueError(
-                            f"{name} is {ours} in rank {first}'s source, and {theirs} in rank {rank}'s {role}"
-                        )
+    check_same(sources)
+    _compare(sources, "source", targets, "target", ("forms",))
+    model = next(iter(sources.values()))
     for name in model["experts"]:
         held, wanted = ({e for side in sides.values() for e in side["experts"][name]} for sides in (sources, targets))
         if lacking := sorted(wanted - held):

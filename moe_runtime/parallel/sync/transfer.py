@@ -1,6 +1,6 @@
-"""Sends each weight from a rank that has it to the ranks that serve it, in rounds that bound the memory."""
+"""Sends each weight from a rank that has it to the ranks that serve it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,11 @@ from moe_dispatch.communicator import Communicator, together
 from moe_dispatch.ep_group import EPGroup
 from moe_kernels.checks import check_choice, check_seconds
 from moe_kernels.formats import FLOATS, empty_weight, weight_of
-from moe_runtime.layer.byte_packing import fields_of, packed_bytes
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.layer.store import WEIGHT_NAMES, Exported, shapes_of
+from moe_runtime.parallel.sync.delivery import Transfers
 from moe_runtime.parallel.sync.side import Side, check_descriptions
-from moe_scheduling.rounds import plan_rounds
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
@@ -49,7 +48,7 @@ class _Sync:
     """One rank's part. Making it checks all ranks' models, and changes nothing."""
 
     def __init__(self, communicator: Communicator | None, source: Any, target: Any, dtype: Any) -> None:
-        self._communicator, self._rank, self._dtype = communicator, communicator.rank if communicator else 0, dtype
+        self._communicator, self._dtype = communicator, dtype
         with together(communicator, _CPU, "sync its weights"):
             check_choice("dtype", dtype, (None, *FLOATS))
             roles = {"source": source, "target": target}
@@ -58,7 +57,7 @@ class _Sync:
         everyone = communicator.gather_long(own, _CPU) if communicator else [own]
         self._sources, self._targets = ({r: both[i] for r, both in enumerate(everyone) if both[i]} for i in (0, 1))
         check_descriptions(self._sources, self._targets)
-        self._message_device = communicator.device_for_bulk() if communicator else _CPU
+        self._transfers = Transfers(communicator)
 
     def run(self) -> None:
         try:
@@ -94,50 +93,18 @@ class _Sync:
         if target:
             target._take_format(format)
         templates = _templates(target, format) if target else []
-        self._deliver(holders, wanted, lambda expert: _parts(export(expert)), templates, partial(_load_expert, target))
+        self._transfers.deliver(
+            holders, wanted, lambda expert: _parts(export(expert)), templates, partial(_load_expert, target)
+        )
 
     def _sync_tensor(self, name: str, dtype: torch.dtype) -> None:
         whole: Any = self._source and self._source.read(name)
         target: Any = self._target
         templates = [torch.empty(target.tensors[name].shape, dtype=dtype, device=_META)] if target else []
         holders, wanted = {0: list(self._sources)}, [(0, rank) for rank in self._targets]
-        self._deliver(holders, wanted, lambda _: [whole], templates, lambda _, parts: target.write(name, parts[0]))
-
-    def _deliver(
-        self,
-        holders: dict[int, list[int]],
-        wanted: list[tuple[int, int]],
-        read: Callable[[Any], list[Tensor]],
-        templates: list[Tensor],
-        write: Callable[[Any, list[Tensor]], object],
-    ) -> None:
-        """Calls `read` on an item's sender and `write` on its receivers. `templates` have the items' shapes."""
-        for deliveries in plan_rounds(holders, wanted):
-            leaving = next((d for d in deliveries if d.sender == self._rank), None)
-            coming = next((d for d in deliveries if d.receiver == self._rank), None)
-            parts = read(leaving.item) if leaving else []
-            if self._communicator and any(d.sender != d.receiver for d in deliveries):
-                if leaving and leaving is coming:
-                    self._exchange(self._communicator, [], 0, [], 0)
-                else:
-                    to, origin = leaving.receiver if leaving else 0, coming.sender if coming else 0
-                    parts = self._exchange(self._communicator, parts, to, templates if coming else [], origin)
-            if coming:
-                with torch.inference_mode():  # the target may have been made in it
-                    write(coming.item, parts)
-
-    def _exchange(
-        self, communicator: Communicator, parts: list[Tensor], to: int, templates: list[Tensor], origin: int
-    ) -> list[Tensor]:
-        outbox, inbox = (
-            torch.empty(packed_bytes(p), dtype=torch.uint8, device=self._message_device) for p in (parts, templates)
+        self._transfers.deliver(
+            holders, wanted, lambda _: [whole], templates, lambda _, parts: target.write(name, parts[0])
         )
-        for field, part in zip(fields_of(outbox, parts), parts, strict=True):
-            field.copy_(part)
-        sent = [len(outbox) * (rank == to) for rank in range(communicator.size)]
-        received = [len(inbox) * (rank == origin) for rank in range(communicator.size)]
-        communicator.all_to_all(inbox, outbox, received, sent)
-        return fields_of(inbox, templates)
 
 
 @torch.no_grad()

@@ -1,0 +1,64 @@
+"""Writes a transformers checkpoint one file at a time, under the tensor names that the family publishes."""
+
+import copy
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+
+class CheckpointWriter:
+    """The files go to a hidden folder within `folder`, and `finish` moves them out of it."""
+
+    def __init__(self, model: Any, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._model, self._folder = model, folder
+        self._partial = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
+        self._names: list[list[str]] = []  # in each file
+        self._bytes = 0
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """`tensors` have the names and layouts of the plain model's state dict."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        ignored = self._model._keys_to_ignore_on_save or ()
+        stored = revert_weight_conversion(self._model, {k: v for k, v in tensors.items() if k not in ignored})
+        stored = {name: tensor.contiguous() for name, tensor in stored.items()}
+        save_file(stored, self._partial / str(len(self._names)), metadata={"format": "pt"})
+        self._names.append(list(stored))
+        self._bytes += sum(tensor.nbytes for tensor in stored.values())
+
+    def _write_settings(self) -> None:
+        config = copy.deepcopy(self._model.config)
+        config.dtype, config.architectures = self._model.dtype, [type(self._model).__name__.removeprefix("FSDP")]
+        config.save_pretrained(self._partial)
+        if self._model.can_generate():  # its `save_pretrained` refuses settings that transformers loads
+            self._model.generation_config.to_json_file(self._partial / "generation_config.json")
+
+    def finish(self) -> None:
+        self._write_settings()
+        files = {}
+        for number, names in enumerate(self._names):
+            file = f"model-{number + 1:05}-of-{len(self._names):05}.safetensors"
+            (self._partial / str(number)).rename(self._partial / file)
+            files |= dict.fromkeys(names, file)
+        index = {"metadata": {"total_size": self._bytes}, "weight_map": files}
+        (self._partial / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+        # The old weights go first and the new index comes last, so that no loader ever finds a mix of both.
+        (self._folder / _INDEX).unlink(missing_ok=True)
+        for old in list(self._folder.iterdir()):
+            if _WEIGHTS.fullmatch(old.name):
+                old.unlink()
+        for new in sorted(self._partial.iterdir(), key=lambda path: path.name == _INDEX):
+            new.replace(self._folder / new.name)
+
+    def close(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
