@@ -51,7 +51,7 @@ _HOMES = {
     "load_model": "moe_runtime.loading.model",
     "parallelize": "moe_runtime.models.parallelize",
     "query_fused_experts": "moe_runtime.mlp.fused_experts",
-    "save_model": "moe_runtime.parallel.save",
+    "save_model": "moe_runtime.models.saving.model",
     "select_experts": "moe_kernels",
     "sync_weights": "moe_runtime.parallel.sync.transfer",
     "use_layout": "moe_runtime.models.parallelize",
@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from moe_runtime.models.parallelize import parallelize, use_layout
     from moe_runtime.parallel.ddp import data_parallel
     from moe_runtime.parallel.gradient_norm import clip_grad_norm_
-    from moe_runtime.parallel.save import save_model
+    from moe_runtime.models.saving.model import save_model
     from moe_runtime.parallel.sync.transfer import sync_weights
     from moe_scheduling import Workspace
 else:

@@ -169,13 +169,16 @@ class Masters:
         return export
 
     @torch.no_grad()
+    def write(self, name: str, index: int, values: Tensor) -> None:
+        """Copies this rank's part of one expert's weight or bias."""
+        experts, *spans = self._window(parameter := self._table[name], self.shapes[name])
+        if index in experts:
+            local(parameter)[experts.index(index)] = values[tuple(slice(span.start, span.stop) for span in spans)]
+
     def load(self, index: int, gate_up: Weight, down: Weight, biases: Biases | None = None) -> None:
         sources = gate_up, down, *map(FloatWeight, biases or ())
-        for parameter, shape, source in zip(self._parameters, self.shapes.values(), sources, strict=True):
-            experts, *spans = self._window(parameter, shape)
-            if index in experts:
-                part = as_floats(source)[tuple(slice(span.start, span.stop) for span in spans)]
-                local(parameter)[experts.index(index)] = part
+        for name, source in zip(self.shapes, sources, strict=True):
+            self.write(name, index, as_floats(source))
         self.missing.discard(self.experts[index])
 
     def finish_load(self) -> None:

@@ -86,6 +86,8 @@ class LayerModule(nn.Module):
         errors, errors_before = args[-1], len(args[-1])
         names = [name for name in NAMES if name in self._parameters and prefix + name in state_dict]
         for name in names:
+            if state_dict[prefix + name] is self._parameters[name]:  # a hook has filled it already
+                continue
             if error := self._check_origin(prefix, name, state_dict[prefix + name]):
                 errors.append(error)
                 return

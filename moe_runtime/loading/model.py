@@ -61,7 +61,7 @@ def load_model(
     from moe_runtime.loading.config import meta_model, read_config
     from moe_runtime.loading.dense import load_dense
     from moe_runtime.loading.experts import StoredExperts
-    from moe_runtime.loading.names import sources_of
+    from moe_runtime.models.names import sources_of
     from moe_runtime.loading.shards import Shards
 
     ranks, name = process_group(group), os.fspath(name_or_folder)

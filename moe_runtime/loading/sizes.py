@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from moe_runtime.loading.catalog import Catalog
-from moe_runtime.loading.names import Source
+from moe_runtime.models.names import Source
 from moe_runtime.loading.shards import Shards
 
 # Up to here a model on the meta device costs a second or two, and a hub's weights need not be downloaded to judge it.

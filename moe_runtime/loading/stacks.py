@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from moe_runtime.loading.catalog import Catalog
-from moe_runtime.loading.names import Source
+from moe_runtime.models.names import Source
 
 _LAST_NUMBER = re.compile(r"(.*\.)\d+(\..*)")
 _MODALITIES = "ErnieFuseAndSplitTextVisionExperts"  # one list of experts, whose equal parts go to several modules

@@ -79,20 +79,25 @@ class Form(NamedTuple):
             tensor = _alternating(tensor, -1 if is_bias else -2)
         return tensor if is_bias else self.matrices(tensor)
 
+    def in_layer_layout(self, master: str, tensor: Tensor) -> Tensor:
+        """Undoes `in_module_layout`."""
+        is_bias = master.endswith("_bias")
+        tensor = tensor if is_bias else self.matrices(tensor)
+        return gate_first(tensor, -1 if is_bias else -2) if self.interleaved and master.startswith("gate_up") else tensor
+
     def matrices(self, weights: Tensor) -> Tensor:
         """A view with a row for each output."""
         return weights.mT if self.transposed else weights
 
     def arguments(self, module: Any) -> dict[str, Any]:
         """For `Experts.from_weights`."""
-        gate_up, down, *biases = (getattr(module, name).detach() for name in self.parameters)
-        ordered = gate_first if self.interleaved else lambda rows, _: rows
-        arguments: dict[str, Any] = {"gate_up": ordered(self.matrices(gate_up), -2), "down": self.matrices(down)}
+        gate_up, down, *biases = (self.in_layer_layout(m, getattr(module, n).detach()) for n, m in self.masters.items())
+        arguments: dict[str, Any] = {"gate_up": gate_up, "down": down}
         if (stored := stored_format(module)) != "fp8":
             arguments = {name: empty_weight(stored, w.shape, w.device).operand for name, w in arguments.items()}
         arguments |= {"gate": self.gate} if self.gate != _SWIGLU else {}
         arguments |= {"activation": self.activation} if self.activation != "swiglu" else {}
-        return arguments | ({"biases": (ordered(biases[0], -1), biases[1])} if biases else {})
+        return arguments | ({"biases": tuple(biases)} if biases else {})
 
 
 class _WithInterface:

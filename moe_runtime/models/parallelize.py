@@ -20,6 +20,8 @@ from moe_runtime.models.adapters import check_not_adapted, keep_names_for_peft
 from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import Fusion, drop_shared_expert, fusion_of
 from moe_runtime.models.model_experts import Form, form_of, is_experts_module, unsupported
+from moe_runtime.models.plain import take_plain_names
+from moe_runtime.models.saving.model import save_pretrained
 from moe_scheduling.config import LAYOUTS
 from moe_scheduling.workspace import Workspace
 
@@ -36,13 +38,9 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError("a parallelized model holds only FP8 shards of its experts; save it before parallelize")
-
-
-def _refuse_to_save_masters(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "a parallelized model holds only this rank's experts, under names that transformers does not load; call "
-        "moe_runtime.save_model(model, folder) on every rank, or save each rank's state_dict()"
+        "a parallelized model holds only FP8 shards of its experts; save it before parallelize, or call "
+        "moe_runtime.save_model with weight_format='fp8'"
     )
 
 
@@ -173,7 +171,9 @@ def parallelize(
             drop_shared_expert(block, fusion)
     for part in model.modules():  # transformers would load such a checkpoint with random experts; PEFT saves adapters
         if hasattr(type(part), "save_pretrained") and not is_from_peft(part) and layers_of(part):
-            part.save_pretrained = _refuse_to_save_masters if trainable else _refuse_to_save  # type: ignore[assignment]
+            part.save_pretrained = partial(save_pretrained, part) if trainable else _refuse_to_save  # type: ignore[assignment]
+    if trainable and hasattr(model, "base_model_prefix"):
+        model.register_load_state_dict_pre_hook(take_plain_names)
     if trainable and from_meta and hasattr(model, "initialize_weights"):
         model.initialize_weights = partial(_initialize_weights, model)  # type: ignore[assignment]
     return model

@@ -12,6 +12,7 @@ import transformers
 from families import assert_same_checkpoint, blocks_of, installed_families, is_fused, tiny_family
 from packaging.version import Version
 from torch.nn.functional import cross_entropy
+from transformers.trainer_utils import load_sharded_checkpoint
 
 from helpers import FP8_ERROR, error, same_bits
 from moe_runtime import load_model, parallelize, save_model
@@ -99,8 +100,13 @@ def check_loading(theirs, folder):
 
 def check_saving(theirs, folder):
     theirs.save_pretrained(folder / "theirs")
-    save_model(parallelize(copy.deepcopy(theirs), trainable=True, max_tokens=64), folder / "ours")
+    save_model(ours := parallelize(copy.deepcopy(theirs), trainable=True, max_tokens=64), folder / "ours")
     assert_same_checkpoint(folder / "ours", folder / "theirs")
+    want = copy.deepcopy(ours.state_dict())
+    for parameter in ours.parameters():
+        parameter.data.fill_(7)
+    load_sharded_checkpoint(ours, folder / "ours", strict=False)  # as Trainer resumes
+    torch.testing.assert_close(ours.state_dict(), want, rtol=0, atol=0)
 
 
 def gradients_of(model):

@@ -111,12 +111,6 @@ def test_a_frozen_bias_stays_frozen():
     assert [name for name, weight in layer.named_parameters() if not weight.requires_grad] == ["gate_up_bias"]
 
 
-def test_saving_is_refused(tmp_path):
-    model = tiny_model("qwen2_moe")
-    with pytest.raises(RuntimeError, match=r"only this rank's experts.*save its state_dict\(\)"):
-        parallelize(model, trainable=True).save_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4", "aria", "ergo", "nemotron_h"])
 @torch.no_grad()
 def test_the_example_puts_master_weights_back_where_they_came_from(family):

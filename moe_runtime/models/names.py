@@ -1,6 +1,7 @@
 """Which of a model's tensors each stored one goes into, by transformers' own checkpoint conversions."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -13,7 +14,6 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from moe_runtime.loading.catalog import Catalog
 
 
 class Source(NamedTuple):
@@ -35,18 +35,18 @@ def _expert_converters() -> list[Any]:
     return converters
 
 
-def sources_of(catalog: Catalog, probe: Any) -> dict[str, list[Source]]:
-    """By the names in the state dict of `probe`, which is the model on the meta device.
+def sources_of(stored: Iterable[str], probe: Any, wanted: dict[str, Any] | None = None) -> dict[str, list[Source]]:
+    """By the names in `wanted`, or else in the state dict of `probe`, which is the model on the meta device.
 
-    Scales are left out, and so is what the model has no place for, such as a multi-token prediction layer.
+    What the model has no place for is left out, such as a multi-token prediction layer.
     """
     transforms = get_model_conversion_mapping(probe) + _expert_converters()  # the first converter that matches is used
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
-    wanted, sources = probe.state_dict(), defaultdict(list)
+    wanted, sources = wanted or probe.state_dict(), defaultdict(list)
     # In transformers' order, since some renamings depend on the names that came before.
-    for name in sorted(catalog, key=dot_natural_key):
+    for name in sorted(stored, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, probe.base_model_prefix, wanted)
         if target not in wanted and name in wanted:
             target, pattern = name, None

@@ -9,10 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
+
+from moe_kernels.formats import BLOCK
+from moe_runtime.models.plain import plain_parameters
+from moe_runtime.models.side import unwrapped_name
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+
+def no_fp8_form(model: nn.Module) -> ValueError:
+    return ValueError(
+        f"block FP8 checkpoints have a matrix without a bias for each expert, and those of {type(model).__name__} do "
+        "not; leave weight_format out"
+    )
 
 
 class CheckpointWriter:
@@ -23,14 +34,25 @@ class CheckpointWriter:
         self._model, self._folder = model, folder
         self._partial = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
         self._names: list[list[str]] = []  # in each file
-        self._bytes = 0
+        self._bytes, self._has_fp8 = 0, False
+        self._float_modules = {unwrapped_name(n) for n, m in model.named_modules() if isinstance(m, nn.Linear)}
 
-    def add(self, tensors: dict[str, Tensor]) -> None:
-        """`tensors` have the names and layouts of the plain model's state dict."""
+    def _published(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
         ignored = self._model._keys_to_ignore_on_save or ()
-        stored = revert_weight_conversion(self._model, {k: v for k, v in tensors.items() if k not in ignored})
+        with plain_parameters(self._model):
+            return revert_weight_conversion(self._model, {k: v for k, v in tensors.items() if k not in ignored})
+
+    def add(self, tensors: dict[str, Tensor], scales: dict[str, Tensor]) -> None:
+        """Both have the names and layouts of the plain model's state dict. `scales` are those of FP8 tensors."""
+        stored, scales = self._published(tensors), self._published(scales)
+        if not all(name.endswith(".weight") and scale.dim() == 2 for name, scale in scales.items()):
+            raise no_fp8_form(self._model)
+        matrices = {name for name, tensor in stored.items() if tensor.dim() == 2 and name.endswith(".weight")}
+        self._float_modules |= {name.removesuffix(".weight") for name in matrices.difference(scales)}
+        self._has_fp8 |= bool(scales)
+        stored |= {f"{name}_scale_inv": scale for name, scale in scales.items()}
         stored = {name: tensor.contiguous() for name, tensor in stored.items()}
         save_file(stored, self._partial / str(len(self._names)), metadata={"format": "pt"})
         self._names.append(list(stored))
@@ -39,6 +61,13 @@ class CheckpointWriter:
     def _write_settings(self) -> None:
         config = copy.deepcopy(self._model.config)
         config.dtype, config.architectures = self._model.dtype, [type(self._model).__name__.removeprefix("FSDP")]
+        if self._has_fp8:
+            config.quantization_config = {
+                "quant_method": "fp8",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [BLOCK, BLOCK],
+                "modules_to_not_convert": sorted(self._float_modules),
+            }
         config.save_pretrained(self._partial)
         if self._model.can_generate():  # its `save_pretrained` refuses settings that transformers loads
             self._model.generation_config.to_json_file(self._partial / "generation_config.json")

@@ -1,4 +1,4 @@
-"""One rank's model, as a sync sees it: its layers, its other tensors, and a description for the other ranks."""
+"""One rank's model, as a sync or a save sees it: its layers, its other tensors, and a description for the other ranks."""
 
 from typing import Any, cast
 
@@ -15,6 +15,10 @@ from moe_runtime.layer.shared_expert import whole_of
 from moe_runtime.models.fused_shared import Fusion, fusion_in
 
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # by torch.compile, and for recomputation
+
+
+def unwrapped_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 class _FusedShared:
@@ -70,6 +74,9 @@ class Side:
                 raise ValueError(f"the {role}'s {name} is {'on the meta device' if tensor.is_meta else 'sharded'}")
         for shared in dict.fromkeys(self._fused.values()):
             self.tensors |= shared.templates()
+
+    def is_fused(self, name: str) -> bool:
+        return name in self._fused
 
     def read(self, name: str) -> Tensor:
         """One of `tensors`, whole."""

@@ -1,0 +1,1 @@
+"""Saves a parallelized model as an ordinary transformers checkpoint."""
