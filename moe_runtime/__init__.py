@@ -25,6 +25,7 @@ __all__ = [
     "load_model",
     "parallelize",
     "query_fused_experts",
+    "regroup",
     "save_model",
     "select_experts",
     "sync_weights",
@@ -51,6 +52,7 @@ _HOMES = {
     "load_model": "moe_runtime.loading.model",
     "parallelize": "moe_runtime.models.parallelize",
     "query_fused_experts": "moe_runtime.mlp.fused_experts",
+    "regroup": "moe_runtime.parallel.regroup",
     "save_model": "moe_runtime.models.saving.model",
     "select_experts": "moe_kernels",
     "sync_weights": "moe_runtime.parallel.sync.transfer",
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from moe_runtime.parallel.ddp import data_parallel
     from moe_runtime.parallel.gradient_norm import clip_grad_norm_
     from moe_runtime.models.saving.model import save_model
+    from moe_runtime.parallel.regroup import regroup
     from moe_runtime.parallel.sync.transfer import sync_weights
     from moe_scheduling import Workspace
 else:

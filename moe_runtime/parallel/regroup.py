@@ -1,0 +1,99 @@
+"""Moves a live model to another group of ranks, as after one is lost or when one joins."""
+
+import functools
+import os
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from moe_dispatch.choice import Wanted
+from moe_dispatch.communicator import Communicator, together
+from moe_kernels.checks import check_flag, check_size
+from moe_runtime.layer.experts import Experts
+from moe_runtime.layer.masters import is_dtensor
+from moe_runtime.layer.regrouping import held_experts, regroup_layer
+from moe_runtime.loading.model import stored_experts
+from moe_runtime.models.parallelize import layers_of
+
+
+def _check(layers: list[Experts], ranks: int, spare_slots: int, joining: bool) -> None:
+    check_size("spare_slots", spare_slots, least=0)
+    check_flag("joining", joining)
+    for layer in layers:
+        if any(map(is_dtensor, layer.parameters())):
+            raise ValueError("the experts are DTensors, of a mesh or of FSDP; only those on a plain group can regroup")
+        if spare_slots > (most := 0 if layer.trainable else layer._config.num_experts * (ranks - 1)):
+            raise ValueError(f"spare_slots is {spare_slots}; for these layers and {ranks} ranks it may be {most}")
+
+
+def _check_lost(layers: list[Experts], held: list[Any], checkpoint: object) -> None:
+    """`held` has each rank's experts in each layer."""
+    for rank, theirs in enumerate(held):
+        if len(theirs) != len(layers):
+            raise ValueError(f"the model has {len(layers)} layers of experts, and {len(theirs)} on rank {rank}")
+    for number, layer in enumerate(layers):
+        present = set(chain.from_iterable(theirs[number] for theirs in held))
+        if not present.issuperset(layer._store.shared):
+            raise ValueError(f"no rank holds layer {number}'s shared expert; one that is not joining must")
+        if checkpoint is None and (lost := sorted(set(range(layer._config.num_experts)) - present)):
+            raise ValueError(f"no rank holds layer {number}'s experts {lost}; pass a checkpoint to read them from")
+
+
+def regroup(
+    model: nn.Module,
+    group: ProcessGroup | None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    spare_slots: int = 0,
+    joining: bool = False,
+    dispatcher: Wanted | None = None,
+) -> None:
+    """Spreads the model's experts evenly over `group`, whose ranks all call it. It never uses the old group.
+
+    A rank keeps the experts that it holds where it can, and gets others from a rank that holds them, or else from
+    the checkpoint. If it fails half-way, it can be called again. Captured graphs are invalid afterwards, and
+    trainable layers have new parameters.
+
+    Args:
+        model: A parallelized model, an `Experts`, or a module that has some.
+        group: The new group. None is this rank alone.
+        checkpoint: A name or folder for `load_model`. It is read only for experts that no rank holds.
+        spare_slots: The number of replicas in each layer, on all ranks together.
+        joining: This rank is new, and any experts that it holds do not count.
+        dispatcher: By default each layer's own.
+    """
+    if not (layers := layers_of(model)):
+        raise ValueError(f"model is a {type(model).__name__} without Experts; it must be parallelized")
+    if not isinstance(group, ProcessGroup | None):
+        raise TypeError(f"group is {group!r}; it must be a torch.distributed group that holds this rank, or None")
+    devices = chain((layer._store.device for layer in layers), (tensor.device for tensor in model.parameters()))
+    if (device := next((device for device in devices if device.type != "meta"), None)) is None:
+        raise ValueError("the model is on the meta device; some part of it must be where the experts should go")
+    communicator = None if group is None else Communicator(group, layers[0]._sharding._timeout)
+    with together(communicator, device, "regroup"):
+        _check(layers, 1 if group is None else group.size(), spare_slots, joining)
+    own = [[] if joining else held_experts(layer) for layer in layers]
+    held = communicator.gather_long(own, device) if communicator else [own]
+    with together(communicator, device, "regroup"):
+        _check_lost(layers, held, checkpoint)
+
+    @functools.cache
+    def stored() -> list[Any]:
+        if len(found := stored_experts(os.fspath(checkpoint or ""), device)) != len(layers):
+            raise ValueError(f"checkpoint has {len(found)} layers of experts; it must have the model's {len(layers)}")
+        for experts, layer in zip(found, layers, strict=True):
+            experts.choose_format(None if layer.trainable else layer.weight_format, layer.trainable)
+        return found
+
+    def read(number: int, expert: int) -> tuple[Any, ...]:
+        with torch.device("cpu"):
+            return stored()[number].read(expert)
+
+    for number, layer in enumerate(layers):
+        wanted, each = dispatcher or layer._sharding._wanted, [theirs[number] for theirs in held]
+        regroup_layer(layer, group, each, spare_slots, wanted, functools.partial(read, number), device)
+    for layer in layers:
+        layer.warmup()
