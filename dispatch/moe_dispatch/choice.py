@@ -8,6 +8,7 @@ from moe_dispatch.deepep.elastic import ElasticDispatcher
 from moe_dispatch.deepep.low_latency import LowLatencyDispatcher
 from moe_dispatch.deepep.normal import DeepEPBase, DeepEPDispatcher
 from moe_dispatch.ep_group import EPGroup
+from moe_dispatch.hierarchical.dispatcher import NODE_BITS, HierarchicalDispatcher
 from moe_dispatch.interface import Dispatcher, Setup
 from moe_dispatch.peer.dispatcher import PeerDispatcher
 from moe_dispatch.peer.symmetric import NoSharedMemoryError
@@ -18,7 +19,13 @@ DEEPEP: dict[Any, type[DeepEPBase]] = {
     "deepep-low-latency": LowLatencyDispatcher,
     "deepep-elastic": ElasticDispatcher,
 }
-NAMES = ("auto", "local", "collective", "peer", *DEEPEP)
+_KINDS: dict[Any, Any] = {
+    "collective": CollectiveDispatcher,
+    "peer": PeerDispatcher,
+    "hierarchical": HierarchicalDispatcher,
+    **DEEPEP,
+}
+NAMES = ("auto", "local", *_KINDS)
 
 Wanted = str | type[Dispatcher]
 _log = logging.getLogger("moe_runtime")
@@ -28,34 +35,49 @@ def name_of(wanted: Wanted) -> str:
     return wanted if isinstance(wanted, str) else wanted.__name__
 
 
-def _peer_unsupported_reason(setup: Setup, needs_nvlink: bool) -> str | None:
+def unsupported_reason(wanted: Wanted, setup: Setup) -> str | None:
+    """Why these ranks cannot store into each other's memory as that transport does. All ranks call it together."""
+    if wanted not in ("peer", "hierarchical"):
+        return None
     if setup.experts_per_rank >= MOST_EXPERTS:
         return f"a rank has {MOST_EXPERTS} experts or more"
     topology = EPGroup.of(setup.group, setup.timeout).topology(setup.device)
-    return topology.no_nvlink_reason if needs_nvlink else topology.no_sharing_reason
+    if wanted == "peer":
+        return topology.no_sharing_reason
+    too_many = max(topology.nodes) >> NODE_BITS
+    return f"there are more than {1 << NODE_BITS} nodes" if too_many else topology.no_node_sharing_reason
+
+
+def _best(setup: Setup) -> tuple[str, str]:
+    """What "auto" tries, and why. On GPUs that is never a transport that has not run on one, nor DeepEP."""
+    topology = EPGroup.of(setup.group, setup.timeout).topology(setup.device)
+    if not (reason := unsupported_reason("peer", setup) or topology.no_nvlink_reason):
+        return "peer", "all ranks are on one node, and their GPUs are linked"
+    has_levels = 1 < len(set(topology.nodes)) < len(topology.nodes)
+    if not has_levels or unsupported_reason("hierarchical", setup):
+        return "collective", reason
+    if setup.device.type == "cpu" and not setup.max_rows:  # with it, contiguous calls would be padded for no gain
+        return "hierarchical", f"{reason}, and those of a node share memory"
+    if not topology.no_node_nvlink_reason:
+        reason += ". 'hierarchical' would send less, but has never run on a GPU, so you have to name it"
+    return "collective", reason
 
 
 def _choose(setup: Setup) -> tuple[str, Dispatcher]:
-    """What "auto" picks. Never DeepEP: within a node `peer` does its job, and between nodes our adapter has not run."""
-
-    def chosen(dispatcher: Dispatcher, name: str, why: str, level: int = logging.INFO) -> tuple[str, Dispatcher]:
-        once = EPGroup.of(setup.group, setup.timeout).shared
-        once((_choose, name), lambda: _log.log(level, "dispatcher='auto' picks %r: %s", name, why))
-        return name, dispatcher
-
-    if reason := _peer_unsupported_reason(setup, needs_nvlink=True):
-        return chosen(CollectiveDispatcher(setup), "collective", reason)
+    (name, why), level = _best(setup), logging.INFO
     try:
-        return chosen(PeerDispatcher(setup), "peer", "all ranks are on one node, and their GPUs are linked")
+        dispatcher = _KINDS[name](setup)
     except NoSharedMemoryError as error:
-        return chosen(CollectiveDispatcher(setup), "collective", str(error), logging.WARNING)
+        name, why, level, dispatcher = "collective", str(error), logging.WARNING, CollectiveDispatcher(setup)
+    once = EPGroup.of(setup.group, setup.timeout).shared
+    once((_choose, name), lambda: _log.log(level, "dispatcher='auto' picks %r: %s", name, why))
+    return name, dispatcher
 
 
 def make_dispatcher(wanted: Wanted, setup: Setup) -> tuple[str, Dispatcher]:
     """Also returns its name. All ranks call it together, and decide from the same facts."""
     if wanted == "auto":
         return _choose(setup)
-    if wanted == "peer" and (reason := _peer_unsupported_reason(setup, needs_nvlink=False)):
-        raise ValueError(f"dispatcher is 'peer' but {reason}; it must be 'auto' or another")
-    kinds: dict[Any, Any] = {"collective": CollectiveDispatcher, "peer": PeerDispatcher, **DEEPEP}
-    return name_of(wanted), kinds.get(wanted, wanted)(setup)
+    if reason := unsupported_reason(wanted, setup):
+        raise ValueError(f"dispatcher is {wanted!r} but {reason}; it must be 'auto' or another")
+    return name_of(wanted), _KINDS.get(wanted, wanted)(setup)

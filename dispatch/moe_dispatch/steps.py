@@ -26,6 +26,7 @@ class Says(IntFlag):
     MORE = 1
     REFUSED = 2
     OVERLAPPED = 4
+    OVERSIZE = 8  # it has more tokens than the transport's own memory holds
 
 
 class StepCheck:
@@ -50,6 +51,22 @@ class StepCheck:
         group_kernels_for(self.device).sum_rows(self._no_rows, self._no_slots, self._no_rows, check)
 
 
+class Unanswered:
+    """The exchanges of all layers on a process group that have not begun to send their replies, oldest first."""
+
+    def __init__(self) -> None:
+        self._tickets: list[object] = []  # each stands for an exchange, and holds none of its memory
+
+    def add(self, ticket: object) -> None:
+        self._tickets.append(ticket)
+
+    def remove(self, ticket: object) -> int:
+        """Returns how many of the others began after it."""
+        index = self._tickets.index(ticket)
+        del self._tickets[index]
+        return len(self._tickets) - index
+
+
 def nan_on_mismatch(tags: Tensor, results: Tensor) -> None:
     """Makes the results NaN if the ranks' tags differ: the host learns of that only later."""
     results.masked_fill_((tags != tags[0]).any(), torch.nan)
@@ -58,7 +75,8 @@ def nan_on_mismatch(tags: Tensor, results: Tensor) -> None:
 class Header:
     """Sends each rank a header at once. The host reads the others' if it `waits` anyway, and else the device does.
 
-    `outgoing` gives the flags and the sequence number. Each of `sizes` has a number for each rank.
+    `outgoing` gives the sequence number, and with `says` the flags. Each of `sizes` has a number for each rank, or one
+    for all.
     """
 
     def __init__(
@@ -70,6 +88,7 @@ class Header:
         *,
         waits: bool = False,
         overlapped: bool = False,
+        says: int = 0,
     ) -> None:
         if failure := check.failure():
             raise failure
@@ -78,7 +97,7 @@ class Header:
         sent, received = self._both
         tags, flags, *columns = sent.unbind(1)
         if self._is_read:
-            flags.fill_(outgoing.more + 2 * outgoing.refused + 4 * outgoing.overlapped if outgoing else 0)
+            flags.fill_(outgoing.more + 2 * outgoing.refused + 4 * outgoing.overlapped + says if outgoing else 0)
         if outgoing and outgoing._sequence is not None:
             tags += outgoing._sequence.to(check.device) & (1 << SEQUENCE_BITS) - 1
         for column, size in zip(columns, sizes, strict=False):
@@ -106,6 +125,15 @@ class Header:
     def nan_on_mismatch(self, results: Tensor) -> None:
         if not self._is_read:
             nan_on_mismatch(self._both[1, :, 0], results)
+
+    def differs(self) -> Tensor:
+        """Whether the tags do, on the device."""
+        tags = self._both[1, :, 0]
+        return (tags != tags[0]).any()
+
+    def received(self, index: int) -> Tensor:
+        """One of the sizes from each rank, on the device."""
+        return self._both[1, :, 2 + index]
 
     def any_rank(self, flag: Says) -> bool:
         return bool(self._columns) and any(flags & flag.value for flags in self._columns[1][1])

@@ -42,6 +42,10 @@ def layer_tag(number: int, copy: int = 0) -> int:
     return (number & _FIELD) << _LAYER | (copy & _FIELD) << _COPY
 
 
+def kind_of(tag: int) -> Kind:
+    return Kind(tag >> _KIND << _KIND)
+
+
 def with_kind(tag: int, kind: Kind) -> int:
     return tag & (1 << _KIND) - 1 | kind
 

@@ -16,7 +16,9 @@ from moe_dispatch.communicator import Communicator, brief
 from moe_kernels.backend import unsupported_reason
 from moe_kernels.peer_layout import MOST_RANKS
 
+NODE_VARIABLE = "MOE_RUNTIME_NODE"
 _NVLINK = 2  # NVML's index of that capability
+_APART = "the ranks of a node do not share their temporary folder and process ids"
 
 
 class Topology(NamedTuple):
@@ -24,6 +26,8 @@ class Topology(NamedTuple):
     no_sharing_reason: str | None  # why the ranks cannot write each other's memory
     no_nvlink_reason: str | None  # why they cannot do so over NVLink
     shares_a_gpu: bool = False
+    no_node_sharing_reason: str | None = None  # the same two, for the ranks within each node
+    no_node_nvlink_reason: str | None = None
 
     @property
     def even_nodes(self) -> int:
@@ -37,6 +41,8 @@ def _digest(*facts: object) -> str:
 
 
 def _machine() -> str:
+    if name := os.environ.get(NODE_VARIABLE):
+        return _digest(name)
     with contextlib.suppress(OSError):
         return _digest(socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text())
     return _digest(socket.gethostname())
@@ -80,15 +86,16 @@ def discover_topology(communicator: Communicator, device: torch.device) -> Topol
     machines, containers, gpus, reasons = (list(column) for column in zip(*facts, strict=True))
     nodes = [list(dict.fromkeys(machines)).index(machine) for machine in machines]
     checks = [
-        (max(nodes) > 0, f"the ranks are on {max(nodes) + 1} nodes"),
-        (len(set(containers)) > 1, "the ranks do not share their temporary folder and process ids"),
-        (communicator.size > MOST_RANKS, f"the group has more than {MOST_RANKS} ranks"),
+        (len(set(zip(nodes, containers, strict=True))) > len(set(nodes)), _APART),
+        (max(map(nodes.count, set(nodes))) > MOST_RANKS, f"a node has more than {MOST_RANKS} of the group's ranks"),
         (any(gpus) and not all(gpus), "only some ranks are on a GPU"),
     ]
-    no_sharing_reason = next((why for fails, why in checks if fails), _first(reasons))
+    no_sharing = next((why for fails, why in checks if fails), _first(reasons))
+    no_nvlink: str | None = no_sharing or "the ranks are on the CPU"
+    if gpu is not None and not no_sharing:
+        near = [rank for rank, node in enumerate(nodes) if node == nodes[communicator.rank]]
+        far = [rank for rank in near if gpus[rank] != gpu and nvlink_status(gpu, gpus[rank]) != 0]
+        no_nvlink = _first(communicator.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
+    spread = f"the ranks are on {max(nodes) + 1} nodes" if max(nodes) else None
     shares = gpu is not None and len(set(gpus)) < len(gpus)
-    if no_sharing_reason or gpu is None:
-        return Topology(nodes, no_sharing_reason, no_sharing_reason or "the ranks are on the CPU", shares)
-    far = [rank for rank, other in enumerate(gpus) if other != gpu and nvlink_status(gpu, other) != 0]
-    no_nvlink_reason = _first(communicator.gather(f"there is no NVLink to rank {far[0]}" if far else None, device))
-    return Topology(nodes, None, no_nvlink_reason, shares)
+    return Topology(nodes, spread or no_sharing, spread or no_nvlink, shares, no_sharing, no_nvlink)

@@ -79,6 +79,7 @@ class _Case:
     def _exchange(self, combines: bool) -> None:
         pipeline = self._pipeline
         with self._workspace._lease(self._device) as arena:
+            self._batch.unanswered = not combines
             exchange = pipeline.start_dispatch(self._batch, arena)
             pipeline.finish_dispatch(exchange)
             if self._y is None:

@@ -111,6 +111,11 @@ class GroupPipeline(Pipeline):
             if tokens > limit:
                 raise ValueError(f"x has {tokens} tokens; max_tokens allows {limit} in a call that does not wait")
         elif is_capturing(self.device):
+            if self.name == "hierarchical":
+                raise RuntimeError(
+                    "max_rows is None in a CUDA graph's capture; over 'hierarchical' it must be set, "
+                    "unless the call is masked and has no gradients"
+                )
             if batch.saves or self.waits(True):
                 call = "a call with gradients" if batch.saves else "every call"
                 raise RuntimeError(f"a CUDA graph is being captured; over {self.name!r}, {call} waits for the host")

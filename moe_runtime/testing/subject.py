@@ -34,7 +34,7 @@ class Subject:
         self.is_deepep = isinstance(dispatcher, str) and dispatcher.startswith("deepep")
         self.hidden = 2048 if dispatcher == "deepep-low-latency" else 256
         self.odd_hidden = self.hidden if self.is_deepep else 101
-        self.is_invariant = dispatcher in ("local", "collective", "peer")
+        self.is_invariant = dispatcher in ("local", "collective", "peer", "hierarchical")
         self.trains = dispatcher != "deepep-elastic"
         self.waits_in_decode = dispatcher == "deepep" or not isinstance(dispatcher, str)
         self.tells_in_decode = dispatcher not in ("deepep-low-latency", "deepep-elastic")

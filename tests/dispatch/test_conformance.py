@@ -14,12 +14,18 @@ from moe_runtime.testing import conform
 from moe_runtime.testing.subject import Subject
 from ranks import run_ranks
 
-SIZES = {"local": [1], "collective": [1, 2, 3], "peer": [1, 2, 4]}
+SIZES = {"local": [1], "collective": [1, 2, 3], "peer": [1, 2, 4], "hierarchical": ["aabb", "aabbcc", "abbb"]}
 
 
 @pytest.mark.parametrize("dispatcher, size", [(name, size) for name, sizes in SIZES.items() for size in sizes])
 def test_a_transport_conforms(device, dispatcher, size):
     run_ranks(conform, size, device, dispatcher)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", ["abab", "a", "ab", "aa"])
+def test_hierarchical_conforms_on_other_nodes(device, nodes):
+    run_ranks(conform, nodes, device, "hierarchical")
 
 
 def example():

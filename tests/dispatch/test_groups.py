@@ -19,6 +19,7 @@ from ranks import run_ranks
 
 E, H, WIDTH, K = 7, 256, 128, 3
 LIMITS = {"top_k": K, "max_tokens": 100, "max_decode_tokens": 16}
+OURS = "collective", "peer", "hierarchical"
 ROUNDING = 5e-3  # each rank's partial sum travels in BF16
 
 
@@ -44,7 +45,7 @@ def test_local_shards_and_meta_device(device):
 
 
 def _all_rows_on_one_rank(group, device):
-    for dispatcher, invariant, layout in product(("collective", "peer"), (False, True), ("contiguous", "masked")):
+    for dispatcher, invariant, layout in product(OURS, (False, True), ("contiguous", "masked")):
         options = {**LIMITS, "max_tokens": 16, "dispatcher": dispatcher, "batch_invariant": invariant}
         layer = Experts.from_weights(*fp8_weights(E, H, WIDTH, device), group, **options)
         x, ids, routed = tokens(16, H, E, K, device)

@@ -20,6 +20,8 @@ from ranks import run_ranks
 E, H, WIDTH, K = 4, 128, 128, 2
 LIMITS = {"top_k": K, "max_tokens": 32, "max_decode_tokens": 8, "timeout": 30}
 CPU, OURS, LAYOUTS = torch.device("cpu"), ["peer", "collective"], ["contiguous", "masked"]
+# Over "hierarchical" rank 1 shares a node with rank 2, and never relays for rank 0.
+OURS_ON = [("peer", 2), ("collective", 2), ("hierarchical", "abb")]
 SWAPPED = "rank 0 calls layer 0.*, and rank 1 calls layer 1"
 
 
@@ -70,13 +72,13 @@ def _other_orders(group, device, dispatcher):
             results.append(layer(*batch))
 
 
-@pytest.mark.parametrize("dispatcher, size", [("peer", 3), ("collective", 3), ("own", 2)])
+@pytest.mark.parametrize("dispatcher, size", [("peer", 3), ("collective", 3), ("hierarchical", "abb"), ("own", 2)])
 def test_layers_in_different_orders(device, dispatcher, size):
-    run_ranks(_other_orders, 2 if device.type == "cuda" else size, device, dispatcher)
+    run_ranks(_other_orders, 2 if device.type == "cuda" and size == 3 else size, device, dispatcher)
 
 
 def _backward_passes(group, device, dispatcher):
-    for options in [{}, {"max_rows": 64}][: 1 + (dispatcher == "peer")]:
+    for options in [{}, {"max_rows": 64}][: 1 + (dispatcher in ("peer", "hierarchical"))]:
         (layer,) = new_layers(device, dispatcher, 1, trainable=True, **options)
         outs = [layer(*batch) for batch in two_batches(device)]
         with told(layer, "rank 0 runs the backward pass of layer 0 for exchange 1, .* for exchange 2") as results:
@@ -89,9 +91,9 @@ def _backward_passes(group, device, dispatcher):
             layer(*batch) if group.rank() else out.sum().backward()
 
 
-@pytest.mark.parametrize("dispatcher", OURS)
-def test_a_backward_pass_that_is_skipped_or_of_another_call(device, dispatcher):
-    run_ranks(_backward_passes, 2, device, dispatcher)
+@pytest.mark.parametrize("dispatcher, ranks", OURS_ON)
+def test_a_backward_pass_that_is_skipped_or_of_another_call(device, dispatcher, ranks):
+    run_ranks(_backward_passes, ranks, device, dispatcher)
 
 
 def test_a_backward_pass_over_a_users_dispatcher():
@@ -145,29 +147,30 @@ def _overlapped(group, device, dispatcher):
             results += in_own_order([call.finish() for call in calls])[:1]  # that of the exchange whose tags differ
 
 
-@pytest.mark.parametrize("dispatcher", OURS)
-def test_overlapped_steps_in_different_orders(device, dispatcher):
-    run_ranks(_overlapped, 2, device, dispatcher)
+@pytest.mark.parametrize("dispatcher, ranks", OURS_ON)
+def test_overlapped_steps_in_different_orders(device, dispatcher, ranks):
+    run_ranks(_overlapped, ranks, device, dispatcher)
 
 
-def _as_on_nccl(group, device):
+def _as_on_nccl(group, device, dispatcher):
     from moe_dispatch.steps import StepCheck
 
     StepCheck.host_waits = property(lambda _: False, lambda *_: None)
-    layers, batch = new_layers(device, "collective", layout="masked"), own_batch(device)
+    layers, batch = new_layers(device, dispatcher, layout="masked"), own_batch(device)
     assert same_bits(layers[0](*batch), layers[0].start(*batch).finish())
-    with told(layers[group.rank()], SWAPPED):
-        layers[group.rank()](*batch)
-    _overlapped(group, device, "collective")
+    with told(in_own_order(layers)[0], SWAPPED):
+        in_own_order(layers)[0](*batch)
+    _overlapped(group, device, dispatcher)
 
-    (layer,) = new_layers(device, "collective", 1, trainable=True)
+    (layer,) = new_layers(device, dispatcher, 1, trainable=True)
     outs = [layer(*batch) for _ in range(2)]
     with told(layer, "rank 0 runs the backward pass of layer 0 for exchange 1, .* for exchange 2"):
         in_own_order(outs)[0].sum().backward()
 
 
-def test_the_tags_that_only_the_device_reads_on_nccl():
-    run_ranks(_as_on_nccl, 2, CPU)
+@pytest.mark.parametrize("dispatcher, ranks", OURS_ON[1:])
+def test_the_tags_that_only_the_device_reads_on_nccl(dispatcher, ranks):
+    run_ranks(_as_on_nccl, ranks, CPU, dispatcher)
 
 
 def _other_differences(group, device):
@@ -204,7 +207,7 @@ def _still_in_step(group, device, dispatcher):
     with torch.set_grad_enabled(group.rank() == 0):  # the rank without gradients runs in chunks
         layer(*own_batch(device, 80)) if group.rank() else layer(*batch)
     with pytest.raises((ValueError, PeerError), match=r"x has shape|rank 1 refused"):
-        layer(batch[0][:, : H - group.rank()], *batch[1:])
+        layer(batch[0][:, : H - (group.rank() == 1)], *batch[1:])
     for layout in LAYOUTS:
         first.start(*batch, layout).finish() if group.rank() else first(*batch, layout)
     first.warmup() if group.rank() else first(*batch, "masked")
@@ -215,9 +218,9 @@ def _still_in_step(group, device, dispatcher):
     layer.check()
 
 
-@pytest.mark.parametrize("dispatcher", OURS)
-def test_ranks_may_differ_in_gradients_chunks_refusals_and_overlap(device, dispatcher):
-    run_ranks(_still_in_step, 2, device, dispatcher)
+@pytest.mark.parametrize("dispatcher, ranks", OURS_ON)
+def test_ranks_may_differ_in_gradients_chunks_refusals_and_overlap(device, dispatcher, ranks):
+    run_ranks(_still_in_step, ranks, device, dispatcher)
 
 
 def _replays(group, device, dispatcher):

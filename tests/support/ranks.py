@@ -17,8 +17,10 @@ _SLOW = [] if torch.cuda.is_available() else ["torch.distributed.fsdp", "transfo
 _context.set_forkserver_preload(["torch", "moe_runtime", "pytest", *_SLOW])
 
 
-def _main(function, rank, size, on_gpu, rendezvous, args, results, finished):
+def _main(function, rank, size, on_gpu, rendezvous, args, results, finished, nodes):
     try:
+        if nodes:
+            os.environ["MOE_RUNTIME_NODE"] = nodes[rank]
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         device = join_local_group(rank, size, rendezvous, gpus=int(on_gpu))
         if "OMP_NUM_THREADS" in os.environ:  # other tests run beside this one, and threads that spin would starve them
@@ -32,10 +34,14 @@ def _main(function, rank, size, on_gpu, rendezvous, args, results, finished):
 
 
 def run_ranks(function, size, device, *args, survivors=None):
-    """Calls function(group, device, *args) in `size` processes, and fails with the first of them that does."""
+    """Calls function(group, device, *args) in `size` processes, and fails with the first of them that does.
+
+    `size` may also name each rank's node with a letter, as "aabb" does.
+    """
+    nodes, size = (size, len(size)) if isinstance(size, str) else (None, size)
     results, (finished, _held_open) = _context.Queue(), _context.Pipe()
     with tempfile.TemporaryDirectory() as folder:
-        shared = size, device.type == "cuda", f"{folder}/rendezvous", args, results, finished
+        shared = size, device.type == "cuda", f"{folder}/rendezvous", args, results, finished, nodes
         processes = [_context.Process(target=_main, args=(function, rank, *shared)) for rank in range(size)]
         for process in processes:
             process.start()

@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_dispatch.collective.message import TAG_BYTES, Messages, address_type, message_bytes
+from moe_dispatch.collective.message import TAG_BYTES, Messages, Replies, address_type, message_bytes
+from moe_dispatch.collective.sorting import Sorter, padded_slot_positions
 from moe_dispatch.communicator import refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
-from moe_dispatch.steps import Header, Says, StepCheck, nan_on_mismatch
+from moe_dispatch.steps import Header, Says, StepCheck, Unanswered, nan_on_mismatch
 from moe_dispatch.tags import Kind, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.formats import ROW_ALIGNMENT, round_up
 from moe_kernels.peer_layout import TagCheck
 
 
@@ -47,7 +47,7 @@ class _Handle:
     wait: Callable[[], None]
     replies: Any = None
     has_values: bool = False
-    ticket: object = field(default_factory=object)  # stands for it among the unanswered, and holds no memory
+    ticket: object = field(default_factory=object)
 
 
 class CollectiveDispatcher(Dispatcher):
@@ -63,11 +63,10 @@ class CollectiveDispatcher(Dispatcher):
         addresses = torch.arange(communicator.size * each, dtype=torch.int32, device=setup.device)
         indices = addresses - communicator.rank * each
         self._local_indices = indices.where((indices >= 0) & (indices < each), -1)
-        self._ranks = torch.arange(communicator.size, dtype=torch.int32, device=setup.device)
-        self._no_rank = torch.full_like(self._ranks, -1)
+        self._sorter = Sorter(communicator.size, setup.device)
         self._refusing_peer = Fault(setup.device)  # a rank that refuses sends -2 - rank as an address
         self._steps = StepCheck(self._ep_group, setup.device)
-        self._unanswered: list[object] = self._ep_group.shared("unanswered", list)  # of all layers, oldest first
+        self._unanswered = self._ep_group.shared(Unanswered, Unanswered)
 
     def take_error(self) -> Exception | None:
         marker = self._refusing_peer.take()
@@ -77,8 +76,7 @@ class CollectiveDispatcher(Dispatcher):
         setup, ranks = self.setup, self._communicator.size
         capacity = setup.max_decode_tokens if outgoing.masked else 0
         owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
-        destinations = torch.where((owners.unsqueeze(2) == self._ranks).any(1), self._ranks, self._no_rank)
-        positions, counts = self._sort_by_rank(destinations, capacity, outgoing)
+        positions, counts = self._sorter.tokens(owners, capacity, outgoing._arena)
         reply_rows, header, tag, width = positions, None, outgoing._tag, message_bytes(*self._format)
         if outgoing.memo is not None:
             header = Header(self._steps, tag, outgoing)
@@ -88,9 +86,9 @@ class CollectiveDispatcher(Dispatcher):
             if self._steps.host_waits:
                 header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped)
             messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
-            reply_rows = self._padded_slot_positions(owners, positions) if setup.batch_invariant else positions
+            reply_rows = padded_slot_positions(owners, positions) if setup.batch_invariant else positions
         else:
-            slot_positions, slot_counts = self._sort_by_rank(owners, 0, outgoing)
+            slot_positions, slot_counts = self._sorter.slots(owners, outgoing._arena)
             header = Header(self._steps, tag, outgoing, (counts, slot_counts), waits=True)  # the layout's one wait
             header.raise_refusal()
             messages, slots = _Sizes(*header.sizes(0)), _Sizes(*header.sizes(1))
@@ -104,14 +102,14 @@ class CollectiveDispatcher(Dispatcher):
             self._tags_in(outbox.buffer).fill_(tag)
             if outgoing.refused:
                 rank = self._communicator.rank
-                outbox.addresses[::capacity, 0] = torch.where(self._ranks == rank, -1, -2 - rank)
+                outbox.addresses[::capacity, 0] = torch.where(self._sorter.destinations == rank, -1, -2 - rank)
         routing = outgoing.addresses, outgoing.weights
         self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
         wait = self._communicator.start(
             inbox.buffer, outbox.buffer, messages.received, messages.sent, outgoing.overlapped
         )
         handle = _Handle(outgoing, messages, slots, header, inbox, reply_rows, wait)
-        self._unanswered.append(handle.ticket)
+        self._unanswered.add(handle.ticket)
         return handle
 
     def finish_dispatch(self, handle: _Handle) -> Arrived:
@@ -129,48 +127,37 @@ class CollectiveDispatcher(Dispatcher):
         )
 
     def start_combine(self, handle: _Handle, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
-        """A reply is a row in BF16, then any slot values in FP32, or a tag. Both buffers are contiguous."""
-        sizes, outgoing, width = handle.messages, handle.outgoing, self._row_width()
-        tag, check = with_kind(outgoing._tag, Kind.REPLIES) | self._answer(handle), None
+        sizes, outgoing = handle.messages, handle.outgoing
+        tag, check = with_kind(outgoing._tag, Kind.REPLIES) | self._unanswered.remove(handle.ticket), None
         if handle.header and handle.header.any_rank(Says.OVERLAPPED):
             # A masked call's sizes are fixed, so on gloo too it need not hear from the others before it sends.
             overlapped = outgoing.overlapped and (outgoing.masked or not self._steps.host_waits)
             handle.header = Header(self._steps, tag, overlapped=overlapped)
         if outgoing.masked:
-            width += TAG_BYTES // 2
             check = TagCheck(self._tags_in(handle.inbox.buffer), self._steps.mismatch.words, stamp=tag)
         handle.has_values = slot_values is not None
-        if slot_values is not None:
-            width += round_up(2 * self.setup.slots, ROW_ALIGNMENT // 2)
-        elif self.setup.batch_invariant:
+        if self.setup.batch_invariant and not handle.has_values:
             sizes, positions = handle.slots, (positions if outgoing.masked else positions[positions >= 0]).view(-1, 1)
-        outbox = outgoing.empty((sum(sizes.received), width), torch.bfloat16)
-        inbox = handle.replies = outgoing.empty((sum(sizes.sent) + (slot_values is not None), width), torch.bfloat16)
-        self._kernels.sum_rows(y, positions, outbox.narrow(1, 0, self.setup.hidden), check)
+        shape = self.setup.hidden, self.setup.slots * handle.has_values, outgoing.masked
+        outbox = Replies(outgoing, sum(sizes.received), *shape)
+        inbox = handle.replies = Replies(outgoing, sum(sizes.sent), *shape, with_none=handle.has_values)
+        self._kernels.sum_rows(y, positions, outbox.rows, check)
         if slot_values is not None:
-            self._slot_values_in(outbox).copy_(slot_values)
-            inbox[-1].zero_()  # the reply at position -1
-            inbox = inbox[:-1]
-        handle.wait = self._communicator.start(inbox, outbox, *sizes, outgoing.overlapped)
+            outbox.slot_values.copy_(slot_values)
+        handle.wait = self._communicator.start(inbox.buffer, outbox.buffer, *sizes, outgoing.overlapped)
 
     def finish_combine(self, handle: _Handle, out: Tensor) -> Tensor | None:
         self._await(handle)
-        self._kernels.combine_rows(handle.replies.narrow(1, 0, self.setup.hidden), handle.reply_rows, out)
+        self._kernels.combine_rows(handle.replies.rows, handle.reply_rows, out)
         if handle.header:
             handle.header.nan_on_mismatch(out)
         elif handle.outgoing.overlapped:
-            self._steps.compare(tags := self._tags_in(handle.replies))
+            self._steps.compare(tags := self._tags_in(handle.replies.buffer))
             nan_on_mismatch(tags, out)
-        return self._slot_values_in(handle.replies)[handle.reply_rows].sum(1) if handle.has_values else None
+        return handle.replies.slot_values[handle.reply_rows].sum(1) if handle.has_values else None
 
     def release(self, handle: _Handle) -> None:
-        self._answer(handle)
-
-    def _answer(self, handle: _Handle) -> int:
-        """Takes an exchange off the unanswered, and returns how many of those began after it."""
-        index = self._unanswered.index(handle.ticket)
-        del self._unanswered[index]
-        return len(self._unanswered) - index
+        self._unanswered.remove(handle.ticket)
 
     @staticmethod
     def _await(handle: _Handle, scales: Tensor | None = None) -> None:
@@ -186,20 +173,3 @@ class CollectiveDispatcher(Dispatcher):
         words, ranks = rows.view(torch.int64), self._communicator.size
         count, width = words.shape  # indexing would take twice as long
         return words.as_strided((ranks,), (count // ranks * width,), words.storage_offset() + width - TAG_BYTES // 8)
-
-    def _row_width(self) -> int:
-        return round_up(self.setup.hidden, ROW_ALIGNMENT // 2)
-
-    def _slot_values_in(self, replies: Tensor) -> Tensor:
-        return replies.narrow(1, self._row_width(), 2 * self.setup.slots).view(torch.float32)
-
-    def _sort_by_rank(self, ranks: Tensor, capacity: int, outgoing: Outgoing) -> tuple[Tensor, Tensor]:
-        positions, counts = outgoing._arena.dense(ranks.shape), outgoing._arena.dense(self._ranks.shape)
-        self._kernels.sort_many_by_expert(outgoing._arena.dense, ranks, positions, counts, capacity)
-        return positions, counts
-
-    def _padded_slot_positions(self, owners: Tensor, message_positions: Tensor) -> Tensor:
-        """Where each slot's reply lies when every message gets a row back for each slot."""
-        messages = message_positions.gather(1, owners.clamp(min=0).long())
-        slots = torch.arange(owners.shape[1], dtype=torch.int32, device=owners.device)
-        return torch.where(owners < 0, -1, messages * self.setup.slots + slots)

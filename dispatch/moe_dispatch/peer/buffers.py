@@ -1,5 +1,7 @@
 """A group's symmetric buffers. Each exchange in flight holds one, and all of the group's layers share them."""
 
+from collections.abc import Sequence
+
 import torch
 
 from moe_dispatch.communicator import Communicator, PeerError, is_capturing
@@ -9,6 +11,12 @@ from moe_kernels.peer_layout import COMBINE, DISPATCH, HEADER_BYTES, STATE_WORDS
 from moe_scheduling.streams import StreamOrder
 
 MOST_IN_FLIGHT = 4
+
+
+def silence_of(mask: int, ranks: Sequence[int]) -> str:
+    """For `Communicator.fail`. The mask has a bit for each of the ranks, which is set if that one missed a barrier."""
+    *others, last = (str(rank) for bit, rank in enumerate(ranks) if mask >> bit & 1)
+    return f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"
 
 
 class SymmetricBuffer:
@@ -69,6 +77,5 @@ class BufferPool:
     def failure(self, communicator: Communicator) -> PeerError | None:
         """The communicator's failure, if any. A barrier that has timed out or met another tag fails it too."""
         if mask := self.missing_on_host.take():
-            *others, last = (str(rank) for rank in range(communicator.size) if mask >> rank & 1)
-            self._failure = f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"
+            self._failure = silence_of(mask, range(communicator.size))
         return communicator.fail(self._failure) if self._failure else communicator.failure

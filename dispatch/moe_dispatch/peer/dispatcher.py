@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.collective.dispatcher import CollectiveDispatcher
-from moe_dispatch.communicator import PeerError, is_capturing, refusal
+from moe_dispatch.communicator import is_capturing, refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
 from moe_dispatch.peer.buffers import BufferPool
+from moe_dispatch.peer.report import clash, error_of
 from moe_dispatch.steps import StepCheck
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
@@ -37,10 +38,6 @@ class _Handle:
     sent: torch.cuda.Event | None = None  # on the side stream
     replies: tuple[Tensor | None, ...] = (None,)  # held until they are sent; the slot values come last
     fallback: Any = None  # the collective's handle, if it carries this exchange
-
-
-def _clash() -> PeerError:
-    return PeerError("a call above max_tokens on one rank met a captured or masked one on another, which cannot follow")
 
 
 class PeerDispatcher(Dispatcher):
@@ -65,20 +62,11 @@ class PeerDispatcher(Dispatcher):
 
     def take_error(self) -> Exception | None:
         report = self._report.take()
-        flags, rank, rows = report >> 40, report >> 32 & 255, report & 0x7FFFFFFF
         if self._mismatch:  # the fallback may have met it
             return self._communicator.fail()
         if (failure := self._pool.failure(self._communicator)) or not report:
             return failure
-        if flags & Flag.CLASH:
-            return _clash()
-        if flags & Flag.OVER_CAPACITY:
-            limit = self.setup.max_rows
-            why = f"max_rows allows {limit}" if limit and rows > limit else "its masked call has no capacity for them"
-            return ValueError(f"the experts of rank {rank} got {rows} rows; {why}. That call's results are NaN")
-        if flags & Flag.ABANDONED:
-            return PeerError(f"rank {rank} failed before it replied; the error raised there says why")
-        return refusal(rank)
+        return error_of(report, range(self._communicator.size), self.setup.max_rows)
 
     def start_dispatch(self, outgoing: Outgoing) -> _Handle:
         if failure := self._pool.failure(self._communicator):
@@ -119,7 +107,7 @@ class PeerDispatcher(Dispatcher):
         tokens, rows = phase_end.most_tokens, phase_end.most_rows
         if Flag.FIXED not in phase_end.flags:
             _, tokens, rows, flags, refusing = handle.buffer_layout.state[:TOTALS].tolist()
-            error = self._pool.failure(self._communicator) or (_clash() if flags & Flag.CLASH else None)
+            error = self._pool.failure(self._communicator) or (clash() if flags & Flag.CLASH else None)
             if error or flags & (Flag.REFUSED | Flag.OVERSIZE):
                 self.release(handle)
                 if error or refusing:

@@ -2,18 +2,21 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _SymmetricMemory
+from torch._C._distributed_c10d import _register_process_group, _SymmetricMemory
 
 from moe_dispatch.communicator import Communicator, brief
 from moe_kernels.peer_layout import HEADER_BYTES
 
 _OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+_node_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 class NoSharedMemoryError(RuntimeError):
@@ -47,7 +50,22 @@ def _with_any_device_indices() -> Iterator[None]:
             os.environ[_OVERLAP] = before
 
 
-def _on_gpus(communicator: Communicator, device: torch.device, nbytes: int) -> list[Tensor]:
+def node_group_name(group: dist.ProcessGroup, ranks: Sequence[int]) -> Any:
+    """Registers a group of this rank's node, with only what torch needs to map memory: its ranks and a store.
+
+    `new_group` would need every rank of the world, and not only those of `group`.
+    """
+    if len(ranks) == group.size():
+        return group.group_name
+    name: Any = f"{group.group_name}-moe-node-{ranks[0]}"
+    if group not in _node_groups:
+        store = dist.PrefixStore(name, group.get_group_store())
+        _node_groups[group] = dist.ProcessGroup(store, ranks.index(group.rank()), len(ranks))
+        _register_process_group(name, _node_groups[group])  # which keeps only a weak reference
+    return name
+
+
+def _on_gpus(communicator: Communicator, device: torch.device, nbytes: int, ranks: Sequence[int]) -> list[Tensor]:
     from torch.distributed._symmetric_memory import rendezvous
 
     own: list[Tensor] = []
@@ -60,17 +78,19 @@ def _on_gpus(communicator: Communicator, device: torch.device, nbytes: int) -> l
         torch.cuda.current_stream(device).synchronize()
 
     def connect() -> None:
+        if len(ranks) == 1:
+            return blocks.extend(own)
         with _with_any_device_indices(), torch.cuda.device(device):
-            handle = rendezvous(own[0], communicator.group)
-        blocks.extend(handle.get_buffer(rank, (nbytes,), torch.uint8) for rank in range(communicator.size))
-        blocks[communicator.rank] = own[0]  # keeps the others mapped
+            handle = rendezvous(own[0], node_group_name(communicator.group, ranks))
+        blocks.extend(handle.get_buffer(index, (nbytes,), torch.uint8) for index in range(len(ranks)))
+        blocks[ranks.index(communicator.rank)] = own[0]  # keeps the others mapped
 
     _on_every_rank(communicator, device, allocate)
     _on_every_rank(communicator, device, connect)
     return blocks
 
 
-def _in_files(communicator: Communicator, device: torch.device, nbytes: int) -> list[Tensor]:
+def _in_files(communicator: Communicator, device: torch.device, nbytes: int, ranks: Sequence[int]) -> list[Tensor]:
     """The files are sparse, and have no name once all ranks have mapped them."""
     blocks: list[Tensor] = []
     with ExitStack() as files:
@@ -81,7 +101,7 @@ def _in_files(communicator: Communicator, device: torch.device, nbytes: int) -> 
             return file.name
 
         def connect() -> None:
-            for path in paths:
+            for path in (paths[rank] for rank in ranks):
                 os.stat(path)  # torch would create one that is missing
                 blocks.append(torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu"))
 
@@ -90,8 +110,13 @@ def _in_files(communicator: Communicator, device: torch.device, nbytes: int) -> 
     return blocks
 
 
-def share(communicator: Communicator, device: torch.device, nbytes: int) -> list[Tensor]:
-    """Every rank's block of bytes, with a header of zeros. All ranks call it together."""
+def share(communicator: Communicator, device: torch.device, nbytes: int, ranks: Sequence[int] = ()) -> list[Tensor]:
+    """A block of bytes on each of `ranks`, with a header of zeros. All ranks of the group call it together.
+
+    `ranks` are those of the caller's node. By default they are the whole group.
+    """
     if communicator.size == 1:
         return [torch.zeros(nbytes, dtype=torch.uint8, device=device)]
-    return (_on_gpus if device.type == "cuda" else _in_files)(communicator, device, nbytes)
+    return (_on_gpus if device.type == "cuda" else _in_files)(
+        communicator, device, nbytes, ranks or range(communicator.size)
+    )
