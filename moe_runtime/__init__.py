@@ -18,6 +18,7 @@ __all__ = [
     "RankError",
     "Workspace",
     "__version__",
+    "attach",
     "clip_grad_norm_",
     "data_parallel",
     "expert_mlp",
@@ -29,6 +30,7 @@ __all__ = [
     "save_model",
     "select_experts",
     "sync_weights",
+    "uneven_batches",
     "use_layout",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "PeerError": "moe_dispatch",
     "PendingCall": "moe_runtime.layer.pending",
     "Workspace": "moe_scheduling",
+    "attach": "moe_runtime.parallel.tools.attach",
     "clip_grad_norm_": "moe_runtime.parallel.gradient_norm",
     "data_parallel": "moe_runtime.parallel.ddp",
     "expert_mlp": "moe_runtime.mlp.expert_mlp",
@@ -56,6 +59,7 @@ _HOMES = {
     "save_model": "moe_runtime.models.saving.model",
     "select_experts": "moe_kernels",
     "sync_weights": "moe_runtime.parallel.sync.transfer",
+    "uneven_batches": "moe_runtime.parallel.uneven",
     "use_layout": "moe_runtime.models.parallelize",
 }
 
@@ -72,15 +76,19 @@ if TYPE_CHECKING:
     from moe_runtime.mlp.expert_mlp import expert_mlp
     from moe_runtime.mlp.fused_experts import fused_experts, query_fused_experts
     from moe_runtime.models.parallelize import parallelize, use_layout
+    from moe_runtime.models.saving.model import save_model
     from moe_runtime.parallel.ddp import data_parallel
     from moe_runtime.parallel.gradient_norm import clip_grad_norm_
-    from moe_runtime.models.saving.model import save_model
     from moe_runtime.parallel.regroup import regroup
     from moe_runtime.parallel.sync.transfer import sync_weights
+    from moe_runtime.parallel.tools.attach import attach
+    from moe_runtime.parallel.uneven import uneven_batches
     from moe_scheduling import Workspace
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            return import_module("moe_runtime.testing")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -14,6 +14,7 @@ from moe_kernels.activations import SWIGLU, Activation, Gate, activation_of
 from moe_kernels.checks import check_size, is_tracked
 from moe_kernels.formats import FloatWeight, Weight, WeightOperand
 from moe_runtime.layer import rebalancing, wrappers
+from moe_runtime.layer.adapted import Active, call_adapted
 from moe_runtime.layer.arguments import check_biases, check_format, check_weights, is_meta
 from moe_runtime.layer.masters import Masters, as_floats, check_training_options, local
 from moe_runtime.layer.operators import call_operator
@@ -99,6 +100,8 @@ class Experts(WeightMethods):
         dtype: The master weights' type: by default that of the given weights, or torch's.
         gradient_scale: Multiplies their gradients, which are otherwise those of the sum of the ranks' losses.
     """
+
+    _adapters: Active = ()  # PEFT's wrappers set them for the time of a call
 
     def __init__(
         self,
@@ -329,6 +332,9 @@ class Experts(WeightMethods):
             [T, H], in x's dtype.
         """
         runner = self._runner
+        if self._adapters:
+            inputs = x, expert_ids, router_weights, shared_weights
+            return call_adapted(runner, inputs, self._local_masters(), self._adapters)
         if self.trainable or torch.compiler.is_compiling() or is_tracked(x, router_weights, shared_weights):
             return call_operator(runner, (x, expert_ids, router_weights, shared_weights), self._local_masters(), layout)
         batch = Batch(x, expert_ids, router_weights, shared_weights, None, runner.is_masked(layout))

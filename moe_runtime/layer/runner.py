@@ -20,7 +20,7 @@ from moe_runtime.layer.sharding import Sharding
 from moe_runtime.layer.store import NO_MASTERS, MasterTensors, WeightStore
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import GradientTarget, WeightGradients
-from moe_runtime.mlp.compute import MlpWeights
+from moe_runtime.mlp.compute import Adapters, MlpWeights
 from moe_runtime.mlp.pipeline import Batch, Pipeline, backward, check_routing, forward, forward_saving, recompute_saved
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.config import LAYOUTS, LayerConfig
@@ -102,7 +102,7 @@ class Runner:
 
     def _run(self, batch: Batch, masters: MasterTensors) -> tuple[Tensor, SavedActivations | None]:
         pipeline, out, cached, saved = self.pipeline(masters), None, None, None
-        key = None if self.store.trainable else pipeline.replay_key(batch.masked)
+        key = None if self.store.trainable or batch.saves else pipeline.replay_key(batch.masked)
         if key and isinstance(x := batch.x, Tensor):
             out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)  # the first is quicker
             inputs = [x, batch.ids, batch.weights]
@@ -140,6 +140,7 @@ class Runner:
             error, out = refusal, None
         batch.expert_map, weights = self.sharding.expert_map, self.store.for_call(masters)
         weights = weights if batch.saves else weights.as_fp8(pipeline.kernels)
+        weights = weights._replace(adapters=batch.adapters) if batch.adapters else weights
         return Call(pipeline, batch, weights, batch.x.new_empty(batch.x.shape) if out is None else out, error)
 
     def chunk(self, call: Call, index: int) -> tuple[Batch, Tensor]:
@@ -197,11 +198,12 @@ class Runner:
         masters: MasterTensors = NO_MASTERS,
         wants_x: bool = True,
         wanted: Sequence[GradientTarget | None] = NO_MASTERS,
+        adapters: Adapters | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The gradients of x and of the slots' weights. Those of the masters go to the targets in `wanted`."""
         gate_up, down, gate_up_bias, down_bias = wanted
         targets = WeightGradients(gate_up, down, self.gradient_scale, gate_up_bias, down_bias)
-        pipeline, weights = self.pipeline(masters), self.store.for_call(masters)
+        pipeline, weights = self.pipeline(masters), self.store.for_call(masters)._replace(adapters=adapters)
         if (ep_group := self.sharding.ep_group) is None:
             return backward(pipeline, grad_output, saved, weights, targets, wants_x)
         with ep_group.lock:

@@ -27,7 +27,7 @@ def is_spread(layer: Any) -> bool:
 
 
 def is_from_peft(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("peft.")
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 def guard(layer: Any) -> None:
@@ -93,7 +93,7 @@ def _keep_from_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
             if tensor.requires_grad:
                 remedy = (
                     f"freeze {name} and the other experts, or train with moe_runtime.data_parallel and "
-                    "moe_runtime.clip_grad_norm_ in place of a plain DDP, such as accelerate and Trainer make"
+                    "moe_runtime.clip_grad_norm_. With Trainer or accelerate, call moe_runtime.attach on it first"
                 )
                 raise _refusal("DistributedDataParallel", owners[id(tensor)], ranks, remedy)
             ddp.parameters_to_ignore.add(name)
@@ -112,7 +112,10 @@ def _before_step(optimizer: Any, *_: Any) -> Any:
 def check_fsdp2(layer: Any, shard: Any) -> None:
     """`shard` is the DTensor that is about to take the place of this rank's experts, and has their shape."""
     if is_spread(layer) and _differing(layer, ranks := shard.device_mesh.mesh.flatten().tolist()):
-        remedy = "before its parents, call fully_shard on each Experts with a mesh of ranks that hold the same experts"
+        remedy = (
+            "before its parents, call fully_shard on each Experts with a mesh of ranks that hold the same experts. "
+            "With Trainer or accelerate, call moe_runtime.attach on it first"
+        )
         raise _refusal("fully_shard", layer, ranks, remedy)
 
 

@@ -14,8 +14,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.config import meta_model, read_config
 from moe_runtime.loading.dense import dense_names
-from moe_runtime.models.names import sources_of
 from moe_runtime.loading.shards import Shards
+from moe_runtime.models.names import sources_of
 from moe_runtime.models.parallelize import experts_modules
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

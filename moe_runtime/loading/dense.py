@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from moe_runtime.loading.catalog import Catalog
-from moe_runtime.models.names import Source
 from moe_runtime.loading.sizes import check_sizes
 from moe_runtime.loading.tensors import pretrained, read_floats
 from moe_runtime.models.model_experts import form_of
+from moe_runtime.models.names import Source
 from moe_runtime.models.parallelize import experts_modules
 
 

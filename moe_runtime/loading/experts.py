@@ -10,12 +10,12 @@ from moe_runtime.layer.fp8_formats import FP8_FORMATS
 from moe_runtime.layer.store import Biases
 from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.finite import check_finite
-from moe_runtime.models.names import Source
 from moe_runtime.loading.operands import Matrix, Scaled, as_operand, check_fits, format_of
 from moe_runtime.loading.packed import Packed
 from moe_runtime.loading.stacks import Stack, find_stack
 from moe_runtime.loading.stored import block_of, read_matrix
 from moe_runtime.models.model_experts import form_of, gate_first
+from moe_runtime.models.names import Source
 
 
 class _Place(NamedTuple):

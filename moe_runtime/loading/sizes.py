@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from moe_runtime.loading.catalog import Catalog
-from moe_runtime.models.names import Source
 from moe_runtime.loading.shards import Shards
+from moe_runtime.models.names import Source
 
 # Up to here a model on the meta device costs a second or two, and a hub's weights need not be downloaded to judge it.
 _PLAUSIBLE_LAYERS = 512

@@ -8,10 +8,10 @@ from transformers import GenerationConfig
 
 from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.config import meta_model, read_config
-from moe_runtime.models.names import sources_of
 from moe_runtime.loading.shards import Shards
 from moe_runtime.loading.sizes import check_sizes
 from moe_runtime.loading.tensors import pretrained, read_floats
+from moe_runtime.models.names import sources_of
 
 
 def read_model(folder: str) -> Any:

@@ -161,10 +161,14 @@ class ExpertsBackward:
                 _unpadded(transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
                 grad_activations,
             )
+            self._add_to_grad_activations(grad_output, grad_activations)
             activation = self._weights.activation
             kernels.activation_gradient(
                 grad_activations, saved.gate_up, saved.row_weights, k_blocks, activation, sizes.intermediate, out
             )
+
+    def _add_to_grad_activations(self, grad_output: Quantized, grad_activations: Tensor) -> None:
+        """For a subclass in which they reach the output by a further way."""
 
     def _through_biases(
         self,

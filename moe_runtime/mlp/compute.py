@@ -26,6 +26,20 @@ from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 
 
+class Factors(NamedTuple):
+    """A LoRA adapter, which adds b @ a to each expert's weight [N, K]."""
+
+    a: Tensor  # [E, r, K]
+    b: Tensor  # [E, N, r]
+
+
+class Adapters(NamedTuple):
+    """For gate_up and down. A backward pass fills in the gradients."""
+
+    factors: tuple[Factors | None, ...]
+    gradients: list[Factors | None]
+
+
 class MlpWeights(NamedTuple):
     """What a rank's experts compute. The weights' formats and the activation are the values of its fields."""
 
@@ -34,6 +48,7 @@ class MlpWeights(NamedTuple):
     activation: Activation = SWIGLU
     biases: tuple[Tensor, Tensor] | None = None  # of gate_up and of down
     transposed: tuple[Fp8Weight, Fp8Weight] | None = None  # gate_up and down for the backward pass, if they are cached
+    adapters: Adapters | None = None  # `low_rank` computes with these
 
     @property
     def kind(self) -> ExpertKind:
@@ -61,19 +76,19 @@ class MlpWeights(NamedTuple):
         return self.biases[index].detach().float()
 
 
-def _stored(kernels: Kernels, weight: Weight, arena: Arena) -> StoredWeight:
+def stored_weight(kernels: Kernels, weight: Weight, arena: Arena) -> StoredWeight:
     return weight.as_fp8(kernels, arena.weight(weight.shape)) if isinstance(weight, FloatWeight) else weight
 
 
 def _gate_up(kernels: Kernels, weights: MlpWeights, arena: Arena) -> GateUp:
-    parts, activation = tuple(_stored(kernels, part, arena) for part in weights.gate_up), weights.activation
+    parts, activation = tuple(stored_weight(kernels, part, arena) for part in weights.gate_up), weights.activation
     if len(parts) == 2:
         return GateUp(parts, 0, activation, weights.bias(0))
     return split_gate_up(parts[0], activation, weights.bias(0))
 
 
 def _down(kernels: Kernels, weights: MlpWeights, arena: Arena) -> Down:
-    return Down(_stored(kernels, weights.down, arena), weights.bias(1))
+    return Down(stored_weight(kernels, weights.down, arena), weights.bias(1))
 
 
 def _shape_of(rows: PermutedRows) -> tuple[int, ...]:

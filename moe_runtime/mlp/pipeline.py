@@ -21,7 +21,8 @@ from moe_kernels.launch_cache import CachedCall, key_of
 from moe_kernels.records import PermutedRows, Routing
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import ExpertsBackward, WeightGradients
-from moe_runtime.mlp.compute import MlpWeights, first_gemm, run_experts
+from moe_runtime.mlp.compute import Adapters, MlpWeights, first_gemm, run_experts
+from moe_runtime.mlp.low_rank import AdaptedBackward, run_adapted
 from moe_runtime.mlp.saved import SavedActivations, SavedSizes
 from moe_scheduling.config import LayerConfig
 from moe_scheduling.workspace import Arena, dense_bytes, mlp_bytes, rows_bytes
@@ -43,6 +44,7 @@ class Batch:
     overlapped: bool = False  # the caller has other work between a start and its finish
     counted: bool = True  # its rows add to the load. Those of a call that is repeated for a backward pass do not.
     unanswered: bool = False  # it is dispatched only for what that saves, and no outputs come back
+    adapters: Adapters | None = None  # only for a batch that saves
 
 
 @dataclass(eq=False)
@@ -81,6 +83,8 @@ def forward(
 def compute(pipeline: "Pipeline", exchange: Exchange, weights: MlpWeights) -> Tensor:
     """The outputs of the rows that have arrived."""
     invariant = pipeline.config.batch_invariant
+    if weights.adapters and exchange.saved:
+        return run_adapted(pipeline.kernels, exchange.saved, weights, exchange.arena, exchange.out_rows, invariant)
     return run_experts(
         pipeline.kernels, exchange.rows, weights, exchange.arena, exchange.out_rows, invariant, exchange.saved
     )
@@ -89,7 +93,7 @@ def compute(pipeline: "Pipeline", exchange: Exchange, weights: MlpWeights) -> Te
 def forward_saving(pipeline: "Pipeline", batch: Batch, weights: MlpWeights, out: Tensor) -> tuple[Any, bool]:
     """`forward` before a backward pass. Returns the `SavedActivations`, and whether some rank has further chunks."""
     saved, call = pipeline.allocate_saved(batch), None
-    if saved and pipeline.has_warm_calls:
+    if saved and pipeline.has_warm_calls and not weights.adapters:
         inputs = [tensor for tensor in (batch.x, batch.ids, batch.weights, batch.shared_weights) if tensor is not None]
         fixed = saved.block, batch.expert_map, *weights.tensors()
         call = CachedCall(key_of((pipeline.identity, "forward", batch.counted), fixed), [*inputs, out])
@@ -127,7 +131,7 @@ def backward(
     wants_rows = wants_x or bool(saved.traffic.memo)  # another rank may want its tokens' gradients
     grad_x = grad_output.new_empty(grad_output.shape)
     grad_slots = grad_output.new_empty((sizes.tokens, sizes.slots), dtype=torch.float32)
-    if pipeline.has_warm_calls and isinstance(pipeline, LocalPipeline):
+    if pipeline.has_warm_calls and isinstance(pipeline, LocalPipeline) and not weights.adapters:
         wanted = targets.targets
         options = pipeline.identity, sizes, wants_x, targets.scale, *[target and target.accumulate for target in wanted]
         fixed = saved.block, *weights.tensors(), *[target and target.out for target in wanted]
@@ -140,7 +144,7 @@ def backward(
         exchange = pipeline.start_gradient_dispatch(grad_output, saved, arena)
         try:
             pipeline.finish_gradient_dispatch(exchange)
-            experts = ExpertsBackward(kernels, saved, weights, arena)
+            experts = (AdaptedBackward if weights.adapters else ExpertsBackward)(kernels, saved, weights, arena)
             partial_sums = arena.dense(experts.partial_sums_shape, torch.float32)
             grad_gate_up = experts.through_first_gemm(exchange.rows, partial_sums, targets, wants_rows)
             kernels.sum_slots(partial_sums, saved.slot_to_row, grad_slots)

@@ -38,10 +38,15 @@ def _route(router: Any, x: Tensor, fuses: bool) -> tuple[Tensor, Tensor, Tensor]
 def _forward(children: dict[str, Any], fuse_router: bool, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, weights, ids = _route(children["router"], x, fuse_router)
-    routed = children["experts"].parallel(x * weights, ids, torch.ones_like(weights))
+    routed = children["experts"](x * weights, ids, torch.ones_like(weights))
     return children["shared_expert"](x) + routed, logits
 
 
-def route_to_layer(block: Any, fuse_router: bool) -> None:
+def _call_layer(children: dict[str, Any], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return children["parallel"](x, ids, weights)
+
+
+def route_to_layer(block: Any, experts: Any, fuse_router: bool) -> None:
     """transformers' own `forward` sends every token to every expert."""
     block.forward = partial(_forward, block._modules, fuse_router)  # bound to the block, it would form a cycle
+    experts.forward = partial(_call_layer, experts._modules)

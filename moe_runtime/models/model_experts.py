@@ -83,7 +83,9 @@ class Form(NamedTuple):
         """Undoes `in_module_layout`."""
         is_bias = master.endswith("_bias")
         tensor = tensor if is_bias else self.matrices(tensor)
-        return gate_first(tensor, -1 if is_bias else -2) if self.interleaved and master.startswith("gate_up") else tensor
+        return (
+            gate_first(tensor, -1 if is_bias else -2) if self.interleaved and master.startswith("gate_up") else tensor
+        )
 
     def matrices(self, weights: Tensor) -> Tensor:
         """A view with a row for each output."""

@@ -15,7 +15,6 @@ from transformers.core_model_loading import (
 )
 
 
-
 class Source(NamedTuple):
     """A stored tensor. Without a converter it is only renamed."""
 

@@ -16,7 +16,7 @@ from moe_kernels.checks import check_choice
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.wrappers import is_from_peft
 from moe_runtime.models import llama4, normed
-from moe_runtime.models.adapters import check_not_adapted, keep_names_for_peft
+from moe_runtime.models.adapters import check_wrapper, guard_merging, keep_names_for_peft, take_over, wrappers_around
 from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import Fusion, drop_shared_expert, fusion_of
 from moe_runtime.models.model_experts import Form, form_of, is_experts_module, unsupported
@@ -62,10 +62,10 @@ def experts_modules(model: nn.Module) -> list[Any]:
     for parent in model.modules():
         if isinstance(parent, DistributedDataParallel):
             raise ValueError("the model is under DistributedDataParallel already; call parallelize before wrapping it")
-        for child in filter(modules.__contains__, parent.children()):
-            check_not_adapted(child, parent)
-            if llama4.is_llama4_experts(child):
-                llama4.check_block(parent)
+    blocks = blocks_of(model, modules)
+    for module, block in zip(modules, blocks, strict=True):
+        if llama4.is_llama4_experts(module) and block is not module:
+            llama4.check_block(block)
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     for module in modules:
@@ -74,6 +74,9 @@ def experts_modules(model: nn.Module) -> list[Any]:
                 f"{type(model).__name__} is not supported: its {type(module).__name__} has {features}; "
                 "moe-runtime computes SwiGLU, a clamped Gate, GeGLU or ungated squared ReLU, from float weights"
             )
+    for module, block in zip(modules, blocks, strict=True):
+        for wrapper in wrappers_around(block, module):
+            check_wrapper(wrapper, module)
     return modules
 
 
@@ -87,9 +90,12 @@ def _top_k(module: Any) -> int:
 
 
 def blocks_of(model: nn.Module, modules: list[Any]) -> list[Any]:
-    """The parent of each experts module, or the module itself if it is the whole model."""
+    """The parent of each experts module, past PEFT's wrappers, or the module itself if it is the whole model."""
     parents = {child: parent for parent in model.modules() for child in parent.children()}
-    return [parents.get(module, module) for module in modules]
+    blocks = [parents.get(module, module) for module in modules]
+    while any("base_layer" in block._modules and block in parents for block in blocks):
+        blocks = [parents.get(block, block) if "base_layer" in block._modules else block for block in blocks]
+    return blocks
 
 
 def _layers_for(
@@ -112,7 +118,7 @@ def _replace_weights(module: Any, form: Form, layer: Experts) -> None:
         for name, master in form.masters.items():
             getattr(layer, master).requires_grad_(getattr(module, name).requires_grad)
         module._is_hf_initialized = True  # or transformers would look for the weights that go now
-    keep_names_for_peft(module, form.parameters)
+    keep_names_for_peft(module, form)
     for name in form.parameters:
         delattr(module, name)
     module.parallel = layer
@@ -160,8 +166,10 @@ def parallelize(
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
     for block, module, form, fusion, layer in zip(blocks, modules, forms, fusions, layers, strict=True):
         _replace_weights(module, form, layer)
+        for wrapper in wrappers_around(block, module):
+            take_over(wrapper)
         if llama4.is_llama4_experts(module):
-            llama4.route_to_layer(block, fuse_router)
+            llama4.route_to_layer(block, module, fuse_router)
             continue
         module.config = copy.copy(module.config)  # other models may share the original
         module.config._experts_implementation_internal = _IMPLEMENTATION
@@ -170,6 +178,7 @@ def parallelize(
         if fusion:  # after the router, which stays as it is under a replaced `forward`
             drop_shared_expert(block, fusion)
     for part in model.modules():  # transformers would load such a checkpoint with random experts; PEFT saves adapters
+        guard_merging(part)
         if hasattr(type(part), "save_pretrained") and not is_from_peft(part) and layers_of(part):
             part.save_pretrained = partial(save_pretrained, part) if trainable else _refuse_to_save  # type: ignore[assignment]
     if trainable and hasattr(model, "base_model_prefix"):

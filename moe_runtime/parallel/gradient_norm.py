@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,6 @@ def _sum_of_squares(gradients: list[Tensor], device: torch.device) -> Tensor:
     return total
 
 
-@torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scales the gradients so that the whole model's L2 norm is at most `max_norm`. Every rank calls it.
 
@@ -76,12 +76,18 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; it must be the module itself, not its parameters")
+    return clip_parameters(list(model.parameters()), model, max_norm)
+
+
+@torch.no_grad()
+def clip_parameters(parameters: list[Any], model: nn.Module, max_norm: float) -> Tensor:
+    """`clip_grad_norm_` for some of the model's parameters."""
     if isinstance(max_norm, bool) or not isinstance(max_norm, int | float) or not max_norm >= 0:
         raise ValueError(f"max_norm is {max_norm!r}; it must be a number from 0 to infinity")
     layers = {parameter: layer for layer in layers_of(model) for parameter in layer.parameters()}
     # The parameters decide the collectives, not the gradients, which a rank may lack.
     parts: dict[Groups, list[Tensor]] = defaultdict(list)
-    for parameter in model.parameters():
+    for parameter in parameters:
         layer = layers.get(parameter)
         gradients = parts[_groups_that_split(parameter, None if layer is None else layer.group)]
         if (gradient := local_gradient(parameter, layer)) is not None and gradient.numel():
@@ -89,7 +95,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not parts:
         return torch.zeros(())
 
-    first = next(model.parameters())  # FSDP2 may keep shards on the CPU, where its groups cannot reach them
+    first = parameters[0]  # FSDP2 may keep shards on the CPU, where its groups cannot reach them
     device = torch.device(first.device_mesh.device_type) if is_dtensor(first) else first.device
     squares = [_sum_of_squares(gradients, device) for gradients in parts.values()]
     for groups, square in zip(parts, squares, strict=True):

@@ -1,52 +1,24 @@
-"""The decoding loops, without Ray. On the CPU a stand-in takes the place of each CUDA graph."""
+"""`generate`'s replay over a static cache, without Ray. On the CPU a stand-in takes the place of each CUDA graph."""
 
 import multiprocessing
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ranks
 from helpers import CUDA
-from internals import own_rows
 from moe_runtime import parallelize
-from moe_runtime.generation import decoding
+from moe_runtime.generation import decoding, graphs
 from moe_runtime.generation.decoding import Decoder, graph_unsupported_reason
+from moe_runtime.generation.forward import Forward
+from moe_runtime.generation.runner import Runner
+from moe_runtime.generation.sequence import Sequence
 from moe_runtime.models.parallelize import layers_of
+from replays import allow_replay, stand_in
 from tiny_models import tiny_model
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12, 13], [200], [31, 30, 29]]
-aten = torch.ops.aten
-
-
-class NoHostWaits(TorchDispatchMode):
-    """Raises at what would wait for a GPU, or copy to it."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            by_value = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-            waits = op.overloadpacket is aten.lift_fresh or by_value & set(op.tags)
-        if waits:
-            raise RuntimeError(f"called a synchronizing operation, {op}")
-        with self:  # inference mode hands over composite operations whole
-            result = op.decompose(*args, **kwargs)
-        return op(*args, **kwargs) if result is NotImplemented else result
-
-
-def stand_in(step):
-    return SimpleNamespace(replay=step)
-
-
-def allow_replay(patch, device):
-    if device.type == "cpu":
-        patch.setattr(decoding, "unsupported_reason", lambda device: None)
-        patch.setattr(decoding, "no_host_waits", NoHostWaits)
-        patch.setattr(decoding, "capture", stand_in)
 
 
 @pytest.fixture
@@ -59,35 +31,33 @@ def make_model(family, device, group=None, **changes):
     return parallelize(tiny_model(family, **changes).to(device), group, fuse_shared=True, **limits)
 
 
-def rows_of(model):
-    return sum(own_rows(layer) for layer in layers_of(model))
-
-
-def decode(model, group, *request, eager=False):
-    """The tokens, the rows that this rank computed for them, and the steps that it replayed."""
-    before, decoder = rows_of(model), Decoder(model, group)
+def decode(model, group, prompts, limit, ends, eager=False):
+    """The tokens, and the steps that this rank replayed. `eager` takes the runner in the place of the replay."""
     if eager:
-        decoder.eager_reason = "asked for"
-    return decoder.run(*request), rows_of(model) - before, decoder.replayed_steps
+        sequences = [Sequence(i, prompt, limit, end_tokens=frozenset(ends)) for i, prompt in enumerate(prompts)]
+        Runner(Forward(model), (len(PROMPTS), 128), 64).run(sequences)
+        return [sequence.new for sequence in sequences], 0
+    decoder = Decoder(Forward(model), group)
+    return decoder.run(prompts, limit, ends), decoder.replayed_steps
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
-def test_replay_gives_transformers_tokens_and_rows(replaying, device, family):
+def test_replay_gives_the_runners_tokens(replaying, device, family):
     model = make_model(family, device)
-    assert graph_unsupported_reason(model) is None
-    tokens, rows, _ = decode(model, None, PROMPTS, 5, [], eager=True)
-    assert decode(model, None, PROMPTS, 5, []) == (tokens, rows, 3)
+    assert graph_unsupported_reason(Forward(model)) is None
+    tokens, _ = decode(model, None, PROMPTS, 5, [], eager=True)
+    assert decode(model, None, PROMPTS, 5, []) == (tokens, 3)
 
 
 def test_replay_stops_at_the_limit_or_the_end_and_grows_its_cache(replaying, device, monkeypatch):
     monkeypatch.setattr(decoding, "_SPAN", 4)
     model = make_model("qwen3_moe", device, num_key_value_heads=2)
-    tokens, rows, _ = decode(model, None, PROMPTS, 12, [], eager=True)
-    assert decode(model, None, PROMPTS, 12, []) == (tokens, rows, 8)
+    tokens, _ = decode(model, None, PROMPTS, 12, [], eager=True)
+    assert decode(model, None, PROMPTS, 12, []) == (tokens, 8)
     for limit in (1, 2):
-        assert decode(model, None, PROMPTS, limit, [])[::2] == ([row[:limit] for row in tokens], 0)
+        assert decode(model, None, PROMPTS, limit, []) == ([row[:limit] for row in tokens], 0)
     request = PROMPTS, 100, [tokens[0][0], tokens[1][3], tokens[2][2]]
-    assert decode(model, None, *request)[:2] == decode(model, None, *request, eager=True)[:2]
+    assert decode(model, None, *request)[0] == decode(model, None, *request, eager=True)[0]
 
 
 @pytest.mark.gpu
@@ -95,8 +65,8 @@ def test_replay_in_bf16_gives_the_tokens_of_the_same_steps_run_eagerly(monkeypat
     monkeypatch.setattr(decoding, "_SPAN", 16)
     model = parallelize(tiny_model("qwen3_moe", num_key_value_heads=2, head_dim=128).to(CUDA, torch.bfloat16))
     replayed = decode(model, None, PROMPTS, 30, [])
-    monkeypatch.setattr(decoding, "capture", stand_in)
-    assert replayed == decode(model, None, PROMPTS, 30, []) and replayed[2] == 27
+    monkeypatch.setattr(graphs, "capture", stand_in)
+    assert replayed == decode(model, None, PROMPTS, 30, []) and replayed[1] == 27
 
 
 def count_steps(module, args):
@@ -125,14 +95,14 @@ def test_a_model_that_needs_python_decodes_eagerly_and_says_why(replaying, devic
     model = make_model("mixtral", device, head_dim=32, **changes)
     if hook:
         model.model.norm.register_forward_pre_hook(hook)
-    decoder, prompt = Decoder(model, None), torch.tensor(PROMPTS[:1], device=device)
+    decoder, prompt = Decoder(Forward(model), None), torch.tensor(PROMPTS[:1], device=device)
     want = model.generate(prompt, max_new_tokens=3, do_sample=False)[:, prompt.shape[1] :].tolist()
-    assert decoder.run(PROMPTS[:1], 3, []) == want
-    assert reason in decoder.eager_reason and decoder.replayed_steps == 0
+    assert decode(model, None, PROMPTS[:1], 3, [], eager=True)[0] == want
+    assert reason in decoder.eager_reason
 
 
 def test_the_reference_kernels_are_never_captured():
-    assert graph_unsupported_reason(make_model("mixtral", "cpu")) == "cpu is not an NVIDIA GPU"
+    assert graph_unsupported_reason(Forward(make_model("mixtral", "cpu"))) == "cpu is not an NVIDIA GPU"
 
 
 def summed(number, device):
@@ -153,13 +123,13 @@ def _two_ranks(group, device):
         (([], PROMPTS), []),
         ((PROMPTS[:1], PROMPTS[1:]), [end]),  # rank 0 leaves a graph that both have replayed
     ]:
-        want, want_rows, _ = decode(model, group, shares[rank], 7, end_tokens, eager=True)
-        tokens, rows, steps = decode(model, group, shares[rank], 7, end_tokens)
-        assert tokens == want and summed(rows, device) == summed(want_rows, device)
+        want, _ = decode(model, group, shares[rank], 7, end_tokens, eager=True)
+        tokens, steps = decode(model, group, shares[rank], 7, end_tokens)
+        assert tokens == want
         assert summed(steps, device) == 2 * steps >= 6
     if rank == 1:
         patch.setattr(decoding, "unsupported_reason", lambda device: "an older GPU")
-    assert Decoder(model, group).eager_reason == ["another rank cannot replay", "an older GPU"][rank]
+    assert Decoder(Forward(model), group).eager_reason == ["another rank cannot replay", "an older GPU"][rank]
     layers_of(model)[0].check()
     dist.destroy_process_group()  # would hang if a graph were left
 

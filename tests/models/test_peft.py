@@ -4,16 +4,26 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from families import installed_families, tiny_family
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from helpers import error, same_bits
-from moe_runtime import parallelize
-from moe_runtime.models.parallelize import layers_of
+from moe_kernels import quantize_weights
+from moe_kernels.formats import weight_of
+from moe_runtime import Experts, parallelize, uneven_batches
+from moe_runtime.models.parallelize import experts_modules, layers_of
+from moe_runtime.models.plain import parallel_modules
+from ranks import run_ranks
 from tiny_models import tiny_model
+from weight_formats import in_format
 
 TEXT = torch.arange(12)[None] * 7
 USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+BOTH = {"target_modules": [], "target_parameters": FUSED}
+LIMIT = 0.1  # of the worst relative error among an output and its gradients
 ON_EXPERTS = [
     ("qwen3_moe", {"target_modules": USUAL}),
     ("qwen3_moe", {"target_modules": "all-linear"}),
@@ -33,30 +43,208 @@ def trained(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def gradients(model, device):
+    text = TEXT.to(device)
+    model.to(device).zero_grad()
+    (output := model(text, labels=text)).loss.backward()
+    return output.logits.detach(), {name: p.grad for name, p in trained(model).items() if ".experts." in name}
+
+
+def on_experts(module, x, ids, weights):
+    """The output of an experts module, and the gradients of its inputs and adapters."""
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+    out = module(x, ids, weights)
+    wanted = {"x": x, "weights": weights} | trained(module)
+    grads = torch.autograd.grad(out, list(wanted.values()), x.detach().flip(0).to(out.dtype))
+    return {"out": out.detach()} | dict(zip(wanted, grads, strict=True))
+
+
+def experts_of(model):
+    return next(module for name, module in model.named_modules() if name.endswith(".experts"))
+
+
+def routed(model, device, tokens=150, seed=0):
+    generator, (layer, *_) = torch.Generator().manual_seed(seed), layers_of(model)
+    hidden, count = layer._config.hidden, layer._config.num_experts
+    ids = torch.rand(tokens, count - 1, generator=generator).argsort()[:, :2]  # the last expert gets no token
+    x, weights = torch.randn(tokens, hidden, generator=generator), torch.rand(tokens, 2, generator=generator)
+    return x.to(device), ids.to(device), weights.to(device)
+
+
+def worst(got, want):
+    assert list(got) == list(want)
+    return max(error(got[name], want[name]) for name in want)
+
+
+@pytest.mark.parametrize("adapter_first", [False, True])
 @pytest.mark.parametrize("family, targets", ON_EXPERTS)
-def test_expert_targets_after_parallelize_are_refused(family, targets):
-    assert any(".experts." in name for name in trained(adapt(tiny_model(family), **targets)))
-    for trainable in {False, family != "gpt_oss"}:
-        model = copy.deepcopy(parallelize(tiny_model(family), trainable=trainable))
-        with pytest.raises(ValueError, match=r"targets include the weights of \w+, which parallelize has replaced"):
-            adapt(model, **targets)
+def test_the_usual_targets_adapt_the_experts_as_on_the_plain_model(device, family, targets, adapter_first):
+    plain, model = adapt(tiny_model(family), **targets).to(device), tiny_model(family)
+    model = parallelize(adapt(model, **targets)) if adapter_first else adapt(parallelize(model), **targets)
+    model = copy.deepcopy(model).to(device)
+    assert any(".experts." in name for name in trained(plain))
+    torch.testing.assert_close(trained(model), trained(plain), rtol=0, atol=0)
+    (logits, got), (theirs, want) = gradients(model, device), gradients(plain, device)
+    assert error(logits, theirs) < 0.1
+    assert error(*(torch.cat([g.flatten() for g in each.values()]) for each in (got, want))) < 0.25
 
 
-def test_a_later_adapter_on_the_experts_is_refused():
-    model = parallelize(adapt(tiny_model("qwen3_moe"), target_modules=["q_proj"]))
-    with pytest.raises(ValueError, match="which parallelize has replaced"):
-        model.add_adapter("second", LoraConfig(target_modules=USUAL))
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize(
+    "family, changes",
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"moe_intermediate_size": 100}),
+        ("qwen3_moe", {"hidden_act": "gelu"}),
+        ("gpt_oss", {}),  # transposed and interleaved, with biases and a clamped gate
+    ],
+)
+def test_outputs_and_gradients_are_those_of_peft(device, family, changes, trainable):
+    plain = adapt(tiny_model(family, **changes), **BOTH).to(device)
+    model = adapt(parallelize(tiny_model(family, **changes), trainable=trainable), **BOTH).to(device)
+    batch = routed(model, device)
+    want = on_experts(experts_of(plain), *batch)
+    assert worst(on_experts(experts_of(model), *batch), want) < LIMIT
+    for wrapper in experts_of(model), experts_of(model).base_layer:  # a planted fault in each weight's adapter
+        wrapper.scaling["default"] *= 0.8
+        assert worst(on_experts(experts_of(model), *batch), want) > LIMIT
+        wrapper.scaling["default"] /= 0.8
 
 
-@pytest.mark.parametrize("family, targets", ON_EXPERTS)
-def test_a_model_with_adapted_experts_is_refused_and_left_as_it_was(family, targets):
-    model = adapt(tiny_model(family), **targets)
-    before, keys = model(TEXT).logits.detach(), list(model.state_dict())
-    for given in model, model.get_base_model():
-        with pytest.raises(ValueError, match=r"PEFT has put a ParamWrapper around .* merge_and_unload\(\)"):
-            parallelize(given)
-    assert same_bits(model(TEXT).logits.detach(), before) and list(model.state_dict()) == keys
-    assert layers_of(parallelize(model.merge_and_unload()))
+@pytest.mark.parametrize("family", ["llama4", "nemotron_h", "ergo", "qwen3_vl_moe"])
+def test_families_with_another_form_or_forward(device, family):
+    if family not in installed_families():
+        pytest.skip("this transformers lacks the family")
+    targets = {
+        "target_modules": [],
+        "target_parameters": ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"],
+    }
+    plain, model = adapt(tiny_family(family), **targets).to(device), adapt(parallelize(tiny_family(family)), **targets)
+    text = TEXT.to(device)
+    with torch.no_grad():
+        got, want = model.to(device)(text).logits, plain(text).logits
+        with plain.disable_adapter(), model.disable_adapter():
+            got, want = got - model(text).logits, want - plain(text).logits
+    assert error(got, want) < 0.3
+
+
+@pytest.mark.parametrize("format", ["fp8_rows", "mxfp4", "nvfp4", "int4_g32"])
+def test_adapters_over_other_formats(device, format):
+    plain, model = tiny_model("qwen3_moe"), parallelize(tiny_model("qwen3_moe"))
+    for theirs, ours in zip(experts_modules(plain), parallel_modules(model).values(), strict=True):
+        weights = [weight_of(*in_format(weight.detach(), format)) for weight in (theirs.gate_up_proj, theirs.down_proj)]
+        ours.parallel = Experts.from_weights(*(weight.operand for weight in weights), top_k=2)
+        theirs.gate_up_proj.data, theirs.down_proj.data = (weight.dequantize() for weight in weights)
+    plain, model = adapt(plain, **BOTH).to(device), adapt(model, **BOTH).to(device)
+    batch = routed(model, device)
+    assert worst(on_experts(experts_of(model), *batch), on_experts(experts_of(plain), *batch)) < LIMIT
+    if format != "fp8_rows":
+        keys = list(model.state_dict())
+        with pytest.raises(ValueError, match=f"the experts are {format}, whose rounding would erase the adapter"):
+            model.merge_and_unload()
+        assert list(model.state_dict()) == keys and not any(getattr(m, "merged", False) for m in model.modules())
+
+
+def test_a_fused_shared_expert_and_checkpointing_change_nothing(device):
+    plain = adapt(tiny_model("qwen2_moe"), **BOTH)
+    model = adapt(parallelize(tiny_model("qwen2_moe"), fuse_shared=True), **BOTH).train()
+    assert layers_of(model)[0]._config.shared
+    (_, got), (_, want) = gradients(model, device), gradients(plain, device)
+    assert worst(got, want) < 0.3
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(gradients(model, device)[1], got)
+
+
+def test_adapters_are_added_switched_and_joined(device):
+    plain, model = adapt(tiny_model("qwen3_moe"), **BOTH), adapt(parallelize(tiny_model("qwen3_moe")), **BOTH)
+    batch = routed(model, device)
+    for each in plain, model:
+        torch.manual_seed(2)
+        each.add_adapter("second", LoraConfig(r=3, init_lora_weights=False, **BOTH))
+        each.to(device)
+    for active in ["second"], ["default", "second"]:
+        for each in plain, model:
+            each.base_model.set_adapter(active)
+        assert worst(on_experts(experts_of(model), *batch), on_experts(experts_of(plain), *batch)) < LIMIT
+    with model.disable_adapter(), torch.no_grad():
+        assert same_bits(experts_of(model)(*batch), experts_of(parallelize(tiny_model("qwen3_moe")).to(device))(*batch))
+
+
+def test_no_tensor_of_a_weights_size_is_made_in_a_float_type():
+    model = adapt(parallelize(tiny_model("qwen3_moe", num_experts=32)), **BOTH)
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.dtype in (torch.float32, torch.bfloat16):
+                sizes.append(result.untyped_storage().nbytes() // result.element_size())
+            return result
+
+    batch = routed(model, "cpu", tokens=16)
+    with Sizes():
+        on_experts(experts_of(model), *batch)
+    assert 0 < max(sizes) < layers_of(model)[0]._weights.for_call().down.values.numel()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_saves_loads_and_merges_as_on_the_plain_model(family, tmp_path):
+    adapt(parallelize(tiny_model(family)), **BOTH).save_pretrained(tmp_path / "adapter")
+    plain = PeftModel.from_pretrained(tiny_model(family), tmp_path / "adapter")
+    torch.testing.assert_close(plain.state_dict(), adapt(tiny_model(family), **BOTH).state_dict(), rtol=0, atol=0)
+    model = PeftModel.from_pretrained(parallelize(tiny_model(family), trainable=True), tmp_path / "adapter")
+    before = copy.deepcopy(model.state_dict())
+    model.merge_adapter()
+    model.unmerge_adapter()
+    torch.testing.assert_close(model.state_dict(), before)
+    model.merge_and_unload(safe_merge=True).save_pretrained(tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged.state_dict(), plain.merge_and_unload().state_dict())
+
+
+def test_a_small_adapter_survives_a_merge_into_fp8(device):
+    model = adapt(parallelize(tiny_model("qwen3_moe")), lora_alpha=0.05, **BOTH).to(device)
+    change, layer = experts_of(model).get_delta_weight("default").detach(), layers_of(model)[0]
+    before = layer._weights.for_call().down.dequantize()
+    model.merge_adapter()
+    kept = ((layer._weights.for_call().down.dequantize() - before) * change).sum() / change.square().sum()
+    nearest = ((weight_of(*quantize_weights(before + change)).dequantize() - before) * change).sum()
+    assert 0.9 < kept < 1.1 and nearest / change.square().sum() < 0.5
+    with pytest.raises(ValueError, match="cannot be taken out"):
+        model.unmerge_adapter()
+
+
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_an_adapter_on_a_bias_is_refused(adapter_first):
+    model, targets = tiny_model("gpt_oss"), {"target_modules": [], "target_parameters": ["down_proj_bias"]}
+    with pytest.raises(ValueError, match="adapts down_proj_bias of GptOssExperts; of parallelized experts, only"):
+        parallelize(adapt(model, **targets)) if adapter_first else adapt(parallelize(model), **targets)
+
+
+def test_adapters_over_masters_that_train_are_refused():
+    model = adapt(parallelize(tiny_model("qwen3_moe"), trainable=True), **BOTH).requires_grad_()
+    with pytest.raises(ValueError, match="master weights that require gradients; freeze those"):
+        model(TEXT)
+
+
+def _over_ranks(group, device, replicas):
+    size = group.size() // replicas
+    own = torch.distributed.new_subgroups(size)[0]
+    alone = adapt(parallelize(tiny_model("qwen3_moe")), **BOTH).to(device)
+    model = adapt(parallelize(tiny_model("qwen3_moe"), own), **BOTH).to(device)
+    texts = [(TEXT[:, : 12 - 3 * rank] + rank).to(device) for rank in range(group.size())]
+    (sum(alone(text, labels=text).loss for text in texts) / group.size()).backward()
+    wrapper = torch.nn.parallel.DistributedDataParallel(model)  # a plain one
+    wrapper(texts[group.rank()], labels=texts[group.rank()]).loss.backward()
+    assert worst(*({name: p.grad for name, p in trained(each).items()} for each in (model, alone))) < 0.1
+    with torch.no_grad(), uneven_batches(model):  # the other ranks apply their part of the adapter for rank 0
+        if not group.rank():
+            assert error(model(texts[0]).logits, alone(texts[0]).logits) < 0.03
+
+
+@pytest.mark.parametrize("size, replicas", [(2, 1), (4, 2)])
+def test_a_plain_ddp_gives_the_adapters_the_gradient_of_the_mean_loss(device, size, replicas):
+    run_ranks(_over_ranks, size, device, replicas)
 
 
 @pytest.mark.parametrize("adapter_first", [False, True])

@@ -41,18 +41,28 @@ def to_saved(activation: Activation, halves: Sequence[Tensor]) -> Quantized:
     return torch.where(clamped, sums.sign() * LARGEST, values.float()).to(FP8), scales
 
 
+def _clamped(activation: Activation, saved: Quantized) -> Tensor:
+    return (saved[0].float().abs() == LARGEST) & _is_gate(activation)
+
+
+def from_saved(activation: Activation, saved: Quantized) -> Sequence[Tensor]:
+    """Undoes `to_saved`, but for its zeros. A value that was clamped is at the limit."""
+    sums = decode(saved)
+    if _is_gate(activation):
+        sums = torch.where(_clamped(activation, saved), sums.sign() * activation.limit, sums)
+    return sums.chunk(activation.halves, 1)
+
+
 def differentiate(activation: Activation, saved: Quantized, gradient: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Two factors of the activation of what `to_saved` gave, and each half's gradient, given the activation's."""
-    sums = decode(saved)
+    gate, *others = from_saved(activation, saved)
+    if activation.name == "relu2":
+        return gate.relu(), gate.relu(), [gradient * 2 * gate.relu()]
+    (up,) = others
     if activation == SWIGLU:
-        gate, up = sums.chunk(2, 1)
         sigmoid = gate.sigmoid()
         curve = gate * sigmoid
         return curve, up, [gradient * up * (sigmoid + curve * (1 - sigmoid)), gradient * curve]
-    if activation.name == "relu2":
-        return sums.relu(), sums.relu(), [gradient * 2 * sums.relu()]
-    clamped = (saved[0].float().abs() == LARGEST) & _is_gate(activation)
-    gate, up = torch.where(clamped, sums.sign() * activation.limit, sums).chunk(2, 1)
     if activation.name == "swiglu":
         sigmoid = (activation.alpha * gate).sigmoid()
         curve = gate * sigmoid
@@ -62,5 +72,5 @@ def differentiate(activation: Activation, saved: Quantized, gradient: Tensor) ->
         curve = gelu(gate, approximate=approximate)
         slope = torch.ops.aten.gelu_backward(torch.ones_like(gate), gate, approximate=approximate)
     halves = gradient * (up + activation.shift) * slope, gradient * curve
-    masks = clamped.chunk(2, 1)
+    masks = _clamped(activation, saved).chunk(2, 1)
     return curve, up + activation.shift, [half.masked_fill(mask, 0) for half, mask in zip(halves, masks, strict=True)]

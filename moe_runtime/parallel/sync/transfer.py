@@ -12,10 +12,10 @@ from moe_dispatch.communicator import Communicator, together
 from moe_dispatch.ep_group import EPGroup
 from moe_kernels.checks import check_choice, check_seconds
 from moe_kernels.formats import FLOATS, empty_weight, weight_of
+from moe_runtime.layer.delivery import Transfers
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.layer.store import WEIGHT_NAMES, Exported, shapes_of
-from moe_runtime.layer.delivery import Transfers
 from moe_runtime.models.side import Side, check_descriptions
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")

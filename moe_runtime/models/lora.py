@@ -1,0 +1,66 @@
+"""PEFT's wrapper around an experts module that has a layer. Only a process that uses PEFT imports this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.lora import layer as peft_layer
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import Tensor
+
+from moe_runtime.layer.masters import is_dtensor
+from moe_runtime.layer.merging import add_to_experts
+from moe_runtime.mlp.compute import Factors
+from moe_runtime.models.model_experts import gate_first
+
+
+class ParamWrapper(peft_layer.ParamWrapper):
+    """PEFT knows its wrappers by this name. The adapter's parameters are PEFT's own, with all experts on each rank."""
+
+    def get_param(self) -> Tensor:
+        return self.get_base_layer().former_weights.stand_in(self.parameter_name)
+
+    def _factors(self, adapter: str) -> tuple[str, Factors]:
+        """The layer's name for the weight, and what the adapter adds to that of this rank's experts."""
+        module, count = self.get_base_layer(), self.num_experts
+        form, experts = module.former_weights.form, module.parallel.local_experts
+        weights: list[Any] = [self.lora_A[adapter].weight, self.lora_B[adapter].weight]
+        a, b = (weight.full_tensor() if is_dtensor(weight) else weight for weight in weights)
+        is_range = bool(experts) and experts == list(range(experts[0], experts[-1] + 1))
+        own = slice(experts[0], experts[-1] + 1) if is_range else experts  # a list would be copied to the device
+        a, b = a.unflatten(0, (count, -1))[own], b.unflatten(1, (-1, count)).permute(2, 0, 1)[own]
+        # PEFT adds b @ a to the module's weight if it has swapped the two sizes, and otherwise the transpose.
+        if getattr(self, "_did_swap_in_out_features", False) == form.transposed:
+            a, b = b.mT, a.mT
+        name = form.masters[self.parameter_name]
+        b = gate_first(b, -2) if form.interleaved and name == "gate_up" else b
+        return name, Factors(a, b * self.scaling[adapter])
+
+    @contextmanager
+    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
+        layer = self.get_base_layer().parallel
+        before = layer._adapters
+        layer._adapters = (*before, *(self._factors(name) for name in active_adapters if name in self.lora_A))
+        try:
+            yield
+        finally:
+            layer._adapters = before
+
+    @torch.no_grad()
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        for adapter in filter(self.lora_A.__contains__, check_adapters_to_merge(self, adapter_names)):
+            name, factors = self._factors(adapter)
+            if safe_merge and not all(factor.isfinite().all() for factor in factors):
+                raise ValueError(f"the adapter {adapter} has values that are not finite, so it was not merged")
+            add_to_experts(self.get_base_layer().parallel, name, factors)
+            self.merged_adapters.append(adapter)
+
+    @torch.no_grad()
+    def unmerge(self) -> None:
+        layer = self.get_base_layer().parallel
+        if self.merged and not layer.trainable:
+            raise ValueError("an adapter that was merged into FP8 experts cannot be taken out; load the model again")
+        while self.merged_adapters:
+            name, (a, b) = self._factors(self.merged_adapters.pop())
+            add_to_experts(layer, name, Factors(a, -b))

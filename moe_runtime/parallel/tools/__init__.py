@@ -1,0 +1,1 @@
+"""Fits accelerate and `Trainer` to a model whose ranks hold different experts."""
