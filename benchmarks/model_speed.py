@@ -23,7 +23,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe_kernels.backend import unsupported_reason
 from moe_runtime import parallelize
-from moe_runtime.generation import decoding
+from moe_runtime.generation import decoding, graphs
+from moe_runtime.generation.forward import cache_name
 from moe_runtime.models.parallelize import experts_modules, layers_of
 
 SIZES = {  # the model's, and those of --tiny
@@ -64,7 +65,7 @@ def prefill_step(model: Any, prompts: list[list[int]]) -> Step:
         # In a capture "sdpa" would build a mask, and so lose the causal kernel that an eager prefill gets.
         model.config._attn_implementation = "sdpa_without_mask"
         try:
-            return model(ids, **decoding.cache_argument(model, cache), logits_to_keep=1).logits
+            return model(ids, **{cache_name(model): cache}, logits_to_keep=1).logits
         finally:
             model.config._attn_implementation = "sdpa"
 
@@ -75,9 +76,9 @@ def seconds_a_step(step: Step, steps: int, device: torch.device) -> float:
     """The median of several rounds, after one more that warms up."""
     run: Callable[[], object] = step
     if device.type == "cuda":
-        with decoding.no_host_waits():
+        with graphs.no_host_waits():
             step()
-        run = decoding.capture(step).replay
+        run = graphs.capture(step).replay
     times = []
     for _ in range(ROUNDS + 1):
         torch.get_device_module(device).synchronize()

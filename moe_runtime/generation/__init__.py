@@ -1,1 +1,1 @@
-"""Greedy generation: what is behind `moe-runtime generate`."""
+"""The model runner that `generate` and `serve` share, and what is behind `moe-runtime generate`."""

@@ -1,10 +1,9 @@
-"""One rank's greedy decoding, in step with the other ranks: replayed from a CUDA graph where the model allows it."""
+"""`generate`'s greedy decoding of one fixed batch, replayed from a CUDA graph over transformers' static cache.
 
-import inspect
+It is in use where it applies because it has run on a GPU, which the graphs of `Runner` have not.
+"""
+
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,12 +13,12 @@ from torch.nn.functional import pad
 
 from moe_kernels.backend import unsupported_reason
 from moe_kernels.formats import round_up
-from moe_runtime.layer.experts import Experts
-from moe_runtime.models.parallelize import layers_of
+from moe_runtime.generation import graphs
+from moe_runtime.generation.forward import Forward, cache_name
+from moe_runtime.generation.sequence import NON_FINITE
 
 _SPAN = 512  # steps by which the cache grows: attention reads all of it, and a text may end long before its limit
 _ALIGNMENT = 16  # of the cache's length; torch would pad the attention mask in every layer
-NON_FINITE = -1  # stands for a token whose logits were NaN or infinite, and ends its sequence
 
 
 def _left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -35,11 +34,6 @@ def _peaks(logits: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _checked(token: int, peak: float) -> int:
     return token if math.isfinite(peak) else NON_FINITE
-
-
-def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
-    """transformers has renamed it."""
-    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
 class StaticBatch:
@@ -81,56 +75,16 @@ class StaticBatch:
 
     def _logits(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        inputs |= cache_argument(self._model, self.cache)
+        inputs |= {cache_name(self._model): self.cache}
         return self._model(**inputs, use_cache=True, logits_to_keep=1, output_router_logits=False).logits[:, -1:]
 
 
-def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """Records a step without running it."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's threads query events meanwhile
-        step()
-    return graph
-
-
-@contextmanager
-def no_host_waits() -> Iterator[None]:
-    """Raises at a wait or a blocking copy. A capture would too, but may leave the process unable to go on."""
-    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@contextmanager
-def _without_experts(model: Any) -> Iterator[None]:
-    """The model then sends nothing and counts no rows."""
-    layers = layers_of(model)
-    for layer in layers:
-        vars(layer)["forward"] = lambda x, *args, **kwargs: torch.zeros_like(x)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
-
-
-def _frozen(value: Any) -> Any:
-    """A copy that stays equal until Python changes `value`. A tensor counts by identity, not by its numbers."""
-    if isinstance(value, Tensor):
-        return id(value), value  # kept alive, so that its id is not reused
-    if isinstance(value, dict):
-        return {key: _frozen(item) for key, item in value.items()}
-    return [_frozen(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 @torch.inference_mode()
-def graph_unsupported_reason(model: Any) -> str | None:
+def graph_unsupported_reason(forward: Forward) -> str | None:
     """Why this model's decode steps cannot be replayed, or None. A replay runs no Python, so none may matter."""
     from transformers import GenerationMixin, StaticCache, StaticLayer
 
+    model = forward.model
     if reason := unsupported_reason(model.device):
         return reason
     if type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation:
@@ -139,35 +93,23 @@ def graph_unsupported_reason(model: Any) -> str | None:
         for layer in StaticCache(model.config, max_cache_len=1).layers:
             if type(layer) is not StaticLayer:
                 return f"the model's cache has a {type(layer).__name__}"
-        with _without_experts(model):
+        with forward.without_experts() as called:
             batch = StaticBatch(model, [[0, 0], [0]], steps=2)
-            batch.step()  # may set things up once, as the step before each capture does
-            state = [vars(part) for part in (*model.modules(), batch.cache, *batch.cache.layers)]
-            before = _frozen(state)
-            with no_host_waits():
-                batch.step()
-            if _frozen(state) != before:
-                return "a step changes the model's state in Python"
+            forward.calls = called.copy()
+            graphs.check_replayable(batch.step, [*model.modules(), batch.cache, *batch.cache.layers])
             batch.reserve(2 * _ALIGNMENT)
-    except Exception as error:  # whatever it is, transformers' own loop may still run the model
+    except Exception as error:  # whatever it is, the runner may still run the model
         return "a trial step on a static cache failed: " + str(error).partition("\n")[0]
     return None
 
 
-def idle_step(layers: list[Experts]) -> None:
-    """The step of a rank without tokens, whose experts still serve the others."""
-    for layer in layers:
-        nothing = layer._runner.no_tokens()
-        layer(nothing.x, nothing.ids, nothing.weights)
-
-
 class Decoder:
-    """Every rank of the group builds one and calls `run`, with or without prompts."""
+    """Every rank of the group builds one. Unless it has an `eager_reason`, all call `run`, with or without prompts."""
 
-    def __init__(self, model: Any, group: dist.ProcessGroup | None) -> None:
-        self._model, self._group, self._layers = model, group, layers_of(model)
+    def __init__(self, forward: Forward, group: dist.ProcessGroup | None) -> None:
+        self._forward, self._model, self._group = forward, forward.model, group
         self._steps = self.replayed_steps = 0
-        self.eager_reason = graph_unsupported_reason(model)
+        self.eager_reason = graph_unsupported_reason(forward)
         if self._count_ranks(self.eager_reason is not None):  # NCCL wants an exchange captured by all or by none
             self.eager_reason = self.eager_reason or "another rank cannot replay"
 
@@ -175,8 +117,7 @@ class Decoder:
     def run(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
         """Each prompt's new tokens, up to and including the end token or `NON_FINITE`."""
         self._steps = self.replayed_steps = 0
-        loop = self._run_eagerly if self.eager_reason else self._run_replaying
-        rows, ends = loop(prompts, max_new_tokens, end_tokens), {*end_tokens, NON_FINITE}
+        rows, ends = self._run_replaying(prompts, max_new_tokens, end_tokens), {*end_tokens, NON_FINITE}
         return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
 
     def _count_ranks(self, condition: bool) -> int:
@@ -188,40 +129,9 @@ class Decoder:
 
     def _begin_step(self, busy: bool) -> int:
         """How many ranks still have tokens. The first step is every rank's prefill; the others decode."""
-        if self._steps < 2:
-            for layer in self._layers:
-                layer.layout = "masked" if self._steps else "contiguous"
+        self._forward.use_layout("masked" if self._steps else "contiguous")
         self._steps += 1
         return self._count_ranks(busy)
-
-    def _idle_step(self) -> None:
-        idle_step(self._layers)
-
-    def _run_eagerly(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
-        from transformers import GenerationConfig
-
-        def before_forward(*_: Any) -> None:
-            self._begin_step(busy=True)
-
-        def after_forward(_: Any, __: Any, output: Any) -> None:
-            peaks.append(_peaks(output.logits[:, -1]))
-
-        rows, peaks = [], list[Tensor]()
-        if prompts:
-            ids, mask = _left_padded(prompts, self._model.device)
-            # A fresh configuration: a checkpoint's own may ask for sampling or penalties.
-            self._model.generation_config = GenerationConfig(
-                max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=end_tokens or None, pad_token_id=0
-            )
-            with (
-                self._model.register_forward_pre_hook(before_forward),
-                self._model.register_forward_hook(after_forward),
-            ):
-                rows = self._model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
-            rows = [list(map(_checked, *pair)) for pair in zip(rows, torch.stack(peaks, 1).tolist(), strict=True)]
-        while self._begin_step(busy=False):
-            self._idle_step()
-        return rows
 
     def _run_replaying(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> list[list[int]]:
         """All ranks capture at the same steps: after the caches have grown, and after a rank has finished.
@@ -233,7 +143,7 @@ class Decoder:
         try:
             while busy_ranks := self._begin_step(busy=bool(unfinished)):
                 capacity = min(round_up(max(self._steps - 1, 1), _SPAN), max_new_tokens - 1)
-                step = batch.step if batch and unfinished else self._idle_step
+                step = batch.step if batch and unfinished else self._forward.idle
                 if self._steps == 1 and prompts:
                     batch = StaticBatch(self._model, prompts, capacity)
                 elif self._steps == 1:
@@ -244,7 +154,7 @@ class Decoder:
                         batch.reserve(capacity)
                     step()
                 else:
-                    graph = graph or capture(step)
+                    graph = graph or graphs.capture(step)
                     graph.replay()
                     self.replayed_steps += 1
                 if batch and unfinished:

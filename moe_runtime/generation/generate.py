@@ -4,11 +4,9 @@ from functools import partial
 from typing import Any
 
 from moe_runtime.cluster.commands import Report, started_ranks
-from moe_runtime.generation.decoding import NON_FINITE
-from moe_runtime.generation.rank import Rank, RankResult
+from moe_runtime.generation.rank import PREFILL_TOKENS, Rank, RankResult
+from moe_runtime.generation.sequence import NON_FINITE
 from moe_runtime.loading.checkpoint import Checkpoint
-
-_MAX_CHUNK = 8192  # tokens of one rank's prefill that go through the experts at once
 
 
 def _run_ranks(
@@ -19,7 +17,7 @@ def _run_ranks(
     report: Report,
     address: str | None,
 ) -> list[RankResult]:
-    prefill = min(max(len(share) * max(map(len, share), default=0) for share in shares), _MAX_CHUNK)
+    prefill = min(max(len(share) * max(map(len, share), default=0) for share in shares), PREFILL_TOKENS)
     worker = partial(Rank, folder, {"max_tokens": prefill, "max_decode_tokens": len(shares[0])})
     with started_ranks(worker, len(shares), report, address) as cluster:
         return cluster.stage("Generating", "generate", [(share, max_new_tokens, end_tokens) for share in shares])

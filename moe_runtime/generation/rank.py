@@ -2,13 +2,18 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from moe_runtime.generation.decoding import Decoder
+from moe_runtime.generation.forward import Forward
+from moe_runtime.generation.runner import Runner
+from moe_runtime.generation.sequence import Sequence
 from moe_runtime.loading.model import load_model
-from moe_runtime.models.parallelize import layers_of
+
+PREFILL_TOKENS = 8192  # of one rank in one step
 
 
 @dataclass
@@ -25,18 +30,26 @@ class RankResult:
 
 class Rank:
     def __init__(
-        self, model: str, limits: dict[str, int], group: dist.ProcessGroup | None, device: torch.device
+        self, model: str, limits: dict[str, Any], group: dist.ProcessGroup | None, device: torch.device
     ) -> None:
         self._group, self._device = group, device
-        self._model = load_model(model, group, device=device, fuse_shared=True, **limits)
-        self._layers = layers_of(self._model)
+        self._forward = Forward(load_model(model, group, device=device, fuse_shared=True, **limits))
+        self._layers = self._forward.layers
         self._layers[0].warmup()
 
     def generate(self, prompts: list[list[int]], max_new_tokens: int, end_tokens: list[int]) -> RankResult:
-        decoder, start = Decoder(self._model, self._group), time.perf_counter()
-        tokens = decoder.run(prompts, max_new_tokens, end_tokens)
-        for layer in self._layers:
-            layer.check()
+        decoder = Decoder(self._forward, self._group)
+        limit = max(len(prompts), 1), max(map(len, prompts), default=0) + max_new_tokens
+        runner = Runner(self._forward, limit, PREFILL_TOKENS) if decoder.eager_reason else None
+        start = time.perf_counter()
+        if runner:
+            ends = frozenset(end_tokens)
+            sequences = [Sequence(i, prompt, max_new_tokens, end_tokens=ends) for i, prompt in enumerate(prompts)]
+            runner.run(sequences)
+            tokens = [sequence.new for sequence in sequences]
+        else:
+            tokens = decoder.run(prompts, max_new_tokens, end_tokens)
+        self._forward.check()
         seconds = time.perf_counter() - start
         experts = len(self._layers[0].local_experts)
         rows = sum(layer._sharding.own_rows() for layer in self._layers)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 import uuid
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,10 +17,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime import parallelize
-from moe_runtime.generation import decoding
+from moe_runtime.generation import decoding, graphs
+from moe_runtime.generation.forward import Forward
 from moe_runtime.generation.rank import Rank
+from moe_runtime.generation.runner import Runner
+from moe_runtime.generation.sequence import NON_FINITE, Sequence
 from moe_runtime.loading.checkpoint import Checkpoint
 from overflowing import TILDE, overflowing_model, save_overflowing
+from replays import stand_in
 from tiny_models import save_checkpoint
 
 pytest.importorskip("ray")
@@ -105,15 +108,20 @@ def test_non_finite_logits_give_a_null_text_and_exit_code_1(tmp_path):
 @pytest.mark.parametrize("replays", [False, True])
 def test_both_loops_end_a_sequence_at_its_first_non_finite_logits(device, replays, monkeypatch):
     model, prompts = parallelize(overflowing_model().to(device), max_decode_tokens=3), [[5, 6], [5, TILDE], [200]]
-    decoder = decoding.Decoder(model, None)
-    decoder.eager_reason = None if replays else "asked for"
     if device.type == "cpu":
-        monkeypatch.setattr(decoding, "capture", lambda step: SimpleNamespace(replay=step))
-    first, broken, last = decoder.run(prompts, 8, [])
-    assert len(broken) == 1 and broken == [decoding.NON_FINITE] and min(first + last) >= 0
+        monkeypatch.setattr(graphs, "capture", stand_in)
+
+    def run():
+        if replays:
+            return decoding.Decoder(Forward(model), None).run(prompts, 8, [])
+        Runner(Forward(model), (3, 10), 64).run(sequences := [Sequence(i, p, 8) for i, p in enumerate(prompts)])
+        return [sequence.new for sequence in sequences]
+
+    first, broken, last = run()
+    assert len(broken) == 1 and broken == [NON_FINITE] and min(first + last) >= 0
     place = next(i for i in range(3, 7) if first[i] not in [5, 6, 200, 0, *first[:i], *last])  # in a replayed step
     model.model.embed_tokens.weight.data[first[place], 0] = 1
-    assert decoder.run(prompts, 8, []) == [[*first[: place + 1], decoding.NON_FINITE], broken, last]
+    assert run() == [[*first[: place + 1], NON_FINITE], broken, last]
 
 
 def test_the_embedded_ray_is_silent_needs_a_token_and_keeps_our_priority():
