@@ -1,8 +1,12 @@
 """What runs in each of a cluster's actors."""
 
+import contextlib
+import gc
 import os
 import socket
+import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +15,7 @@ import torch.distributed as dist
 from moe_runtime.cluster.here import JOINING, join_local_group, take_device
 
 Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
+_UNUSED_TAG = 0x6D6F65
 
 
 def _interface_of(address: str) -> str | None:
@@ -20,10 +25,21 @@ def _interface_of(address: str) -> str | None:
     return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
 
 
+def _break_off(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Makes this rank's exchanges fail, those that are waiting too."""
+    with contextlib.suppress(RuntimeError):
+        if device.type == "cuda":
+            group.abort()
+        else:  # gloo ignores `abort`, but closes all of a rank's connections when any wait times out
+            group.recv_anysource([torch.empty(1)], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
 class RankActor:
-    """Ray runs all of these methods on one thread."""
+    """Ray runs all of these methods on one thread, except `break_off`."""
 
     _store: dist.Store | None = None
+    _group: dist.ProcessGroup | None = None
+    _breaking: threading.Thread | None = None
 
     def where(self) -> tuple[str, str, int]:
         """Its node's id and address, and its process id."""
@@ -59,12 +75,33 @@ class RankActor:
         )
         self._group = dist.group.WORLD
 
-    def join_here(self, rank: int, ranks: int, rendezvous: str, gpus: int) -> None:
-        self._device = join_local_group(rank, ranks, rendezvous, gpus) if ranks > 1 else take_device(rank, ranks, gpus)
+    def join_here(self, rank: int, ranks: int, rendezvous: str, gpus: int, seat: tuple[int, int]) -> None:
+        self._device = join_local_group(rank, ranks, rendezvous, gpus, seat) if ranks > 1 else take_device(*seat, gpus)
         self._group = dist.group.WORLD if ranks > 1 else None
 
     def build(self, worker: Worker) -> None:
         self._worker = worker(self._group, self._device)
+
+    def break_off(self) -> None:
+        """It does not wait: NCCL's abort may, until the worker has dropped its graphs."""
+        if self._group is not None:
+            self._breaking = threading.Thread(target=_break_off, args=(self._group, self._device), daemon=True)
+            self._breaking.start()
+
+    def leave(self) -> None:
+        if hasattr(self._worker, "leave_group"):
+            self._worker.leave_group()
+        if self._breaking:
+            self._breaking.join()
+        if self._group is not None:
+            dist.destroy_process_group()
+        self._group = self._store = self._breaking = None
+
+    def regroup(self, joining: bool) -> None:
+        if not hasattr(self._worker, "regroup"):
+            raise TypeError(f"{type(self._worker).__name__} has no method regroup(group, joining); use reform()")
+        self._worker.regroup(self._group, joining)
+        gc.collect()  # the errors' tracebacks hold the old group, and with it threads, sockets and buffers
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)

@@ -1,8 +1,9 @@
-"""Starts the ranks as Ray actors, calls them together, and starts them anew after a failure."""
+"""Starts the ranks as Ray actors, calls them together, and replaces those that fail."""
 
 import contextlib
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from moe_kernels.checks import check_seconds, check_size
@@ -14,6 +15,16 @@ _LOADING_SECONDS = 60.0  # for which loading a library may keep a new rank from 
 _RETRY_SECONDS = 2.0  # for the resources of a rank that has just been ended to come free
 
 Progress = Callable[[str, int, int], object]
+
+
+@dataclass(eq=False)
+class Member:
+    """A rank's process. Its number in the group may change, and its seat, the reserved resources, does not."""
+
+    actor: Any
+    seat: int
+    location: tuple[str, str, int] = "", "", 0  # its node's id and address, and its process id
+    is_joining: bool = False  # until its first `regroup` has succeeded
 
 
 class Cluster:
@@ -49,8 +60,10 @@ class Cluster:
         check_size("cpus", cpus)
         self._wait, self._timeout = check_seconds("wait", wait), check_seconds("timeout", timeout)
         self._worker, self._wanted, self._gpu, self._cpus = worker, ranks, gpu, cpus
-        self._actors: list[Any] = []
-        self._locations: list[tuple[str, str, int]] = []
+        self._members: list[Member] = []  # in the order of the ranks
+        self._seats: list[dict[str, Any]] = []  # each actor's options
+        self._newcomers: dict[Member, list[Any]] = {}  # with the calls that prepare them
+        self._abandoned: list[Any] = []  # calls of which one has failed
         self._reservation: Any = None
         self._failure: RankError | None = None
         self._owns_connection = self._connect(address)
@@ -68,12 +81,16 @@ class Cluster:
 
     @property
     def ranks(self) -> int:
-        return len(self._actors)
+        return len(self._members)
 
     @property
     def processes(self) -> list[tuple[str, int]]:
         """Each rank's node address and process id."""
-        return [location[1:] for location in self._locations]
+        return [member.location[1:] for member in self._members]
+
+    @property
+    def _actors(self) -> list[Any]:
+        return [member.actor for member in self._members]
 
     def call(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
         """Each rank's result of a method with these arguments. Raises `RankError` as soon as one fails."""
@@ -99,6 +116,81 @@ class Cluster:
         except BaseException:
             self._end_ranks()
             raise
+
+    def recover(self, min_ranks: int = 1) -> None:
+        """Ends the ranks that are lost. The others keep their objects, and get a new group through their `regroup`.
+
+        It raises if fewer than `min_ranks` are left, or if one of them is stuck or fails. Then `reform` remains.
+        """
+        check_size("min_ranks", min_ranks)
+        failure, self._failure = self._failure, None
+        self._guarded(lambda: None)
+        try:
+            self._drop_lost(failure)
+            if self.ranks < min_ranks:
+                raise RuntimeError(f"{self.ranks} ranks are left; min_ranks is {min_ranks}")
+            self._guarded(lambda: self._regroup([], is_broken=True))
+        except BaseException as error:  # the group is broken, and no rank is newly to blame
+            self._failure = self._failure or RankError(f"the ranks have not recovered: {error}", 0, lost=False)
+            raise
+
+    def refill(self, worker: Worker | None = None) -> bool:
+        """Starts a rank for each that `recover` has ended, and lets those that are ready join. Says if all have.
+
+        It does not wait for them, so call it now and then. `worker` builds their objects in place of the cluster's
+        own, and gets None as the group. If that fails it raises a `RuntimeError`, and the other ranks can go on.
+        """
+        self._guarded(lambda: None)
+        taken = {member.seat for member in (*self._members, *self._newcomers)}
+        for seat in sorted(set(range(len(self._seats))) - taken):
+            member = self._start(seat)
+            member.is_joining = True
+            calls = [member.actor.where.remote(), *self._join([member])]
+            self._newcomers[member] = [*calls, member.actor.build.remote(worker or self._worker)]
+        if ready := [member for member in list(self._newcomers) if self._is_ready(member)]:
+            self._guarded(lambda: self._regroup(ready, is_broken=False))
+        return not self._newcomers
+
+    def _drop_lost(self, failure: RankError | None) -> None:
+        import ray
+
+        lost = failure.rank if failure and failure.lost else None
+        while True:
+            if lost is not None:
+                ray.kill(self._members.pop(lost).actor)
+            try:
+                return Watch(self._actors, self._timeout).check("recovering")
+            except RankError as error:
+                lost = error.rank
+
+    def _is_ready(self, newcomer: Member) -> bool:
+        import ray
+
+        calls = self._newcomers[newcomer]
+        if not ray.wait(calls[-1:], timeout=0)[0]:
+            return False
+        try:
+            newcomer.location = ray.get(calls)[0]
+        except ray.exceptions.RayError as error:
+            del self._newcomers[newcomer]
+            ray.kill(newcomer.actor)
+            cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
+            raise RuntimeError(f"a replacement could not start: {cause}") from error
+        return True
+
+    def _regroup(self, newcomers: list[Member], is_broken: bool) -> None:
+        if is_broken:
+            self._results("recovering", [actor.break_off.remote() for actor in self._actors])
+        limit = self._timeout if is_broken else None  # in a sound group, work that is under way may finish
+        self._results("leaving the group", [actor.leave.remote() for actor in self._actors], limit)
+        self._forget_abandoned()
+        for newcomer in newcomers:
+            del self._newcomers[newcomer]
+        self._seat_in_order([*self._members, *newcomers])
+        self._results("joining", self._join(self._members), max(self._timeout, _LOADING_SECONDS))
+        self._results("regrouping", [member.actor.regroup.remote(member.is_joining) for member in self._members])
+        for member in self._members:
+            member.is_joining = False
 
     def close(self) -> None:
         """Ends the ranks and frees their resources. It leaves a connection to Ray that it did not make."""
@@ -129,7 +221,7 @@ class Cluster:
         if self._failure:
             raise self._failure
         if not self._actors:
-            raise RuntimeError("the cluster has no ranks; it is closed, or its reform() has failed")
+            raise RuntimeError("the cluster has no ranks; it is closed, all are lost, or its reform() has failed")
         try:
             return work()
         except RankError as error:
@@ -147,19 +239,42 @@ class Cluster:
         report = self._progress
         progress = (lambda done: report(stage, done, len(calls))) if report and stage[:1].isupper() else None
         patience = self._timeout if self._is_formed else max(self._timeout, _LOADING_SECONDS)
-        return Watch(self._actors, patience).results(stage.lower(), calls, timeout, progress, pings)
+        try:
+            return Watch(self._actors, patience).results(stage.lower(), calls, timeout, progress, pings)
+        except RankError:
+            self._abandoned += calls
+            raise
+
+    def _forget_abandoned(self) -> None:
+        """Ray would print each error that nobody has read, and after a fault every survivor has one."""
+        import ray
+
+        while self._abandoned:
+            with contextlib.suppress(Exception):
+                ray.get(self._abandoned.pop(), timeout=0)
+
+    def _start(self, seat: int) -> Member:
+        return Member(self._actor_class.options(**self._seats[seat]).remote(), seat)
+
+    def _seat_in_order(self, members: list[Member]) -> None:
+        """Those of a node get consecutive ranks."""
+        members = sorted(members, key=lambda member: member.seat)
+        nodes = [member.location[0] for member in members]
+        self._members = sorted(members, key=lambda member: nodes.index(member.location[0]))
 
     def _form(self, least: int) -> None:
         import ray
 
-        ping = ray.method(concurrency_group="health")(lambda _: None)  # has a thread of its own
-        kind: Any = ray.remote(concurrency_groups={"health": 1})(type("RankActor", (RankActor,), {"ping": ping}))
-        self._actors = [kind.options(**options).remote() for options in self._reserve(least)]
+        health = ray.method(concurrency_group="health")  # these have a thread of their own
+        methods = {"ping": health(lambda _: None), "break_off": health(lambda actor: RankActor.break_off(actor))}
+        self._actor_class: Any = ray.remote(concurrency_groups={"health": 1})(type("RankActor", (RankActor,), methods))
+        self._seats = self._reserve(least)
+        self._members = [self._start(seat) for seat in range(len(self._seats))]
         locations = self._results("Starting the ranks", [a.where.remote() for a in self._actors], _START_SECONDS, False)
-        nodes = [node for node, *_ in locations]
-        order = sorted(range(self.ranks), key=lambda index: nodes.index(nodes[index]))
-        self._actors, self._locations = [self._actors[i] for i in order], [locations[i] for i in order]
-        self._results("joining", self._join())
+        for member, location in zip(self._members, locations, strict=True):
+            member.location = location
+        self._seat_in_order(self._members)
+        self._results("joining", self._join(self._members))
         self._results("Loading", [actor.build.remote(self._worker) for actor in self._actors])
         self._is_formed = True
 
@@ -185,24 +300,27 @@ class Cluster:
         has = " and ".join(f"{free.get(name, 0):g} {name}" for name in bundle)
         raise RuntimeError(f"{least} ranks need {each} each; after {self._wait:g} s Ray has {has} free")
 
-    def _join(self) -> list[Any]:
-        address, port = self._locations[0][1], 0
-        if self.ranks > 1:
-            (port,) = self._results("joining", [self._actors[0].open_store.remote(address, self.ranks)])
+    def _join(self, members: list[Member]) -> list[Any]:
+        """`members` are all ranks, or one alone."""
+        ranks, address, port = len(members), members[0].location[1], 0
+        if ranks > 1:
+            (port,) = self._results("joining", [members[0].actor.open_store.remote(address, ranks)])
         store = address, port
-        return [a.join.remote(rank, self.ranks, store, self._gpu, self._cpus) for rank, a in enumerate(self._actors)]
+        return [m.actor.join.remote(rank, ranks, store, self._gpu, self._cpus) for rank, m in enumerate(members)]
 
     def _end_ranks(self) -> None:
         import ray
 
-        actors, reservation = self._actors, self._reservation
-        self._actors, self._locations, self._reservation, self._failure = [], [], None, None
+        actors, reservation = [member.actor for member in (*self._members, *self._newcomers)], self._reservation
+        self._members, self._newcomers, self._seats, self._reservation, self._failure = [], {}, [], None, None
         self._is_formed = False
         with contextlib.suppress(ray.exceptions.RayError):
             for actor in actors if ray.is_initialized() else ():
                 ray.kill(actor)
             if reservation is not None and ray.is_initialized():
                 ray.util.remove_placement_group(reservation)
+        if ray.is_initialized():
+            self._forget_abandoned()
 
 
 def _bundles_that_fit(bundle: dict[str, float]) -> int:

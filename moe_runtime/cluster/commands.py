@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from moe_runtime.cluster.actor import Worker
-from moe_runtime.cluster.cluster import Cluster
+from moe_runtime.cluster.cluster import Cluster, Member
 from moe_runtime.cluster.embedded_ray import embedded_ray
 from moe_runtime.cluster.interrupts import handlers_kept
 
@@ -39,10 +39,10 @@ class _Private(CommandCluster):
     def _reserve(self, least: int) -> list[dict[str, Any]]:
         return [{"num_cpus": 0}] * self._wanted
 
-    def _join(self) -> list[Any]:
+    def _join(self, members: list[Member]) -> list[Any]:
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        rendezvous = str(self._scratch / uuid.uuid4().hex)
-        return [actor.join_here.remote(rank, self.ranks, rendezvous, gpus) for rank, actor in enumerate(self._actors)]
+        group = len(members), str(self._scratch / uuid.uuid4().hex), gpus
+        return [m.actor.join_here.remote(rank, *group, (m.seat, self._wanted)) for rank, m in enumerate(members)]
 
 
 @contextlib.contextmanager

@@ -17,13 +17,19 @@ def take_device(rank: int, ranks: int, gpus: int) -> torch.device:
     return torch.device("cuda", rank % gpus)
 
 
-def join_local_group(rank: int, ranks: int, rendezvous: str, gpus: int) -> torch.device:
-    """Joins this machine's ranks in the default process group, through a file. Returns this rank's device."""
-    device = take_device(rank, ranks, gpus)
+def join_local_group(
+    rank: int, ranks: int, rendezvous: str, gpus: int, seat: tuple[int, int] | None = None
+) -> torch.device:
+    """Joins this machine's ranks in the default process group, through a file. Returns this rank's device.
+
+    `seat` stands for the rank and the group's size in the choice of the device, which a later group must not change.
+    """
+    number, seats = seat or (rank, ranks)
+    device = take_device(number, seats, gpus)
     if gpus:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        if ranks > gpus:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
-            os.environ["NCCL_HOSTID"] = f"moe-runtime-{rank}"
+        if seats > gpus:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
+            os.environ["NCCL_HOSTID"] = f"moe-runtime-{number}"
     store = dist.FileStore(rendezvous, ranks)
     dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=ranks, timeout=JOINING)
     return device

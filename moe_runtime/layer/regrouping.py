@@ -58,12 +58,13 @@ def _empty_twin(old: Experts, group: ProcessGroup | None, placement: Any, wanted
     options = {field.name: getattr(old._config, field.name) for field in fields(old._config)}
     name, _, *numbers = old._config.activation
     options["activation"] = Gate(*numbers) if name == "swiglu" else name
-    options |= {key: getattr(old, key) for key in ("layout", "workspace", "trainable", "gradient_scale")}
+    options |= {key: getattr(old, key) for key in ("workspace", "trainable", "gradient_scale")}
     if old.trainable:
         options |= {"dtype": old.down.dtype, "cache_weights": old._masters._cache is not None}
     options |= {"placement": placement, "timeout": old._sharding._timeout, "dispatcher": wanted if group else "auto"}
     new = Experts(group=group, device="meta", **options)
     new._sharding._wanted = wanted  # for a later group
+    new.layout = old.layout  # a fault may have left the ranks with different ones
     new._leave_meta(device)
     for parameter, earlier in zip(new.parameters(), old.parameters(), strict=True):
         parameter.requires_grad_(earlier.requires_grad)

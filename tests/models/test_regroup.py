@@ -53,7 +53,9 @@ def _lose_and_gain(world, device, folder, options):
     else:
         model = load_model(folder, device=device, without_experts=True, **options)
         assert all(buffer.is_meta for layer in layers_of(model) for buffer in layer.buffers())
+    layers_of(model)[0].layout = "masked" if rank else "auto"
     regroup(model, again, spare_slots=0 if options.get("trainable") else 3, joining=rank == 0)
+    layers_of(model)[0].layout = "auto"
     assert same_bits(logits_of(model, rank), want) and layers_of(model)[0].group is again
     if not options.get("trainable"):
         for layer in layers_of(model):
