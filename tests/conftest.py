@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("kernel_checks", "moe_runtime.testing")
 # These files take minutes each. Started last, they would leave the other core idle.
 SLOW = [
     "test_serve",
+    "test_serve_faults",
     "test_serve_clients",
     "test_serve_endings",
     "test_cluster",

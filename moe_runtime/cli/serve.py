@@ -12,6 +12,8 @@ from moe_runtime.cli.progress import stages
 from moe_runtime.serving.settings import ServerSettings as Settings
 
 _KEY = typer.Option(envvar="MOE_RUNTIME_API_KEY", help="The key that clients must send. Needed beyond loopback.")
+_PREFILL = "Prompt tokens that a rank takes between two decode steps."
+_RECOVERY = "After a fault: in-place, restart, or auto, which is in-place on the CPU."
 
 
 def serve(
@@ -31,6 +33,9 @@ def serve(
     rebalance_every: Annotated[float | None, typer.Option(help="Seconds between moves of experts.")] = None,
     spare_slots: Annotated[int, typer.Option(min=0, help="Replicas of hot experts in each layer.")] = 0,
     grace: Annotated[float, typer.Option(help="Seconds for accepted requests after SIGTERM.")] = Settings.grace,
+    prefill_tokens: Annotated[int, typer.Option(min=1, help=_PREFILL)] = Settings.prefill_tokens,
+    graphs: Annotated[bool, typer.Option(help="Replay decode steps from CUDA graphs. Untested on a GPU.")] = False,
+    recovery: Annotated[str, typer.Option(help=_RECOVERY)] = Settings.recovery,
 ) -> None:
     """Answer OpenAI's completion and chat requests, with the model's experts spread over Ray actors."""
     settings = Settings(**locals())

@@ -98,10 +98,18 @@ def make_app(service: Service) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         return await complete(request, ChatBody)
 
+    def card() -> dict[str, Any]:
+        model = {"id": settings.model, "object": "model", "created": started, "owned_by": "moe-runtime"}
+        return {**model, "max_model_len": service.max_length}
+
     @app.get("/v1/models", dependencies=keyed)
     async def models() -> dict[str, Any]:
-        model = {"id": settings.model, "object": "model", "created": started, "owned_by": "moe-runtime"}
-        return {"object": "list", "data": [{**model, "max_model_len": service.max_length}]}
+        return {"object": "list", "data": [card()]}
+
+    @app.get("/v1/models/{name:path}", dependencies=keyed)
+    async def model(name: str) -> dict[str, Any]:
+        prompts.check_model(name)
+        return card()
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,23 +1,24 @@
-"""Decides each step, and holds every accepted sequence, so that the ranks can be lost without losing one."""
+"""Gives sequences to the ranks and collects their tokens. It holds every accepted one, so a lost rank loses none."""
 
+import itertools
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
 
 from moe_runtime.cluster.cluster import Cluster
 from moe_runtime.cluster.watch import RankError
-from moe_runtime.generation.decoding import NON_FINITE
+from moe_runtime.generation.sequence import Sequence, Token
 from moe_runtime.serving.metrics import Metrics
-from moe_runtime.serving.sampling import Sequence
+from moe_runtime.serving.rank import Counts, Mail
+from moe_runtime.serving.recovery import Recovery
 from moe_runtime.serving.settings import ServerSettings
 
 _log = logging.getLogger("moe_runtime")
-_IDLE_SECONDS, _TIDY_SECONDS, _RETRY_SECONDS = 0.25, 2.0, 2.0
-_STRIKES = 3  # a sequence that is in this many failed steps in a row is taken for their cause, and ends
+_IDLE_SECONDS = 0.25
+_STRIKES = 3  # a sequence whose rank fails this often, with no new token between, is taken for the cause and ends
 
 
 class QueueFullError(Exception):
@@ -27,30 +28,42 @@ class QueueFullError(Exception):
 @dataclass(eq=False)
 class Job:
     sequence: Sequence
-    max_tokens: int
-    deliver: Callable[[int | None, str | None], object]  # takes a token, and at the end the reason for it
-    end_tokens: frozenset[int] = frozenset()
+    deliver: Callable[[Token | None, str | None], object]  # takes a token, and at the end the reason for it
     cancelled: bool = False
     strikes: int = 0
     accepted: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_suspect(self) -> bool:
+        """It gets its last try while no other sequence is new to a rank, so that none is blamed with it."""
+        return self.strikes == _STRIKES - 1
+
+
+@dataclass
+class _Share:
+    """What one rank's process has of ours."""
+
+    jobs: dict[int, Job] = field(default_factory=dict)
+    mail: Mail = field(default_factory=Mail)  # not sent yet
+    received: int = 0  # of its news
 
 
 class Engine:
     """`submit`, `stop` and `problem` are for any thread. One thread calls `run`."""
 
-    def __init__(self, cluster: Cluster, settings: ServerSettings, metrics: Metrics) -> None:
-        self._cluster, self._settings, self._metrics = cluster, settings, metrics
+    def __init__(self, cluster: Cluster, recovery: Recovery, settings: ServerSettings, metrics: Metrics) -> None:
+        self._cluster, self._recovery, self._settings, self._metrics = cluster, recovery, settings, metrics
         self._changed = threading.Condition()
         self._waiting: deque[Job] = deque()
-        self._running: list[dict[int, Job]] = [{} for _ in range(cluster.ranks)]
-        self._stepping: list[Job] = []
-        self._ended: set[int] = set()  # sequences whose end the ranks have not been told yet
-        self._tidied = self._rebalanced = time.monotonic()
-        self._is_untidy = self._was_prefill = self._is_stopped = self._has_warned = False
+        self._shares = {process: _Share() for process in cluster.processes}  # in the order of the ranks
+        self._starting: set[Job] = set()  # on a rank, which has not given them a token yet
+        self._numbers = itertools.count()
+        self._steps = 0
+        self._is_stopped = self._has_warned = False
         self.problem: str | None = None  # during a recovery
         metrics.waiting.set_function(lambda: len(self._waiting))
-        metrics.running.set_function(lambda: sum(map(len, self._running)))
-        metrics.ranks.set_function(lambda: 0 if self.problem else len(self._running))
+        metrics.running.set_function(lambda: sum(len(share.jobs) for share in self._shares.values()))
+        metrics.ranks.set_function(lambda: 0 if self.problem else len(self._shares))
 
     def submit(self, jobs: list[Job]) -> None:
         """Accepts all or none."""
@@ -65,113 +78,104 @@ class Engine:
         self._is_stopped = True
 
     def run(self) -> None:
-        self._announce()
+        self._follow_ranks()
         while not self._is_stopped:
             try:
                 self._turn()
+                if self._recovery.refill():
+                    self._follow_ranks()
             except RankError as error:
                 self._recover(error)
 
     def _turn(self) -> None:
-        for jobs in self._running:
-            for job in [job for job in jobs.values() if job.cancelled]:
-                self._ended.add(jobs.pop(job.sequence.id).sequence.id)
-        newcomers = self._take_newcomers()
-        is_busy = any(self._running)
-        if is_busy:
-            self._step(newcomers)
-        if self._is_untidy and (not (is_busy or self._waiting) or time.monotonic() - self._tidied > _TIDY_SECONDS):
-            self._tidy()
+        shares = list(self._shares.values())
+        for share in shares:
+            self._withdraw(share, [job for job in share.jobs.values() if job.cancelled])
+        self._assign(shares)
+        has_mail, is_busy = any(s.mail.new or s.mail.ended for s in shares), any(share.jobs for share in shares)
+        args = [(s.mail if has_mail else None, s.received, self._steps if is_busy else None) for s in shares]
+        for share in shares:  # a rank that survives a failed call has got its arguments
+            share.mail = Mail()
+        results = self._cluster.call_each("exchange", args, timeout=self._settings.step_timeout + 1)
+        self._steps = min(steps for steps, _ in results)
+        for share, (_, news) in zip(shares, results, strict=True):
+            share.received += len(news)
+            for item in news:
+                if isinstance(item, Counts):
+                    self._metrics.count(*item)
+                elif job := share.jobs.get(item.sequence):
+                    self._advance(share, job, item)
         if not is_busy:
-            self._cluster.check()
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS)
 
-    def _take_newcomers(self) -> dict[int, Job]:
-        """A job for each rank whose batch is not full, the emptiest first. Prefill and decode steps alternate."""
-        newcomers: dict[int, Job] = {}
-        if self._was_prefill and any(self._running):
-            return newcomers
+    def _assign(self, shares: list[_Share]) -> None:
+        """Each waiting job goes to the rank that has fewest, until all are full."""
         with self._changed:
             self._waiting = deque(job for job in self._waiting if not job.cancelled)
-            for rank in sorted(range(len(self._running)), key=lambda rank: len(self._running[rank])):
-                if newcomers and any(job.strikes for job in (*newcomers.values(), *islice(self._waiting, 1))):
-                    break  # a job that was in a failed step runs alone, so that no other is blamed with it
-                if self._waiting and len(self._running[rank]) < self._settings.max_batch:
-                    job = newcomers[rank] = self._waiting.popleft()
-                    self._running[rank][job.sequence.id] = job
-        return newcomers
+            while (
+                self._waiting and len((share := min(shares, key=lambda s: len(s.jobs))).jobs) < self._settings.max_batch
+            ):
+                if self._starting and any(job.is_suspect for job in (self._waiting[0], next(iter(self._starting)))):
+                    break
+                job = self._waiting.popleft()
+                job.sequence.id = next(self._numbers)  # news of an earlier try then names no job
+                share.jobs[job.sequence.id] = job
+                share.mail.new.append(job.sequence)
+                self._starting.add(job)
 
-    def _step(self, newcomers: dict[int, Job]) -> None:
-        self._was_prefill, self._is_untidy = bool(newcomers), True
-        self._stepping = [*newcomers.values()] or [job for jobs in self._running for job in jobs.values()]
-        sequences = {rank: job.sequence for rank, job in newcomers.items()}
-        args = [(self._ended, self._was_prefill, sequences.get(rank)) for rank in range(len(self._running))]
-        results = self._cluster.call_each("step", args, timeout=self._settings.step_timeout)
-        self._ended, self._stepping = set(), []
-        for jobs, tokens in zip(self._running, results, strict=True):
-            for number, token in tokens.items():
-                if self._advance(jobs[number], token):
-                    self._ended.add(jobs.pop(number).sequence.id)
+    def _withdraw(self, share: _Share, jobs: list[Job]) -> None:
+        for job in jobs:
+            share.mail.ended.add(share.jobs.pop(job.sequence.id).sequence.id)
+            self._starting.discard(job)
 
-    def _advance(self, job: Job, token: int) -> bool:
-        """Whether it has ended."""
-        if token == NON_FINITE:
-            self._fail_non_finite(job)
-            return True
-        new, age = job.sequence.new, time.monotonic() - job.accepted
-        new.append(token)
-        job.strikes = 0
-        reason = "stop" if token in job.end_tokens else "length" if len(new) >= job.max_tokens else None
-        self._metrics.tokens.inc()
-        if len(new) == 1:
-            self._metrics.first_token.observe(age)
+    def _advance(self, share: _Share, job: Job, token: Token) -> None:
+        sequence, job.strikes = job.sequence, 0
+        sequence.new.append(token.token)
+        self._starting.discard(job)
+        if reason := sequence.end_reason:  # the rank has dropped it by the same rule
+            del share.jobs[sequence.id]
+        if reason == "non-finite":
+            if not self._has_warned:  # once, or a client could fill the log
+                _log.warning("a sequence's logits were NaN or infinite; moe_non_finite_sequences_total counts these")
+            self._has_warned = True
+            self._metrics.non_finite.inc()
+        else:
+            self._metrics.tokens.inc()
+            if len(sequence.new) == 1:
+                self._metrics.first_token.observe(time.monotonic() - job.accepted)
         job.deliver(token, reason)
-        return reason is not None
-
-    def _fail_non_finite(self, job: Job) -> None:
-        if not self._has_warned:  # once, or a client could fill the log
-            _log.warning("a sequence's logits were NaN or infinite; moe_non_finite_sequences_total counts these")
-        self._has_warned = True
-        self._metrics.non_finite.inc()
-        job.deliver(None, "non-finite")
-
-    def _tidy(self) -> None:
-        every, now = self._settings.rebalance_every, time.monotonic()
-        rebalance = every is not None and now - self._rebalanced > every
-        loads = self._cluster.call("tidy", self._ended, rebalance, timeout=self._settings.step_timeout)[0]
-        self._metrics.count_load(loads)
-        self._ended, self._tidied, self._is_untidy = set(), now, False
-        if rebalance:
-            self._rebalanced = now
-            self._metrics.rebalances.inc()
-            self._metrics.load_was_reset()
 
     def _recover(self, error: RankError) -> None:
-        """A sequence goes on from the tokens that it has, so none of them is made twice."""
         self.problem = str(error)
-        _log.warning("%s; starting the ranks anew", error)
         self._metrics.recoveries.inc()
-        self._metrics.load_was_reset()
-        for job in self._stepping:
+        if not error.lost:  # it may raise again on the same sequences
+            self._requeue(list(self._shares.values())[error.rank : error.rank + 1])
+        if not self._recovery.in_place(error):
+            self._metrics.restarts.inc()
+            self._requeue(list(self._shares.values()))
+            self._shares = {}
+            while not self._is_stopped and not self._recovery.restart():
+                pass
+        self._follow_ranks()
+
+    def _follow_ranks(self) -> None:
+        """After any change of the group. Processes that are still there keep their sequences."""
+        processes = self._cluster.processes
+        self._requeue([share for process, share in self._shares.items() if process not in processes])
+        self._shares = {process: self._shares.get(process) or _Share() for process in processes}
+        self._steps, self.problem = 0, None
+        _log.info("ranks: %s", ", ".join(f"pid {pid} on {node}" for node, pid in processes))
+
+    def _requeue(self, shares: list[_Share]) -> None:
+        """A sequence goes on from the tokens that it has, so none of them is made twice."""
+        jobs = [job for share in shares for job in share.jobs.values()]
+        for share in shares:
+            self._withdraw(share, list(share.jobs.values()))
+        for job in jobs:
             job.strikes += 1
             if job.strikes == _STRIKES:
                 job.deliver(None, "error")
                 job.cancelled = True
         with self._changed:
-            interrupted = [job for jobs in self._running for job in jobs.values()]
-            self._waiting.extendleft(sorted(interrupted, key=lambda job: -job.accepted))
-            self._running, self._stepping, self._ended = [], [], set()
-        while not self._is_stopped:
-            try:
-                self._cluster.reform(self._settings.min_ranks)
-            except RuntimeError as failure:
-                self.problem = str(failure)
-                _log.warning("%s; trying again", failure)
-                time.sleep(_RETRY_SECONDS)
-            else:
-                self._running, self.problem = [{} for _ in range(self._cluster.ranks)], None
-                return self._announce()
-
-    def _announce(self) -> None:
-        _log.info("ranks: %s", ", ".join(f"pid {pid} on {node}" for node, pid in self._cluster.processes))
+            self._waiting.extendleft(sorted(jobs, key=lambda job: -job.accepted))

@@ -19,17 +19,18 @@ class Metrics:
         self.ranks = Gauge("moe_ranks", "That are serving; 0 during a recovery", registry=registry)
         self.tokens = Counter("moe_generated_tokens", "New tokens", registry=registry)
         self.non_finite = Counter("moe_non_finite_sequences", "Ended by NaN or infinite logits", registry=registry)
-        self.recoveries = Counter("moe_recoveries", "Failures after which the ranks started anew", registry=registry)
-        self.rebalances = Counter("moe_rebalances", "Of all layers together", registry=registry)
+        self.recoveries = Counter("moe_recoveries", "Failures of a rank", registry=registry)
+        self.restarts = Counter("moe_restarts", "Failures after which all ranks started anew", registry=registry)
+        self._prefilled = Counter("moe_prefilled_tokens", "Also a second time, after a fault", registry=registry)
+        self._replayed = Counter("moe_replayed_steps", "From CUDA graphs, on all ranks together", registry=registry)
+        self._rebalances = Counter("moe_rebalances", "Of all layers together", registry=registry)
         self._rows = Counter("moe_expert_rows", "That each expert has computed", ["layer", "expert"], registry=registry)
-        self._counted: dict[tuple[int, int], int] = {}
 
-    def count_load(self, loads: list[list[int]]) -> None:
-        """Each layer's, since `load_was_reset`."""
+    def count(self, prefilled_tokens: int, replayed_steps: int, loads: list[list[int]], rebalances: int) -> None:
+        """What a rank has done since it last said."""
+        self._prefilled.inc(prefilled_tokens)
+        self._replayed.inc(replayed_steps)
+        self._rebalances.inc(rebalances)
         for layer, load in enumerate(loads):
             for expert, rows in enumerate(load):
-                self._rows.labels(layer, expert).inc(rows - self._counted.get((layer, expert), 0))
-                self._counted[layer, expert] = rows
-
-    def load_was_reset(self) -> None:
-        self._counted.clear()
+                self._rows.labels(layer, expert).inc(rows)

@@ -18,8 +18,7 @@ class Prompts:
 
     def of(self, body: Body) -> list[list[int]]:
         """Checked tokens. It can take a while, so it is not for the event loop."""
-        if body.model is not None and body.model != self._settings.model:
-            raise ApiError(404, f"model is {body.model[:200]!r}; this server has only {self._settings.model!r}")
+        self.check_model(body.model)
         self._check_ids("logit_bias", body.logit_bias)
         self._check_ids("stop_token_ids", body.stop_token_ids)
         if body.min_tokens and len({*body.stop_token_ids, *self._end_tokens}) >= self._vocabulary:
@@ -28,6 +27,10 @@ class Prompts:
         if (count := len(given) * body.n) > self._settings.max_queue:
             raise ApiError(400, f"the request has {count} sequences; it may have {self._settings.max_queue}")
         return [self._tokens(prompt, body) for prompt in given]
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name != self._settings.model:
+            raise ApiError(404, f"model is {name[:200]!r}; this server has only {self._settings.model!r}")
 
     def _tokens(self, prompt: str | list[int], body: Body) -> list[int]:
         if isinstance(prompt, str):

@@ -1,7 +1,6 @@
 """The bodies that the server takes, as in OpenAI's interface and vLLM's additions to it."""
 
-import secrets
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -16,10 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from moe_runtime.serving.sampling import Sampling
-from moe_runtime.serving.unsupported import MESSAGE_FIELDS, REQUEST_FIELDS, given_fields
+from moe_runtime.generation.sequence import Sampling
+from moe_runtime.serving.unsupported import CHAT_FIELDS, COMPLETION_FIELDS, MESSAGE_FIELDS, given_fields
 
-_MOST_STOPS, _SPARE_CONTAINERS = 16, 1024
+_MOST_STOPS, _MOST_LOGPROBS, _SPARE_CONTAINERS = 16, 20, 1024
 _Item = TypeVar("_Item")
 # Left to itself, pydantic makes an error for each wrong item of a list or dict, in each alternative of a union.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
@@ -57,6 +56,8 @@ class _StreamOptions(_Fields):
 
 
 class Body(_Fields):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]]
+
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
@@ -68,6 +69,7 @@ class Body(_Fields):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     add_special_tokens: bool = True
+    return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     seed: int | None = None
@@ -93,7 +95,7 @@ class Body(_Fields):
     @model_validator(mode="before")
     @classmethod
     def _given(cls, fields: Any) -> Any:
-        return given_fields(fields, REQUEST_FIELDS)
+        return given_fields(fields, cls.unsupported)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -112,7 +114,7 @@ class Body(_Fields):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.min_tokens > (self.most_tokens or self.min_tokens):
+        if self.most_tokens is not None and self.min_tokens > self.most_tokens:
             raise ValueError(f"min_tokens is {self.min_tokens}; it must be at most max_tokens, {self.most_tokens}")
         if not (self.skip_special_tokens or self.spaces_between_special_tokens):
             raise ValueError("spaces_between_special_tokens is not supported; it must be left out or true")
@@ -122,17 +124,41 @@ class Body(_Fields):
     def most_tokens(self) -> int | None:
         return self.max_tokens
 
+    @property
+    def likeliest(self) -> int | None:
+        """How many of the likeliest tokens to give in each place. None asks for no log-probabilities."""
+        raise NotImplementedError
+
     def sampling(self, choice: int, end_tokens: frozenset[int] = frozenset()) -> Sampling:
         """`end_tokens` are those that `min_tokens` holds off."""
-        seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
+        seed = None if self.seed is None else self.seed % 2**64 << 7 | choice
         names = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
         options = {name: getattr(self, name) for name in (*names, "logit_bias", "min_tokens")}
-        return Sampling(seed << 7 | choice, top_k=max(self.top_k, 0), end_tokens=end_tokens, **options)
+        return Sampling(seed, top_k=max(self.top_k, 0), end_tokens=end_tokens, **options)
 
 
 class CompletionBody(Body):
+    unsupported = COMPLETION_FIELDS
+
     prompt: list[Any]  # of texts, or of lists of ids
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=_MOST_LOGPROBS)
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.logprobs
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens is 0; without echo it must be at least 1")
+        return self
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -178,12 +204,27 @@ class _Message(_Fields):
 
 
 class ChatBody(Body):
+    unsupported = CHAT_FIELDS
+
     messages: _List[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    include_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
+
+    @property
+    def likeliest(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="after")
+    def _has_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError(f"top_logprobs is {self.top_logprobs}; logprobs must then be true")
+        return self
 
     @field_validator("messages", mode="before")
     @classmethod

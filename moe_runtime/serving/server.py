@@ -3,13 +3,15 @@
 import contextlib
 import gc
 import ipaddress
+import logging
 import math
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from moe_kernels.checks import check_seconds
+from moe_kernels.checks import check_choice, check_seconds
 from moe_runtime.cluster.commands import Report, started_ranks
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.answer import Service
@@ -19,10 +21,12 @@ from moe_runtime.serving.engine import Engine
 from moe_runtime.serving.metrics import Metrics
 from moe_runtime.serving.rank import ServingRank
 from moe_runtime.serving.ray_watch import RayWatch
-from moe_runtime.serving.settings import ServerSettings
+from moe_runtime.serving.recovery import Recovery
+from moe_runtime.serving.settings import RECOVERIES, ServerSettings
 from moe_runtime.serving.shutdown import Shutdown
 
-_DEFAULT_LENGTH, _MAX_CHUNK = 4096, 8192
+_log = logging.getLogger("moe_runtime")
+_DEFAULT_LENGTH = 4096
 _SWITCH_SECONDS = 5e-4  # a step takes the interpreter lock many times, and Python's 5 ms for each would add up
 
 
@@ -44,15 +48,14 @@ def _check(settings: ServerSettings) -> None:
     for name in ("timeout", "step_timeout", "rebalance_every"):
         if (seconds := getattr(settings, name)) is not None:
             check_seconds(f"--{name.replace('_', '-')}", seconds)
+    check_choice("--recovery", settings.recovery, RECOVERIES)
     if not 0 <= settings.grace < math.inf:
         raise ValueError(f"--grace is {settings.grace}; it must be a finite number of seconds, 0 or more")
 
 
 def _max_length(checkpoint: Checkpoint, settings: ServerSettings) -> int:
     """The most tokens in a sequence. Raises if the model does not fit the options."""
-    config, positions = checkpoint.config, checkpoint.positions
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"{settings.model} has {min(others)} layers; serve batches only full and sliding attention")
+    positions = checkpoint.positions
     if positions and (settings.max_length or 0) > positions:
         raise ValueError(f"--max-length is {settings.max_length}; it must be at most the model's {positions} positions")
     if settings.spare_slots > (most := checkpoint.experts * (settings.ranks - 1)):
@@ -72,16 +75,20 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
         checkpoint.tokenizer("")  # its first call may change its settings, which threads must not do at once
         model = checkpoint.name_for_ranks(is_here=settings.address is None)
         report("Finding the model", 1, 1)
-        options = {"max_tokens": min(length, _MAX_CHUNK), "max_decode_tokens": settings.max_batch}
-        worker = partial(
-            ServingRank, model, checkpoint.experts, settings.spare_slots, options | {"timeout": settings.step_timeout}
-        )
+        for_ranks = replace(settings, api_key=None)
+        worker = partial(ServingRank, model, checkpoint.experts, for_ranks, length)
         with started_ranks(worker, settings.ranks, report, settings.address, timeout=settings.timeout) as cluster:
-            metrics = Metrics()
-            service = Service(settings, checkpoint, length, Engine(cluster, settings, metrics), metrics)
+            metrics, (device, no_slots_reason, eager_reason) = Metrics(), cluster.call("describe")[0]
+            joiner = partial(worker, joining=True) if settings.recovers_in_place(device) else None
+            engine = Engine(cluster, Recovery(cluster, joiner, model, settings.min_ranks), settings, metrics)
+            service = Service(settings, checkpoint, length, engine, metrics)
             connections = Connections(make_app(service), listener, settings.max_body_bytes)
 
             def run() -> None:
+                if no_slots_reason:
+                    _log.info("only sequences that arrive together decode in one pass: %s", no_slots_reason)
+                if settings.graphs and eager_reason:
+                    _log.warning("no step is replayed from a CUDA graph: %s", eager_reason)
                 gc.freeze()  # or a body with many lists has the collector walk all of torch and transformers
                 sys.setswitchinterval(_SWITCH_SECONDS)
                 shutdown.serve(service, connections, RayWatch(lambda: bool(service.engine.problem)).failure)

@@ -4,19 +4,16 @@ import json
 from typing import Any
 
 # Each with the values, besides null, that ask for nothing.
-REQUEST_FIELDS: dict[str, tuple[Any, ...]] = {
+_REQUEST_FIELDS: dict[str, tuple[Any, ...]] = {
     # More in the answer than its text
     "audio": (),
-    "echo": (False,),
     "logprob_token_ids": ([],),
-    "logprobs": (False,),
     "modalities": (["text"], []),
     "moderation": (),
     "prompt_logprobs": (),
     "return_prompt_text": (False,),
     "return_token_ids": (False,),
     "return_weight_versions": (False,),
-    "top_logprobs": (0,),
     # Tools
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -41,7 +38,6 @@ REQUEST_FIELDS: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
     "watermarking": (False,),
     # Reasoning
-    "include_reasoning": (True,),
     "reasoning_effort": (),
     "thinking_token_budget": (-1,),
     "verbosity": ("medium",),
@@ -54,6 +50,8 @@ REQUEST_FIELDS: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "truncate_prompt_tokens": (),
 }
+COMPLETION_FIELDS = _REQUEST_FIELDS | {"include_reasoning": (True,), "top_logprobs": (0,)}
+CHAT_FIELDS = _REQUEST_FIELDS | {"echo": (False,)}
 MESSAGE_FIELDS: dict[str, tuple[Any, ...]] = {"audio": (), "function_call": (), "tool_calls": ([],), "tools": ([],)}
 
 
@@ -64,7 +62,7 @@ def given_fields(fields: Any, unsupported: dict[str, tuple[Any, ...]]) -> Any:
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(unsupported.keys() & fields.keys()):
         value, neutral = fields[name], unsupported[name]
-        if not any(type(value) is type(idle) and value == idle for idle in neutral):  # `logprobs: 0` asks for some
+        if not any(type(value) is type(idle) and value == idle for idle in neutral):  # to Python, 0 is False
             allowed = " or ".join(["left out", *map(json.dumps, neutral)])
             raise ValueError(f"{name} is not supported; it must be {allowed}")
     return fields

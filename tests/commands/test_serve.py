@@ -1,21 +1,19 @@
 """`moe-runtime serve`, with a real Ray and the official client."""
 
 import json
-import os
 import random
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import starmap
+from itertools import islice, starmap
 
 import psutil
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime import load_model
 from tiny_models import save_checkpoint
@@ -24,13 +22,11 @@ pytest.importorskip("ray")
 openai = pytest.importorskip("openai")
 
 from moe_runtime.cli.generate import DEFAULT_MODEL  # noqa: E402
-from moe_runtime.serving.protocol import CompletionBody  # noqa: E402
-from moe_runtime.serving.sampling import Sequence, pick  # noqa: E402
 from servers import LETTERS, serving, until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 NEAR_TIE = 0.25  # logits spread by about 0.9
-FAULTS = int(os.environ.get("MOE_RUNTIME_FAULTS", 2))
+LOGPROB_ERROR = 0.1  # on average
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +37,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(folder, request):
     limits = "--max-batch=8", "--max-queue=40", "--max-length=2000", "--max-body-bytes=20000", "--timeout=4"
-    balancing = "--spare-slots=2", "--rebalance-every=1"
+    balancing = "--spare-slots=2", "--rebalance-every=1", "--prefill-tokens=128"
     with serving(folder, "--ranks=2", *limits, *balancing, key="secret", gpu=request.param == "cuda") as server:
         yield server
 
@@ -105,7 +101,8 @@ def test_sampling_options(server):
         ({"prompt": "\ud800"}, 400, "the body"),
         ({"prompt": "x", "temperature": -1}, 400, "temperature"),
         ({"prompt": "x", "top_p": float("nan")}, 400, "top_p"),
-        ({"prompt": "x", "logprobs": 0}, 400, "logprobs is not supported"),
+        ({"prompt": "x", "logprobs": 21}, 400, "logprobs: Input should be less than or equal to 20"),
+        ({"prompt": "x", "max_tokens": 0}, 400, "without echo it must be at least 1"),
         ({"prompt": "x", "n": 41}, 400, "it may have 40"),
         ({"prompt": "x", "model": "other"}, 404, "this server has only"),
         ([], 400, "the body"),
@@ -123,6 +120,7 @@ def test_only_the_health_needs_no_key(server):
     for path, data in [
         ("/metrics", None),
         ("/v1/models", None),
+        ("/v1/models/x", None),
         ("/v1/completions", b"{}"),
         ("/v1/chat/completions", b"{}"),
     ]:
@@ -187,41 +185,66 @@ def test_500_requests_from_32_clients_get_their_own_answers_in_flat_memory(serve
     assert server.metric("moe_request_seconds_count") >= 500 and server.metric("moe_recoveries_total") == 0
 
 
-@pytest.mark.timeout(120 + 60 * FAULTS)
-def test_killed_and_stopped_ranks_lose_no_request_and_repeat_no_token(server, logits_of):
-    """MOE_RUNTIME_FAULTS sets how many. A draw depends on its position, so one token out of step changes the rest."""
-    options, is_done, rng = {"max_tokens": 40, "temperature": 2, "seed": 1}, threading.Event(), random.Random(0)
+@torch.no_grad()
+def test_logprobs_are_transformers_within_fp8s_rounding(server, folder):
+    """With `echo`, as lm-eval asks for them. The long prompt takes several prefill steps."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    texts, options = ["naïve café", "".join(prompts(12))], {"echo": True, "logprobs": 3, "logit_bias": LETTERS}
+    for text, choice in zip(texts, server.complete(texts, max_tokens=5, **options).choices, strict=True):
+        tokens, scores = tokenizer(choice.text).input_ids, choice.logprobs
+        want = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
+        got, own = torch.tensor(scores.token_logprobs[1:]), want[range(len(want)), tokens[1:]]
+        best = torch.tensor([max(top.values()) for top in scores.top_logprobs[1:]])
+        errors = [float((ours - theirs).abs().mean()) for ours, theirs in [(got, own), (best, want.amax(1))]]
+        print(f"{len(got)} log-probabilities differ by {errors[0]:.3f} on average")
+        assert max(errors) < LOGPROB_ERROR < (got[1:] - own[:-1]).abs().mean()  # as it would be, one place off
+        assert choice.text.startswith(text) and len(choice.text) == len(text) + 5
+        assert scores.token_logprobs[0] is scores.top_logprobs[0] is None and scores.text_offset[-1] == len(text) + 4
+        assert all(
+            len(top) in (3, 4) and t in top for t, top in zip(scores.tokens[1:], scores.top_logprobs[1:], strict=True)
+        )
+    only = server.complete(texts[0], max_tokens=0, **options)
+    assert (only.choices[0].text, only.usage.completion_tokens) == (texts[0], 0)
+    assert only.choices[0].logprobs.tokens[:4] == ["n", "a", r"bytes:\xc3", r"bytes:\xaf"]
 
-    def keep_asking(prompt):
-        answers = []
-        while not is_done.is_set():
-            answers.append((prompt, "".join(streamed(server, prompt, **options))))
-        return answers
 
-    with ThreadPoolExecutor(8) as pool:
-        clients = [pool.submit(keep_asking, prompt) for prompt in prompts(8)]
-        try:
-            for fault in range(FAULTS):
-                time.sleep(0.5 + rng.random())
-                number, rank = (signal.SIGKILL, signal.SIGSTOP)[fault % 2], fault if fault < 2 else rng.randrange(2)
-                before, start = server.ranks(), time.monotonic()
-                os.kill(before[rank], number)
-                until(lambda: server.get("/health")[0] == 503, 5 + 2 * (number == signal.SIGSTOP))
-                noticed, tokens = time.monotonic() - start, server.metric("moe_generated_tokens_total")
-                until(lambda seen=tokens: server.metric("moe_generated_tokens_total") > seen, 90)
-                back = time.monotonic() - start
-                print(f"{number.name} to rank {rank}: noticed in {noticed:.1f} s, back in {back:.1f} s")
-                until(lambda pids=before: not any(map(psutil.pid_exists, pids)), 30)
-        finally:
-            is_done.set()
-    answers, misses = [pair for client in clients for pair in client.result()], []
-    sampling = CompletionBody(prompt="", logit_bias=LETTERS, **options).sampling(0)
-    for new, logits in starmap(logits_of, answers):
-        draws = [int(pick(row, Sequence(0, [], sampling, new[:place]))) for place, row in enumerate(logits)]
-        misses.append(sum(map(int.__ne__, draws, new)))
-        assert len(new) == 40
-    print(f"{len(answers)} answers; {sum(misses)} tokens differ from one rank's draws, at most {max(misses)} in one")
-    assert max(misses) <= 3 and server.metric("moe_recoveries_total") == FAULTS  # rounding tips a draw now and then
+def test_streams_and_chats_have_the_same_logprobs(server):
+    options = {"max_tokens": 4, "logit_bias": LETTERS}
+    whole = server.complete("Q: Hi A:", logprobs=2, **options).choices[0].logprobs
+    chunks = server.complete(
+        "Q: Hi A:", logprobs=0, stream=True, extra_body={"return_tokens_as_token_ids": True}, **options
+    )
+    pieces = [chunk.choices[0].logprobs for chunk in chunks]
+    assert [piece.tokens for piece in pieces] == [[f"token_id:{ord(letter) - 33}"] for letter in whole.tokens]
+    assert [piece.text_offset[0] for piece in pieces] == whole.text_offset == [0, 1, 2, 3]
+    options |= {"model": server.model, "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    chat = server.client.chat.completions.create(logprobs=True, top_logprobs=2, **options).choices[0].logprobs.content
+    for got in [piece.token_logprobs[0] for piece in pieces], [entry.logprob for entry in chat]:
+        assert got == pytest.approx(whole.token_logprobs, abs=LOGPROB_ERROR)
+    assert [(e.token, bytes(e.bytes).decode(), len(e.top_logprobs)) for e in chat] == [(t, t, 2) for t in whole.tokens]
+    with pytest.raises(openai.BadRequestError, match="logprobs must then be true"):
+        server.client.chat.completions.create(top_logprobs=2, **options)
+
+
+def test_the_model_is_found_by_its_name(server):
+    assert server.client.models.retrieve(server.model).id == server.model
+    assert [server.get(f"/v1/models/{name}")[0] for name in (server.model, "other/model")] == [200, 404]
+
+
+def test_steps_go_on_while_the_server_is_paused(server):
+    """So no call of Ray's lies between two of them."""
+    stream = server.complete("a", max_tokens=1900, logit_bias=LETTERS, stream=True)
+    next(stream)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        time.sleep(0.2)
+        before = sum(psutil.Process(server.ranks()[0]).cpu_times()[:2])
+        time.sleep(1)
+        worked = sum(psutil.Process(server.ranks()[0]).cpu_times()[:2]) - before
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    with stream:
+        assert len(list(islice(stream, 20))) == 20 and worked > 0.1
 
 
 @pytest.mark.parametrize(
@@ -229,6 +252,7 @@ def test_killed_and_stopped_ranks_lose_no_request_and_repeat_no_token(server, lo
     [
         (["--host=0.0.0.0"], "beyond loopback; set MOE_RUNTIME_API_KEY"),
         (["--spare-slots=1"], "with --ranks 1 it may be 0"),
+        pytest.param(["--recovery=no"], "--recovery is 'no'; it must be", marks=pytest.mark.slow),
         pytest.param(["--grace=nan"], "--grace is nan; it must be", marks=pytest.mark.slow),
     ],
 )

@@ -1,4 +1,4 @@
-"""The server's batch, text and engine, without Ray or HTTP."""
+"""The server's text, thinking, scores and engine, without Ray or HTTP."""
 
 import copy
 import random
@@ -10,34 +10,23 @@ import torch
 from transformers import AutoTokenizer
 
 from moe_runtime import RankError
-from moe_runtime.serving.batch import RunningBatch
-from moe_runtime.serving.sampling import Sampling, Sequence
+from moe_runtime.generation.sequence import Sequence, Token
+from moe_runtime.serving.logprobs import Spelling
+from moe_runtime.serving.reasoning import markers_of
 from moe_runtime.serving.text import TextStream
-from tiny_models import FAMILIES, save_checkpoint, tiny_model
+from tiny_models import save_checkpoint
 
-GREEDY = Sampling(0, temperature=0)
-
-
-@pytest.mark.parametrize(
-    "family, changes", [*((family, {}) for family in FAMILIES), ("mixtral", {"sliding_window": 5})]
-)
-@torch.inference_mode()
-def test_sequences_that_join_and_leave_get_transformers_tokens(family, changes):
-    model, rng = tiny_model(family, **changes), random.Random(0)
-    batch = RunningBatch(model)
-    sequences = [Sequence(i, rng.choices(range(256), k=length), GREEDY) for i, length in enumerate((12, 1, 20, 4))]
-    for sequence, leaving in zip(sequences, (set(), set(), {0}, {2}), strict=True):
-        batch.admit(sequence)
-        batch.decode()
-        batch.drop(leaving)
-        batch.decode()
-    for sequence in sequences:
-        logits = model(torch.tensor([sequence.prompt + sequence.new])).logits[0, len(sequence.prompt) - 1 : -1]
-        assert logits.argmax(1).tolist() == sequence.new
+HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+FINAL = "<|channel|>final<|message|>"
 
 
-def test_a_stream_gives_whole_characters_and_nothing_of_a_stop_string(tmp_path):
-    tokenizer, rng = AutoTokenizer.from_pretrained(save_checkpoint(tmp_path)), random.Random(0)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def test_a_stream_gives_whole_characters_and_nothing_of_a_stop_string(folder):
+    tokenizer, rng = AutoTokenizer.from_pretrained(folder), random.Random(0)
     for _ in range(200):
         text, *stops = ("".join(rng.choices("ab é😀", k=length)) for length in (12, 2, 3))
         stream, tokens, pieces = TextStream(tokenizer, tokenizer("é").input_ids, stops), tokenizer(text).input_ids, []
@@ -47,22 +36,60 @@ def test_a_stream_gives_whole_characters_and_nothing_of_a_stop_string(tmp_path):
         assert "".join(pieces) == text[: min(ends)[1] if ends else None] and stream.has_stopped == bool(ends)
 
 
-def test_a_request_that_makes_the_ranks_raise_fails_alone():
+@pytest.mark.parametrize(
+    "added, prompt, written, fields, thinking, answer",
+    [
+        (["<think>", "</think>"], "Q", "\n<think>é<</think>a <think>", {}, "é<", "\na "),
+        (["<think>", "</think>"], "Q <think>\n", "hm</think>a", {}, "hm", "a"),
+        (["<think>", "</think>"], "Q <think></think>\n", "a", {}, "", "a"),
+        (["<think>", "</think>"], "<think>? A:", "a</think>b", {}, "", "ab"),
+        (["<think>", "</think>"], "Q", "<think>cut short", {}, "cut short", ""),
+        (["<think>", "</think>"], "Q", "<think>hm</think>a", {"include_reasoning": False}, "", "a"),
+        (["<think>", "</think>"], "Q", "<think>one t</think>tw", {"stop": "two"}, "one t", "tw"),
+        (["<think>", "</think>"], "Q", "<think>one two</think>a", {"stop": "two"}, "one ", ""),
+        (["[THINK]", "[/THINK]"], "Q", "[THINK]hm[/THINK]a", {}, "hm", "a"),
+        (["<|channel>", "<channel|>"], "Q", "<|channel>thought\nhm<channel|>a", {}, "hm", "a"),
+        (HARMONY, "Q", f"<|channel|>analysis<|message|>h<|end|>m<|end|><|start|>assistant{FINAL}a", {}, "hm", "a"),
+        (HARMONY, "Q", f"{FINAL}a", {}, "", "a"),
+        ([], "Q", "<think>hm</think>a", {}, "", "<think>hm</think>a"),
+    ],
+)
+def test_thinking_is_kept_apart_from_the_answer(folder, added, prompt, written, fields, thinking, answer):
+    protocol = pytest.importorskip("moe_runtime.serving.protocol")
+    from moe_runtime.serving.choice import Choice
+
+    (tokenizer := AutoTokenizer.from_pretrained(folder)).add_tokens(added, special_tokens=True)
+    body, tokens = protocol.ChatBody(messages=[{"role": "user", "content": ""}], **fields), tokenizer(written).input_ids
+    choice, deltas = (
+        Choice(tokenizer, Spelling(tokenizer), markers_of(tokenizer), body, 0, tokenizer.encode(prompt)),
+        [],
+    )
+    while not choice.reason:
+        choice.add(Token(0, tokens.pop(0)), None if tokens else "length")
+        deltas.append(choice.take("delta")["delta"])
+    for name, text in {"reasoning": thinking, "reasoning_content": thinking, "content": answer}.items():
+        assert "".join(delta.get(name, "") for delta in deltas) == text
+
+
+def test_tokens_bytes_add_up_to_the_text(folder):
+    tokenizer, text = AutoTokenizer.from_pretrained(folder), " naïve 😀\n<end>"
+    assert b"".join(map(Spelling(tokenizer).bytes_of, tokenizer(text).input_ids)) == text.encode()
+
+
+def test_a_request_that_makes_a_rank_raise_fails_alone(folder):
     engine_module = pytest.importorskip("moe_runtime.serving.engine")
     from moe_runtime.serving.metrics import Metrics
+    from moe_runtime.serving.rank import ServingRank
+    from moe_runtime.serving.recovery import Recovery
     from moe_runtime.serving.settings import ServerSettings
 
-    model, events = tiny_model("olmoe"), {0: [], 1: []}
-    batches = [RunningBatch(model), RunningBatch(model)]
+    settings, events = ServerSettings(folder), {0: [], 1: [], 2: []}
+    rank = ServingRank(folder, 6, settings, 64, None, torch.device("cpu"))
 
-    @torch.inference_mode()
-    def step(batch, ended, is_prefill, newcomer):
-        batch.drop(ended)
+    def call_each(method, args, timeout):
         try:
-            if is_prefill or not batch.sequences:
-                return batch.admit(copy.deepcopy(newcomer)) if newcomer else {}
-            return batch.decode()
-        except IndexError as error:
+            return [getattr(rank, method)(*copy.deepcopy(args[0]))]
+        except RuntimeError as error:
             raise RankError(str(error), 0, lost=False) from error
 
     def deliver(number, token, reason):
@@ -70,11 +97,11 @@ def test_a_request_that_makes_the_ranks_raise_fails_alone():
         if all(reasons and reasons[-1] for reasons in events.values()):
             engine.stop()
 
-    cluster = SimpleNamespace(ranks=2, processes=[], call=lambda *_, **__: [[]], check=list)
-    cluster.call_each = lambda _, args, timeout: [step(b, *own) for b, own in zip(batches, args, strict=True)]
-    cluster.reform = lambda _: [batch.drop({0, 1}) for batch in batches]
-    engine = engine_module.Engine(cluster, ServerSettings(""), Metrics())
-    prompts = enumerate([[1, 2], [10**6]])  # no such token
-    engine.submit([engine_module.Job(Sequence(i, p, GREEDY), 12, partial(deliver, i)) for i, p in prompts])
+    cluster = SimpleNamespace(ranks=1, processes=[("here", 0)], call_each=call_each, refill=lambda _: True)
+    cluster.recover = lambda _: (rank.leave_group(), rank.regroup(None, False))
+    engine = engine_module.Engine(cluster, Recovery(cluster, ServingRank, folder, None), settings, Metrics())
+    prompts = enumerate([[1, 2], [10**6], [3]])  # no such token
+    engine.submit([engine_module.Job(Sequence(0, prompt, 12), partial(deliver, i)) for i, prompt in prompts])
     engine.run()
-    assert events == {0: [None] * 11 + ["length"], 1: ["error"]}
+    rank.leave_group()
+    assert events == {0: [None] * 11 + ["length"], 1: ["error"], 2: [None] * 11 + ["length"]}
