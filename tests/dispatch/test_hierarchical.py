@@ -8,7 +8,6 @@ import time
 import warnings
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +30,7 @@ from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.layer.runner import runner_of
 from moe_runtime.mlp import pipeline
 from moe_runtime.testing.subject import LAYOUTS, ROUNDING, E, K, Subject
+from moe_scheduling.workspace import Arena
 from ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -171,12 +171,6 @@ def note(mode, tensor, tolist):
     return tolist(tensor)
 
 
-def _zeroed(empty, *args, **options):
-    tensor = empty(*args, **options)
-    tensor.is_meta or tensor.untyped_storage().fill_(0)
-    return tensor
-
-
 def _as_on_a_gpu(group, device):
     """The real launchers take the transport's tensors, and the device's work is left out."""
     StepCheck.host_waits = property(lambda _: False, lambda *_: None)
@@ -186,7 +180,7 @@ def _as_on_a_gpu(group, device):
     with fake_device() as fake, pytest.MonkeyPatch.context() as patch:
         patch.setattr("moe_runtime.layer.runner.check_routing", lambda *_: None)  # on a GPU a kernel checks the ids
         patch.setattr("moe_runtime.layer.operators.runner_of", lambda h: runner_of(h.numpy()))  # always on the host
-        patch.setattr(torch, "empty", partial(_zeroed, torch.empty))  # no kernel fills the tables
+        patch.setattr(Arena, "dense", lambda *args, dense=Arena.dense: dense(*args).zero_())  # no kernel fills them
         for invariant in (False, True):
             layer = s.layer(s.weights(), trainable=True, max_rows=200, batch_invariant=invariant)
             serving = s.layer(s.weights(), batch_invariant=invariant)

@@ -19,7 +19,7 @@ from moe_runtime import Experts
 ORDER = ["moe_kernels", "moe_scheduling", "moe_dispatch"] + [
     f"moe_runtime.{name}"
     for name in (
-        *("version", "mlp", "layer", "testing", "models", "loading", "stacks", "parallel", "cluster"),
+        *("version", "mlp", "layer", "models", "loading", "stacks", "parallel", "cluster", "testing"),
         *("generation", "serving", "training", "bench", "cli", "__main__"),
     )
 ]

@@ -1,60 +1,6 @@
 """Small transformers models with random weights."""
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from moe_runtime.testing.tiny import FAMILIES, tiny_model
+from moe_runtime.testing.tiny import save_tiny_model as save_checkpoint
 
-COMMON = {
-    "vocab_size": 257,
-    "hidden_size": 128,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "num_experts_per_tok": 2,
-    "max_position_embeddings": 4096,
-    "initializer_range": 0.08,
-    "bos_token_id": 256,
-    "eos_token_id": 256,
-    "pad_token_id": 256,
-}
-GROUPED = {
-    "n_routed_experts": 6,
-    "moe_intermediate_size": 64,
-    "first_k_dense_replace": 1,
-    "n_group": 2,
-    "topk_group": 1,
-}
-FAMILIES = {
-    "granitemoe": {"num_local_experts": 6},
-    "mixtral": {"num_local_experts": 6},
-    "olmoe": {"num_experts": 6},
-    "qwen2_moe": {"num_experts": 6, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 200},
-    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 128},
-    "glm4_moe": GROUPED,
-    "deepseek_v2": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": {**GROUPED, "kv_lora_rank": 16, "q_lora_rank": 16},
-    "gpt_oss": {"num_local_experts": 6, "head_dim": 32, "sliding_window": 7},
-}
-
-
-def tiny_model(family, **changes):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **changes})
-    model = AutoModelForCausalLM.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("_proj_bias"):  # they start as zeros
-            parameter.data.normal_(std=0.5)
-    return model
-
-
-def save_checkpoint(folder, family="qwen3_moe", **changes):
-    """A model and a byte-level tokenizer with a chat template."""
-    vocabulary = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    core = Tokenizer(models.BPE(vocabulary, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
-    tokenizer.chat_template = "Q: {{ messages[0]['content'] }} A:"
-    tokenizer.save_pretrained(folder)
-    tiny_model(family, **changes).save_pretrained(folder)
-    return str(folder)
+__all__ = ["FAMILIES", "save_checkpoint", "tiny_model"]

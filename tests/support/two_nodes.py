@@ -1,8 +1,6 @@
-"""A `Cluster` on two Ray nodes of this machine. test_cluster.py runs it, as Ray reads its settings when imported."""
+"""A `Cluster` on two Ray nodes of this machine. test_cluster.py runs it, to trace its connections."""
 
-import os
 import re
-import signal
 import sys
 import time
 from functools import partial
@@ -11,14 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
-import ray.cluster_utils
 import torch
 import torch.distributed as dist
 
 import moe_runtime
 from moe_runtime import Cluster, RankError, load_model
-
-NODE = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 80 << 20}
+from moe_runtime.testing import local_cluster
 
 
 class Model:
@@ -89,7 +85,7 @@ def lost(cluster, call, message, seconds, is_lost=True):
         cluster.call("sleep", 0)
 
 
-def survives(nodes, second):
+def survives(nodes):
     ray.init(nodes.address, log_to_driver=False)
     for options, message in [({"ranks": 5}, "5 ranks need 1 CPU each"), ({"ranks": 1, "gpu": True}, "and 0 GPU free")]:
         with pytest.raises(RuntimeError, match=message):
@@ -99,7 +95,7 @@ def survives(nodes, second):
         assert totals == (8,) * 4 and homes[0] == homes[1] != homes[2] == homes[3]
         cluster.call("sleep", 5)  # a busy rank still answers
 
-        nodes.remove_node(second, allow_graceful=False)
+        nodes.kill_node(1)
         lost(cluster, lambda: cluster.call("sleep", 20), "has died|did not answer", 15)
         cluster.reform(min_ranks=2)
         assert cluster.ranks == 2 and cluster.call("total", 5)[0][0] == 4
@@ -107,10 +103,10 @@ def survives(nodes, second):
             cluster, lambda: cluster.call_each("total", [(5,), (0,)]), r"rank 1 failed \(total\): .* by zero", 5, False
         )
 
-        nodes.add_node(**NODE)
+        nodes.add_node()
         cluster.reform(min_ranks=2)
         assert cluster.ranks == 4 and cluster.call("total", 5)[3][0] == 8
-        os.kill(cluster.processes[2][1], signal.SIGSTOP)
+        nodes.pause(cluster, 2)
         lost(cluster, lambda: cluster.call("total", 5, timeout=1), "rank 2 did not answer", 8)
     with Cluster(Adder, 1, cpus=2, wait=20) as cluster:  # what the last one held is free again
         lost(cluster, lambda: cluster.call("sleep", 60, timeout=1), "rank 0 did not answer within 1 s", 5)
@@ -118,9 +114,7 @@ def survives(nodes, second):
 
 
 if __name__ == "__main__":
-    head = {**NODE, "include_dashboard": False}
-    nodes = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=head)
-    second = nodes.add_node(**NODE)
-    matches_one_rank(nodes.address, sys.argv[1])
-    runs_the_docs_example(nodes.address, sys.argv[1])
-    survives(nodes, second)
+    with local_cluster(nodes=2, cpus=2) as nodes:
+        matches_one_rank(nodes.address, sys.argv[1])
+        runs_the_docs_example(nodes.address, sys.argv[1])
+        survives(nodes)
