@@ -5,7 +5,7 @@ import os
 import platform
 import time
 from importlib import metadata, util
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,11 @@ import typer
 
 from moe_kernels import backend
 from moe_kernels.jit import cache
+from moe_runtime.cli.options import Address
+from moe_runtime.cli.progress import stages
 from moe_runtime.version import __version__
+
+_RANKS = "Also start this many ranks, check every transport on them, and time their links."
 
 
 def _package(module: str) -> str:
@@ -71,7 +75,38 @@ def findings() -> dict[str, str]:
     }
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
-    """Say what this machine will use, and why."""
-    found = findings()
-    print(json.dumps(found) if as_json else "\n".join(f"{name:<14}{value}" for name, value in found.items()))
+def _link(figures: dict[str, float]) -> str:
+    return f"{figures['GB/s']:.3g} GB/s out of a rank; {figures['microseconds']:.0f} us for a small all-to-all"
+
+
+def _cluster_lines(found: dict[str, Any]) -> list[str]:
+    nodes = " + ".join(map(str, found["ranks on each node"]))
+    rows = [
+        ("ranks", f"{found['ranks']} on {' and '.join(found['devices'])}; by node, {nodes}"),
+        *((name, _link(found[name])) for name in ("within a node", "between nodes") if found[name]),
+        *((name, found[name]) for name in ("nvlink", "rdma")),
+        *found["transports"].items(),
+        *(("to fix", fix) for fix in found["fixes"] or ["nothing"]),
+    ]
+    return [f"{name:<20}{value}" for name, value in rows]
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    ranks: Annotated[int | None, typer.Option(min=2, help=_RANKS)] = None,
+    address: Address = None,
+) -> None:
+    """Say what this machine will use, and why. With --ranks, also examine a cluster and name what to fix."""
+    if address is not None and ranks is None:
+        raise ValueError("--address is given without --ranks; say how many ranks to start there")
+    found: dict[str, Any] = findings()
+    lines = [f"{name:<14}{value}" for name, value in found.items()]
+    if ranks is not None:
+        from moe_runtime.doctor.examination import examine
+
+        with stages() as report:
+            found["cluster"] = examine(ranks, address, report)
+        lines += ["", *_cluster_lines(found["cluster"])]
+    print(json.dumps(found) if as_json else "\n".join(lines))
+    if ranks is not None and found["cluster"]["fixes"]:
+        raise typer.Exit(1)

@@ -20,7 +20,7 @@ ORDER = ["moe_kernels", "moe_scheduling", "moe_dispatch"] + [
     f"moe_runtime.{name}"
     for name in (
         *("version", "mlp", "layer", "models", "loading", "stacks", "parallel", "cluster", "testing"),
-        *("generation", "serving", "training", "bench", "cli", "__main__"),
+        *("generation", "serving", "training", "bench", "doctor", "cli", "__main__"),
     )
 ]
 ROOTS = {

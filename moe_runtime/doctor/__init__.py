@@ -1,0 +1,1 @@
+"""What `doctor --ranks` does: it examines a cluster, and names what to fix."""
