@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.communicator import Communicator
+from moe_kernels.formats import round_up
 from moe_runtime.generation.cohort import Cohort
 from moe_runtime.generation.forward import Forward
 from moe_runtime.generation.graphs import Replay
@@ -16,6 +17,8 @@ from moe_runtime.generation.sampling import pick, score
 from moe_runtime.generation.sequence import NON_FINITE, Sequence, Token
 from moe_runtime.generation.slots import Size, Slots
 from moe_runtime.generation.trials import try_out
+
+_EAGER_COLUMNS = 64
 
 
 class Plan(NamedTuple):
@@ -167,12 +170,15 @@ class Runner:
 
     def _decode_slots(self, slots: Slots, plan: Plan) -> None:
         """Under graphs all ranks take the same size, so that they capture together: NCCL needs that."""
-        size = slots.size if plan.is_eager else slots.rounded((plan.rows, plan.columns))
-        if not plan.is_eager:
+        if plan.is_eager:  # an attention kernel may plan anew for each length
+            slots.reserve(size := slots.size)
+            size = size[0], min(round_up(size[1], _EAGER_COLUMNS), slots.capacity[1])
+        else:
+            size = slots.rounded((plan.rows, plan.columns))
             capacity = max(size[0], plan.reserved_rows), max(size[1], plan.reserved_columns)
             if capacity != self._captured_for:
                 self._replays, self._captured_for = {}, capacity
-        slots.reserve(size if plan.is_eager else self._captured_for)
+            slots.reserve(capacity)
         slots.load()
         step = (replay := None if plan.is_eager else self._replays.get(size)) or slots.step_for(size)
         with self._guard(slots):

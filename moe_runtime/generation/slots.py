@@ -44,7 +44,8 @@ class Slots:
         if size[0] <= self.capacity[0] and size[1] <= self.capacity[1]:
             return
         rows, columns = self.rounded((max(size[0], self.capacity[0]), max(size[1], self.capacity[1])))
-        for place, old in self._tensors.items():
+        for place, tensor in self._tensors.items():
+            old = tensor[:rows, :, :columns] if place[2] is None else tensor[:rows]  # a failed call may have grown it
             shape = (old.shape[1], columns, old.shape[3]) if place[2] is None else old.shape[1:]
             self._tensors[place] = new = old.new_zeros(rows, *shape)
             new[tuple(map(slice, old.shape))] = old

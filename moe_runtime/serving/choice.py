@@ -57,7 +57,8 @@ class Choice:
             self.reason = "stop" if self._streams[part].has_stopped else None
 
     def _echo(self, body: CompletionBody, first: Token) -> None:
-        given, options = body.prompt[self._index // body.n], {"skip_special_tokens": body.skip_special_tokens}
+        given = body.prompt[self._index // body.n]
+        options = {"skip_special_tokens": body.skip_special_tokens, "clean_up_tokenization_spaces": False}
         self._texts[CONTENT] = given if isinstance(given, str) else self._tokenizer.decode(given, **options)
         if first.score:
             self._scored += zip(self._prompt, [None, *(first.prompt_scores or ())], strict=True)

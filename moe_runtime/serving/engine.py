@@ -149,8 +149,8 @@ class Engine:
     def _recover(self, error: RankError) -> None:
         self.problem = str(error)
         self._metrics.recoveries.inc()
-        if not error.lost:  # it may raise again on the same sequences
-            self._requeue(list(self._shares.values())[error.rank : error.rank + 1])
+        if not error.lost and (share := self._shares.get(self._cluster.processes[error.rank])):
+            self._requeue([share])  # it may raise again on the same sequences
         if not self._recovery.in_place(error):
             self._metrics.restarts.inc()
             self._requeue(list(self._shares.values()))

@@ -1,5 +1,6 @@
 """Tells a reasoning model's thinking from its answer, by the tokens that it puts around the thinking."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 _HARMONY_FINAL = "<|channel|>final<|message|>"
@@ -34,12 +35,12 @@ class Splitter:
     """Thinking comes first or not at all, so an answer may quote the markers."""
 
     def __init__(self, tokenizer: Any, markers: Markers | None, prompt: list[int]) -> None:
-        self._tokenizer, self._held = tokenizer, list[int]()
+        self._decode, self._held = partial(tokenizer.decode, clean_up_tokenization_spaces=False), list[int]()
         self.part = CONTENT
         self._awaited: list[tuple[list[int], str]] = []  # markers, each with the part that it begins
         if markers:
             self._closing = [(markers.closing, CONTENT)]
-            end, *texts = (tokenizer.decode(tokens).rstrip() for tokens in (prompt[-_PROMPT_END:], *markers[:2]))
+            end, *texts = (self._decode(tokens).rstrip() for tokens in (prompt[-_PROMPT_END:], *markers[:2]))
             if end.endswith(texts[0]):
                 self.part, self._awaited = REASONING, self._closing
             elif not end.endswith(texts[1]):
@@ -57,6 +58,6 @@ class Splitter:
             if not is_last and any(marker[: len(self._held)] == self._held for marker, _ in self._awaited):
                 break
             text.append(self._held.pop(0))
-            if self.part == CONTENT and self._awaited and self._tokenizer.decode(text[-1:]).strip():
+            if self.part == CONTENT and self._awaited and self._decode(text[-1:]).strip():
                 self._awaited = []
         return text

@@ -91,7 +91,8 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
                     _log.warning("no step is replayed from a CUDA graph: %s", eager_reason)
                 gc.freeze()  # or a body with many lists has the collector walk all of torch and transformers
                 sys.setswitchinterval(_SWITCH_SECONDS)
-                shutdown.serve(service, connections, RayWatch(lambda: bool(service.engine.problem)).failure)
+                watch = RayWatch(lambda: bool(engine.problem) or cluster.ranks < settings.ranks)
+                shutdown.serve(service, connections, watch.failure)
 
             host, port = listener.getsockname()[:2]
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}", run

@@ -1,0 +1,97 @@
+"""`Cluster.recover` and `Cluster.refill`, with a user's own worker on real Ray nodes."""
+
+import gc
+import os
+import threading
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from helpers import float_weights, same_bits, tokens
+from moe_runtime import Cluster, Experts, RankError, regroup
+
+pytest.importorskip("ray")
+
+from moe_runtime.testing import local_cluster
+
+ROUNDS = int(os.environ.get("MOE_RUNTIME_FAULTS", 10))
+
+
+def worker_class():
+    """Ray sends a local class by value, so the ranks need not import the tests."""
+
+    class Worker:
+        """Each expert has two copies, so one rank can be lost without a checkpoint."""
+
+        def __init__(self, weights, group, device):
+            gc.freeze()
+            placement = group and [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]]
+            self.layer = Experts.from_weights(*weights, group, placement=placement, batch_invariant=True, max_tokens=8)
+
+        def regroup(self, group, joining):
+            regroup(self.layer, group, spare_slots=5 * bool(group), joining=joining)
+
+        def run(self, batch, fails=False):
+            return self.layer(*batch) if not fails else 1 / 0
+
+        def hang(self):
+            threading.Event().wait()
+
+    return Worker
+
+
+def fails(cluster, method, args, **options):
+    with pytest.raises(RankError) as caught:
+        cluster.call_each(method, args, **options)
+    return caught.value.rank, caught.value.lost
+
+
+def usage(cluster):
+    processes = [psutil.Process(pid) for _, pid in cluster.processes]
+    return torch.tensor([[p.memory_info().rss / 2**20, p.num_fds(), p.num_threads()] for p in processes])
+
+
+def test_a_cluster_survives_errors_and_a_lost_node_in_place_and_restarts_if_a_survivor_is_stuck():
+    weights, batch, kind = float_weights(5, 128, 128), tokens(6, 128, 5, 2), worker_class()
+    want = Experts.from_weights(*weights, batch_invariant=True)(*batch)
+    blank = partial(kind, [torch.zeros_like(weight) for weight in weights])
+
+    def is_right():
+        return all(same_bits(got, want) for got in cluster.call("run", batch))
+
+    with local_cluster(nodes=3) as nodes, Cluster(partial(kind, weights), 3, nodes.address, timeout=5) as cluster:
+        first, sizes = cluster.processes, []
+        for number in range(ROUNDS):  # the other two are left waiting in an exchange
+            assert fails(cluster, "run", [(batch, rank == number % 3) for rank in range(3)]) == (number % 3, False)
+            cluster.recover()
+            assert cluster.processes == first and is_right()
+            sizes.append(usage(cluster))
+        megabytes, descriptors, threads = (sizes[-1] - sizes[2]).amax(0).tolist()
+        print(f"over {ROUNDS - 3} recoveries: {megabytes:+.1f} MiB, {descriptors:+g} descriptors, {threads:+g} threads")
+        assert megabytes < 10 and descriptors < 6 and threads < 6
+
+        nodes.kill_node(nodes.node_of(cluster, 0))
+        assert fails(cluster, "run", [(batch,)] * 3) == (0, True)
+        with pytest.raises(RuntimeError, match="2 ranks are left; min_ranks is 3"):
+            cluster.recover(min_ranks=3)
+        cluster.recover()
+        assert cluster.processes == first[1:] and is_right()
+
+        assert not cluster.refill(partial(kind, None))  # there is no node for it yet
+        nodes.add_node()
+        with pytest.raises(RuntimeError, match="a replacement could not start"):
+            while not cluster.refill():
+                time.sleep(0.1)
+        while not cluster.refill(blank):
+            assert is_right()
+            time.sleep(0.1)
+        assert cluster.processes[1:] == first[1:] and is_right()
+
+        assert fails(cluster, "hang", [()] * 3, timeout=1)[1]
+        with pytest.raises(RankError, match=r"did not answer within 5 s \(leaving the group\)"):
+            cluster.recover()
+        cluster.reform()
+        assert set(first).isdisjoint(cluster.processes) and is_right()
