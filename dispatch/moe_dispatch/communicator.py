@@ -47,11 +47,17 @@ class Communicator:
         self.mismatches: dict[torch.device, Mismatch] = {}  # where ranks that are out of step are recorded
 
     def is_nccl(self, device: torch.device) -> bool:
-        return self._backends[device.type] == "nccl"
+        """Also for "nccl2", "nccl-lazy" and "nccl-legacy"."""
+        return self._backends.get(device.type, "").startswith("nccl")
 
     def check_device(self, device: torch.device) -> None:
         if device.type not in self._backends:
             raise ValueError(f"the experts are on {device}; the group carries only {' and '.join(self._backends)}")
+        if self.is_nccl(device) and (bound := self.group.bound_device_id) and device.index not in (None, bound.index):
+            raise ValueError(
+                f"the experts are on {device}, but their group is bound to {bound}; give init_process_group that "
+                "device as device_id. From torch 2.15 on it ignores torch.cuda.set_device"
+            )
         if self.is_nccl(device) and self._watchdog is None:
             nccl: Any = self.group._get_backend(device)
             mismatches = self.mismatches  # the thread must not keep the communicator alive
@@ -138,9 +144,12 @@ class Communicator:
         if "cpu" in self._backends:
             device = torch.device("cpu")
         elif device.type not in self._backends:
-            device = torch.device("cuda", torch.cuda.current_device())
+            device = self._own_gpu()
         self.check_device(device)
         return device
+
+    def _own_gpu(self) -> torch.device:
+        return self.group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
     def device_near(self, device: torch.device) -> torch.device:
         """This device if the group carries it, and otherwise one that it does."""
@@ -150,9 +159,8 @@ class Communicator:
         return device
 
     def device_for_bulk(self) -> torch.device:
-        """Where to put large messages: on the current GPU for NCCL, and otherwise on the host."""
-        is_nccl = self._backends.get("cuda") == "nccl"
-        device = torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+        """Where to put large messages: on the GPU for NCCL, and otherwise on the host."""
+        device = self._own_gpu() if self.is_nccl(torch.device("cuda")) else torch.device("cpu")
         self.check_device(device)
         return device
 

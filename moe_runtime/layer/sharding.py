@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_dispatch.choice import DEEPEP, NAMES, Wanted, make_dispatcher, name_of
-from moe_dispatch.communicator import Communicator, brief, is_capturing
-from moe_dispatch.deepep.normal import deep_ep
+from moe_dispatch.communicator import is_capturing
+from moe_dispatch.deepep.requirements import check_layer
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Dispatcher, Setup
 from moe_dispatch.steps import StepCheck
@@ -139,7 +139,8 @@ class Sharding:
             self.ep_group.communicator.agree(settings, device)
             self._number = next(self.ep_group.layer_numbers)
         if self._wanted in DEEPEP:
-            self._check_deepep(self.ep_group.communicator, device)
+            each = self.placement.experts_per_rank(self.config.shared)
+            check_layer(self.transport, DEEPEP[self._wanted], self.config, each, self._trainable, self.ep_group, device)
 
     def new_pipeline(self, device: torch.device) -> Pipeline:
         config, experts = self.config, len(self.local_experts)
@@ -167,18 +168,3 @@ class Sharding:
 
     def _is_in_order(self) -> bool:
         return self.local_experts == sorted(self.local_experts)
-
-    def _check_deepep(self, communicator: Communicator, device: torch.device) -> None:
-        each = self.placement.experts_per_rank(self.config.shared)
-        limits = DEEPEP[self._wanted].limits(self.config, communicator.size, each, self._trainable)
-        for what, value, fits, allowed in limits:
-            if not fits:
-                raise ValueError(f"{what} is {value}; with dispatcher={self._wanted!r} it must be {allowed}")
-        try:
-            deep_ep()
-            failure = None
-        except Exception as error:  # its import also checks the machine
-            failure = brief(error)
-        for rank, theirs in enumerate(communicator.gather(failure, device)):
-            if theirs is not None:
-                raise ImportError(f"on rank {rank}, {theirs}")

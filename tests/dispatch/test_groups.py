@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from helpers import CUDA, capture, error, float_weights, fp8_weights, same_bits, tokens
 from internals import idle_arenas
-from moe_dispatch import ep_group, topology
+from moe_dispatch import communicator, ep_group, topology
 from moe_dispatch.peer import symmetric
 from moe_runtime import Experts
 from ranks import run_ranks
@@ -144,6 +144,18 @@ def test_nvml_answers_for_torchs_uuid_and_not_for_an_unknown_one():
     own = str(torch.cuda.get_device_properties(CUDA).uuid)
     assert topology.nvlink_status(own, own) is not None
     assert topology.nvlink_status(own, "00000000-0000-0000-0000-000000000000") is None
+
+
+@pytest.mark.parametrize("backend", ["nccl", "nccl2", "nccl-lazy", "nccl-legacy"])
+def test_every_nccl_backend_is_known_and_so_is_the_gpu_that_it_is_bound_to(backend, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: f"cpu:gloo,cuda:{backend}")
+    monkeypatch.setattr(communicator, "Watchdog", lambda device, *_: device)
+    bound = torch.device("cuda", 3)
+    group = SimpleNamespace(rank=lambda: 3, size=lambda: 8, bound_device_id=bound, _get_backend=lambda _: None)
+    ours = communicator.Communicator(group, 1)
+    assert ours.is_nccl(CUDA) and not ours.is_nccl(torch.device("cpu")) and ours.device_for_bulk() == bound
+    with pytest.raises(ValueError, match=r"on cuda:0, but their group is bound to cuda:3; .* device_id"):
+        ours.check_device(CUDA)
 
 
 def _captures_that_would_wait(group, device):

@@ -91,7 +91,7 @@ class Buffer:
     get_combine_config = get_dispatch_config
 
     def get_low_latency_rdma_size_hint(a):
-        return a.num_max_dispatch_tokens_per_rank * a.hidden * a.num_experts
+        return 4 * a.num_max_dispatch_tokens_per_rank * a.num_experts * (2 * a.hidden + a.hidden // 32)
 
     def get_dispatch_layout(self, a):
         return torch.zeros(self.group.size()), None, torch.zeros(a.num_experts), torch.zeros(0), None

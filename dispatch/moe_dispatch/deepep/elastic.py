@@ -1,8 +1,13 @@
-"""Dispatch and combine by DeepEP's `ElasticBuffer`, for serving. It has never run against the real package."""
+"""Dispatch and combine by DeepEP's `EPBuffer`, which 2.1 calls `ElasticBuffer`, for serving.
+
+It has never run against the real package.
+"""
 
 import math
+import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moe_dispatch.deepep.normal import DeepEPBase, DeepEPHandle, Limit, merge_repeats, not_empty
@@ -13,10 +18,26 @@ from moe_scheduling.config import LayerConfig
 class ElasticDispatcher(DeepEPBase):
     """Its expanded rows are our contiguous layout. They come in any order, which a backward pass cannot repeat."""
 
+    buffer_names = "EPBuffer", "ElasticBuffer"
+    releases = "install DeepEP 2.1 or later"
+    has_nodes_of_eight = False
+    least_nccl = 2, 30, 4
+
     @classmethod
     def limits(cls, config: LayerConfig, ranks: int, experts_per_rank: int, trainable: bool) -> list[Limit]:
-        limits = super().limits(config, ranks, experts_per_rank, trainable)
-        return [*limits, ("trainable", trainable, not trainable, "False")]
+        experts = ranks * experts_per_rank
+        return [
+            *super().limits(config, ranks, experts_per_rank, trainable),
+            ("trainable", trainable, not trainable, "False"),
+            ("the group's size", ranks, ranks <= 1024, "at most 1024"),
+            ("the number of experts on a rank", experts_per_rank, experts_per_rank <= 256, "at most 256"),
+            ("the ranks times the most experts on one", experts, experts <= 2048, "at most 2048"),
+        ]
+
+    @classmethod
+    def needs_rdma(cls, ranks: int) -> str | None:
+        uses_gin = ranks > 1 and os.environ.get("EP_DISABLE_GIN", "0") == "0"
+        return "for NCCL's GIN. Within one node, EP_DISABLE_GIN=1 does without" if uses_gin else None
 
     def start_dispatch(self, outgoing: Outgoing) -> DeepEPHandle:
         if outgoing.keeps:
@@ -48,10 +69,10 @@ class ElasticDispatcher(DeepEPBase):
         return max(setup.max_tokens, setup.max_decode_tokens), setup.hidden, setup.slots, math.ceil(setup.timeout)
 
     def _new_buffer(self) -> Any:
-        if not hasattr(self._deep_ep, "ElasticBuffer"):
-            raise ImportError("this deep_ep has no ElasticBuffer; 'deepep-elastic' needs DeepEP 2.1 or later")
+        # DeepEP borrows the group's NCCL communicator, which torch may make only in the first collective on a GPU.
+        self._communicator.exchange_lists(torch.zeros(self._communicator.size, 1, device=self.setup.device))
         tokens, hidden, slots, seconds = self._buffer_sizes()
-        return self._deep_ep.ElasticBuffer(
+        return self.buffer_class(self._deep_ep)(
             self.setup.group,
             num_max_tokens_per_rank=tokens,
             hidden=hidden,

@@ -3,6 +3,7 @@
 It needs an RDMA card, and has never run against the real package.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch.deepep.normal import DeepEPDispatcher, DeepEPHandle, Limit, merge_repeats, not_empty
+from moe_dispatch.deepep.normal import NODE_RANKS, DeepEPDispatcher, DeepEPHandle, Limit, merge_repeats, not_empty
 from moe_dispatch.interface import ExpertRows, Outgoing, Setup
 from moe_kernels.formats import round_up
 from moe_scheduling.config import LayerConfig
@@ -32,6 +33,28 @@ class LowLatencyDispatcher(DeepEPDispatcher):
             ("hidden", config.hidden, config.hidden in _HIDDEN, f"one of {_HIDDEN}"),
             ("top_k, with a shared expert's pieces,", config.slots, config.slots <= 11, "at most 11"),
         ]
+
+    @classmethod
+    def buffer_limits(cls, module: Any, config: LayerConfig, ranks: int, experts_per_rank: int) -> list[Limit]:
+        tokens, depth = config.max_decode_tokens, int(os.environ.get("NVSHMEM_QP_DEPTH", 1024))
+        most = (depth // 2 - 1) // 4 * 4
+        limits: list[Limit] = [
+            ("max_decode_tokens", tokens, tokens <= most, f"at most {most} while NVSHMEM_QP_DEPTH is {depth}")
+        ]
+        if ranks > NODE_RANKS:  # the normal mode's kernels then share the buffer, and hold its size in 32 bits
+
+            def fits(capacity: int) -> bool:
+                sizes = capacity, config.hidden, ranks, ranks * experts_per_rank
+                return module.Buffer.get_low_latency_rdma_size_hint(*sizes) < 2**31 - 1
+
+            most = max(filter(fits, range(4, round_up(tokens, 4) + 1, 4)), default=0)
+            allowed = f"at most {most} for these experts, as DeepEP's buffer between nodes has to stay under 2 GiB"
+            limits.append(("max_decode_tokens", tokens, tokens <= most, allowed))
+        return limits
+
+    @classmethod
+    def needs_rdma(cls, ranks: int) -> str | None:
+        return "even within a node"
 
     def waits(self, masked: bool) -> bool:
         return not masked

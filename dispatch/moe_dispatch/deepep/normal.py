@@ -65,6 +65,10 @@ class DeepEPHandle:
 
 class DeepEPBase(Dispatcher):
     _compares_tags = True
+    buffer_names: tuple[str, ...] = ("Buffer",)  # of DeepEP's class, in the releases that have one
+    releases = "DeepEP 2.5 has dropped it, so use 'deepep-elastic' or an earlier release"
+    has_nodes_of_eight = True  # DeepEP does not ask where the ranks are
+    least_nccl: tuple[int, ...] = ()
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -85,6 +89,20 @@ class DeepEPBase(Dispatcher):
             ("hidden", config.hidden, config.hidden % 256 == 0, "a multiple of 256"),
             ("top_k, with a shared expert's pieces,", config.slots, config.slots <= 32, "at most 32"),
         ]
+
+    @classmethod
+    def buffer_limits(cls, module: Any, config: LayerConfig, ranks: int, experts_per_rank: int) -> list[Limit]:
+        """Those that need the package."""
+        return []
+
+    @classmethod
+    def buffer_class(cls, module: Any) -> Any:
+        return next((getattr(module, name) for name in cls.buffer_names if hasattr(module, name)), None)
+
+    @classmethod
+    def needs_rdma(cls, ranks: int) -> str | None:
+        """When it needs an RDMA card, if it does."""
+        return f"for more than {NODE_RANKS} ranks" if ranks > NODE_RANKS else None
 
     def finish_dispatch(self, handle: DeepEPHandle) -> Arrived | ExpertRows:
         self._wait(handle)
@@ -137,11 +155,17 @@ class DeepEPDispatcher(DeepEPBase):
 
     @classmethod
     def limits(cls, config: LayerConfig, ranks: int, experts_per_rank: int, trainable: bool) -> list[Limit]:
+        hidden, experts, where = (8192, 64, " between nodes") if ranks > NODE_RANKS else (16384, 128, "")
         return [
             *super().limits(config, ranks, experts_per_rank, trainable),
-            ("hidden", config.hidden, config.hidden < 16384, "under 16384"),
+            ("hidden", config.hidden, config.hidden < hidden, f"under {hidden}{where}"),
             ("the group's size", ranks, ranks in _RANKS, f"one of {_RANKS}"),
-            ("the number of experts on a rank", experts_per_rank, experts_per_rank <= 128, "at most 128"),
+            (
+                "the number of experts on a rank",
+                experts_per_rank,
+                experts_per_rank <= experts,
+                f"at most {experts}{where}",
+            ),
         ]
 
     def waits(self, masked: bool) -> bool:
