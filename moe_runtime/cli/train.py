@@ -56,6 +56,13 @@ def train(
             "--gradient-checkpointing",
         ),
     ] = None,
+    load_balancing: Annotated[
+        bool | None, _setting("load_balancing", "Balance the experts' load as the model asks.", "--load-balancing")
+    ] = None,
+    packing: Annotated[bool | None, _setting("packing", "Put several records in a sequence.", "--packing")] = None,
+    lora: Annotated[bool | None, _setting("lora", "Train adapters on attention and experts only.", "--lora")] = None,
+    lora_rank: Annotated[int | None, _setting("lora_rank", "The adapters' rank.")] = None,
+    lora_alpha: Annotated[int | None, _setting("lora_alpha", "Adapters are scaled by this over the rank.")] = None,
 ) -> None:
     """Fine-tune a model on a file, with its experts in FP8 and spread over Ray actors."""
     given = {name: value for name, value in locals().items() if hasattr(Settings, name) and value is not None}
@@ -76,3 +83,5 @@ def train(
     if result["eval_loss"] is not None:
         print(f"Eval   {result['eval_loss']:.4f} on the held-out data")
     print(f"Log    {result['log']}\nPlot   {result['plot']}\nModel  {result['export']}")
+    if "adapter" in result:
+        print(f"LoRA   {result['adapter']}")

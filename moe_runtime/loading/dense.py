@@ -8,7 +8,7 @@ from moe_runtime.loading.catalog import Catalog
 from moe_runtime.loading.sizes import check_sizes
 from moe_runtime.loading.tensors import pretrained, read_floats
 from moe_runtime.models.model_experts import form_of
-from moe_runtime.models.names import Source
+from moe_runtime.models.names import Source, used_conversions
 from moe_runtime.models.parallelize import experts_modules
 
 
@@ -49,6 +49,7 @@ def load_dense(catalog: Catalog, sources: dict[str, list[Source]], probe: Any) -
     tensors = read_floats(catalog, names, config)
     model = pretrained(hollow, catalog, names, None, config=config, state_dict=tensors)
     model.__class__ = kind
+    model._weight_conversions = used_conversions(catalog, probe)  # a save undoes them, so they include the experts'
     paths = {module: path for path, module in model.named_modules()}
     tied: dict[nn.Parameter, nn.Parameter] = {}  # by the probe's, which are tied as they should be
     for module, name in held:

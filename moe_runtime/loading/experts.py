@@ -9,7 +9,7 @@ from moe_kernels.formats import FLOATS, WeightOperand
 from moe_runtime.layer.fp8_formats import FP8_FORMATS
 from moe_runtime.layer.store import Biases
 from moe_runtime.loading.catalog import Catalog
-from moe_runtime.loading.finite import check_finite
+from moe_runtime.loading.finite import check_finite, first_not_finite
 from moe_runtime.loading.operands import Matrix, Scaled, as_operand, check_fits, format_of
 from moe_runtime.loading.packed import Packed
 from moe_runtime.loading.stacks import Stack, find_stack
@@ -33,6 +33,7 @@ class StoredExperts:
         self, catalog: Catalog, sources: dict[str, list[Source]], name: str, module: Any, device: torch.device
     ) -> None:
         self._catalog, self._device, self._form = catalog, device, form_of(module)
+        self._name, self._dtype = name, module.down_proj.dtype
         self._format, self._converts, self._warns = "fp8", False, True
         self._shape = tuple(self._form.matrices(module.down_proj).shape)
         self._gate_up, self._down, *self._biases = (
@@ -60,17 +61,38 @@ class StoredExperts:
 
     def read(self, expert: int) -> tuple[WeightOperand, WeightOperand, Biases | None]:
         """Its gate_up [2I, H] (or up [I, H], without a gate), down [H, I] and biases, in the chosen format."""
-        (_, hidden, width), form = self._shape, self._form
-        gate_up, down = (list(map(self._read, places)) for places in self._places(expert))
-        weights = (
+        checks = not (self._converts and self._format.startswith("fp8"))
+        gate_up, down = ([self._read(place, checks) for place in places] for places in self._places(expert))
+        return (
             as_operand(gate_up, self._is_interleaved(self._gate_up), self._format, self._warns),
             as_operand(down, False, self._format, self._warns),
+            self._read_biases(expert),
         )
-        if not form.bias:
-            return *weights, None
-        widths = form.halves * width, hidden
+
+    def read_floats(self, expert: int) -> tuple[Tensor, Tensor, Biases | None]:
+        """The same as transformers would hold them: dequantised, and in the module's dtype."""
+
+        def cast(tensor: Tensor) -> Tensor:
+            if first_not_finite({self._name: (result := tensor.to(self._dtype))}):
+                raise ValueError(
+                    f"{self._name} has values beyond the range of {self._dtype}, which config.json asks for"
+                )
+            return result
+
+        gate_up, down = (
+            torch.cat([cast(self._read(place, False).dequantize()) for place in places])
+            for places in self._places(expert)
+        )
+        gate_up = gate_first(gate_up, -2) if self._is_interleaved(self._gate_up) else gate_up
+        biases = self._read_biases(expert)
+        return gate_up, down, biases and (cast(biases[0]), cast(biases[1]))
+
+    def _read_biases(self, expert: int) -> Biases | None:
+        if not self._form.bias:
+            return None
+        widths = self._form.halves * self._shape[2], self._shape[1]
         first, second = (self._bias(*each, expert) for each in zip(self._biases, widths, strict=True))
-        return *weights, (gate_first(first, -1) if self._is_interleaved(self._biases[0]) else first, second)
+        return gate_first(first, -1) if self._is_interleaved(self._biases[0]) else first, second
 
     def _is_interleaved(self, stack: Stack) -> bool:
         return len(stack.parts) == 1 and (stack.interleaved or self._form.interleaved)
@@ -102,9 +124,9 @@ class StoredExperts:
         )
         return _Place(header, expert if is_stack else None, transposed)
 
-    def _read(self, place: _Place) -> Matrix:
+    def _read(self, place: _Place, must_fit: bool) -> Matrix:
         shards, (header, entry, transposed) = self._catalog.shards, place
-        if not (self._converts and self._format.startswith("fp8")):
+        if must_fit:
             check_fits(self._format, header)
         if isinstance(header, Packed):
             return header.read(shards, entry, self._device)

@@ -15,6 +15,15 @@ from moe_runtime.mlp.compute import Factors
 from moe_runtime.models.model_experts import gate_first
 
 
+def factors_of(wrapper: Any, adapter: str, experts: slice | list[int]) -> Factors:
+    """Whose product PEFT adds to these experts' weights, in the layout of transformers' module."""
+    weights, count = [wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight], wrapper.num_experts
+    a, b = (weight.full_tensor() if is_dtensor(weight) else weight for weight in weights)
+    a, b = a.unflatten(0, (count, -1))[experts], b.unflatten(1, (-1, count)).permute(2, 0, 1)[experts]
+    b = b * wrapper.scaling[adapter]
+    return Factors(a, b) if getattr(wrapper, "_did_swap_in_out_features", False) else Factors(b.mT, a.mT)
+
+
 class ParamWrapper(peft_layer.ParamWrapper):
     """PEFT knows its wrappers by this name. The adapter's parameters are PEFT's own, with all experts on each rank."""
 
@@ -23,19 +32,13 @@ class ParamWrapper(peft_layer.ParamWrapper):
 
     def _factors(self, adapter: str) -> tuple[str, Factors]:
         """The layer's name for the weight, and what the adapter adds to that of this rank's experts."""
-        module, count = self.get_base_layer(), self.num_experts
+        module = self.get_base_layer()
         form, experts = module.former_weights.form, module.parallel.local_experts
-        weights: list[Any] = [self.lora_A[adapter].weight, self.lora_B[adapter].weight]
-        a, b = (weight.full_tensor() if is_dtensor(weight) else weight for weight in weights)
         is_range = bool(experts) and experts == list(range(experts[0], experts[-1] + 1))
         own = slice(experts[0], experts[-1] + 1) if is_range else experts  # a list would be copied to the device
-        a, b = a.unflatten(0, (count, -1))[own], b.unflatten(1, (-1, count)).permute(2, 0, 1)[own]
-        # PEFT adds b @ a to the module's weight if it has swapped the two sizes, and otherwise the transpose.
-        if getattr(self, "_did_swap_in_out_features", False) == form.transposed:
-            a, b = b.mT, a.mT
-        name = form.masters[self.parameter_name]
-        b = gate_first(b, -2) if form.interleaved and name == "gate_up" else b
-        return name, Factors(a, b * self.scaling[adapter])
+        (a, b), name = factors_of(self, adapter, own), form.masters[self.parameter_name]
+        a, b = (b.mT, a.mT) if form.transposed else (a, b)
+        return name, Factors(a, gate_first(b, -2) if form.interleaved and name == "gate_up" else b)
 
     @contextmanager
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:

@@ -34,14 +34,27 @@ def _expert_converters() -> list[Any]:
     return converters
 
 
+def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
+    renamings, converters = ([t for t in transforms if isinstance(t, k)] for k in (WeightRenaming, WeightConverter))
+    return renamings, converters
+
+
+def used_conversions(stored: Iterable[str], probe: Any) -> list[Any]:
+    """What `from_pretrained` would remember of a checkpoint with these names."""
+    transforms = get_model_conversion_mapping(probe)
+    renamings, converters = _by_kind(transforms)
+    for name in sorted(stored, key=dot_natural_key):
+        rename_source_key(name, renamings, converters)
+    return [each for each in transforms if each.was_used()]
+
+
 def sources_of(stored: Iterable[str], probe: Any, wanted: dict[str, Any] | None = None) -> dict[str, list[Source]]:
     """By the names in `wanted`, or else in the state dict of `probe`, which is the model on the meta device.
 
     What the model has no place for is left out, such as a multi-token prediction layer.
     """
     transforms = get_model_conversion_mapping(probe) + _expert_converters()  # the first converter that matches is used
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings, converters = _by_kind(transforms)
     by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
     wanted, sources = wanted or probe.state_dict(), defaultdict(list)
     # In transformers' order, since some renamings depend on the names that came before.

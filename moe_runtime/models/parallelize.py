@@ -80,7 +80,7 @@ def experts_modules(model: nn.Module) -> list[Any]:
     return modules
 
 
-def _top_k(module: Any) -> int:
+def top_k_of(module: Any) -> int:
     if llama4.is_llama4_experts(module):
         return 1
     for name in _TOP_K_NAMES:
@@ -151,7 +151,7 @@ def parallelize(
     if options.get("workspace") is None:
         options["workspace"] = Workspace()
     if "top_k" not in options:
-        options["top_k"] = max(map(_top_k, modules))
+        options["top_k"] = max(map(top_k_of, modules))
     if trainable:
         options["trainable"] = True
     from_meta = all(module.down_proj.is_meta for module in modules)

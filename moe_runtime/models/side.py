@@ -1,4 +1,4 @@
-"""One rank's model, as a sync or a save sees it: its layers, its other tensors, and a description for the other ranks."""
+"""One rank's model in a sync or a save: its layers, its other tensors, and a description for the other ranks."""
 
 from typing import Any, cast
 

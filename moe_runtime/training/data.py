@@ -16,6 +16,7 @@ from moe_runtime.training.records import Record
 class Sequence(NamedTuple):
     tokens: np.ndarray  # [N + 1] int32. The model reads the first N
     learned: np.ndarray  # [N] bool: whether the loss counts the token that follows each
+    starts: tuple[int, ...] = ()  # if it is packed, the position of each part but the first
 
 
 def _text(tokenizer: Any, text: str) -> Sequence:
@@ -63,7 +64,7 @@ def tokenize(
 def digest(sequences: list[Sequence]) -> str:
     """Changes with what the model would see, and not with the file's name or spelling."""
     whole = hashlib.sha256()
-    for tokens, learned in sequences:
+    for tokens, learned, _ in sequences:
         whole.update(len(tokens).to_bytes(8, "little") + tokens.astype("<i4").tobytes() + learned.tobytes())
     return whole.hexdigest()
 

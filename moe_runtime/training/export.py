@@ -1,50 +1,78 @@
-"""Writes a checkpoint as a model that plain transformers loads."""
+"""Writes a checkpoint as a model that plain transformers loads, with one decoder layer's experts in memory."""
 
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor, nn
-from transformers.utils import logging
+import torch
+from torch import Tensor
 
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.loading.finite import first_not_finite
-from moe_runtime.loading.whole import read_model
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.models.model_experts import form_of
-from moe_runtime.training import tensors
+from moe_runtime.models.saving.writer import CheckpointWriter, by_file, tied_names
+from moe_runtime.training import adapter, tensors
+from moe_runtime.training.balance import routing_biases
 from moe_runtime.training.settings import Settings
 
 
-def _load_trained(model: nn.Module, settings: Settings, checkpoint: Path) -> None:
-    stacked = tensors.stacked_weights(model)
-    weights = {name: weight.detach() for name, weight in model.named_parameters() if settings.trains(name)}
-    forms = {name: form_of(stacked[name][0]) for name in weights if name in stacked}
-    # The experts are read straight into the model's memory, so that the export needs no second copy of them.
-    views = {name: form.matrices(weights[name]) for name, form in forms.items() if weights[name].dim() == 3}
-    trained: dict[str, Tensor] = {}
-    for name, view in (weights | views).items():
-        trained |= tensors.entries("weights", name, view, range(len(view)) if name in forms else None)
+def _check_finite(named: dict[str, Tensor], checkpoint: Path) -> None:
+    if bad := first_not_finite(named):  # FP16 ends at 65504
+        raise RuntimeError(f"{bad} of {checkpoint} is not finite as {named[bad].dtype}, so it was not exported")
+
+
+def _load(trained: dict[str, Tensor], checkpoint: Path) -> None:
     tensors.load(trained, checkpoint)
-    if bad := first_not_finite(trained):  # FP16 ends at 65504
-        raise RuntimeError(f"{bad} of {checkpoint} is not finite as {trained[bad].dtype}, so it was not exported")
-    for name, form in forms.items():
-        if form.interleaved:
-            weights[name].copy_(form.in_module_layout(stacked[name][1], views.get(name, weights[name]).clone()))
+    _check_finite(trained, checkpoint)
 
 
-def export(source: Checkpoint, settings: Settings, checkpoint: Path, target: Path) -> None:
+def _stacks(path: str, module: Any, checkpoint: Path | None) -> dict[str, Tensor]:
+    """An experts module's parameters, from the checkpoint or else from the source."""
+    form, trained = form_of(module), {}
+    templates = {name: form.in_layer_layout(master, getattr(module, name)) for name, master in form.masters.items()}
+    stacks = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in templates.items()}
+    experts = range(len(module.down_proj))
+    if checkpoint:
+        for name, stack in stacks.items():
+            trained |= tensors.entries("weights", f"{path}.{name}", stack, experts)
+        _load(trained, checkpoint)
+    for expert in () if checkpoint else experts:
+        gate_up, down, biases = module.stored.read_floats(expert)
+        for stack, part in zip(stacks.values(), (gate_up, down, *(biases or ())), strict=True):
+            stack[expert] = part
+    return {f"{path}.{name}": form.in_module_layout(form.masters[name], stack) for name, stack in stacks.items()}
+
+
+def export(source: Checkpoint, settings: Settings, checkpoint: Path, target: Path, for_adapter: Path | None) -> None:
     """The source model with its trained weights replaced, in its own dtype and tensor names, and its tokenizer.
 
-    Frozen weights come from the source, so they never pass through FP8.
+    Frozen weights come from the source, so they never pass through FP8. An adapter is merged into them, and also
+    written by itself to `for_adapter`.
     """
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    model, add_adapter = read_model(source.folder_with_weights()), None
+    modules = {name.rpartition(".")[0]: module for name, (module, _) in tensors.stacked_weights(model).items()}
+    stacked = set(tensors.stacked_weights(model))
+    weights = {name: weight for name, weight in model.named_parameters() if name not in stacked}
+    weights = {name: weight for name, weight in weights.items() if settings.trains_weight(name)}
+    weights |= {name: bias for name, (bias, _) in routing_biases(model, settings).items()}
+    _load({f"weights/{name}": weight.detach() for name, weight in weights.items()}, checkpoint)
+    if for_adapter:
+        add_adapter = adapter.export(model, settings, lambda named: _load(named, checkpoint), for_adapter)
+
+    state, tied = model.state_dict(), tied_names(model, dict(model.named_parameters(remove_duplicate=False)))
+    names = [name for name in state if name not in stacked and name not in tied]
+    writer = CheckpointWriter(model, target)
     try:
-        model = read_model(source.folder_with_weights())
-        _load_trained(model, settings, checkpoint)
-        # transformers loads generation settings that it refuses to save, such as a temperature without sampling.
-        generation, model.generation_config = model.generation_config, type(model.generation_config)()
-        model.save_pretrained(target, max_shard_size="5GB")
-        generation.to_json_file(target / "generation_config.json")
-        source.tokenizer.save_pretrained(target)
+        for file in by_file(names, [path for path in modules if f"{path}.down_proj" not in tied]):
+            named = {name: state[name] for name in file if name not in modules}
+            for path in filter(modules.__contains__, file):
+                named |= _stacks(path, modules[path], checkpoint if settings.trains_weight(f"{path}.") else None)
+            if add_adapter:
+                add_adapter(named)
+                _check_finite(named, checkpoint)
+            writer.add(named, {})
+            del named
+        writer.finish()
     finally:
-        if had_bars:
-            logging.enable_progress_bar()
+        writer.close()
+    source.tokenizer.save_pretrained(target)

@@ -25,7 +25,10 @@ from moe_runtime.training.settings import Settings
 
 _EXPORTED = "export.json"
 # Format 3 adds these to run.json. They are left out at their defaults, so that other runs stay in format 2.
-_ADDED_SETTINGS = ("weight_decay", "lr_scheduler_type", "decay_end", "eval_steps", "activation_checkpointing")
+_ADDED_SETTINGS = (
+    *("weight_decay", "lr_scheduler_type", "decay_end", "eval_steps", "activation_checkpointing"),
+    *("load_balancing", "packing", "lora", "lora_rank", "lora_alpha"),
+)
 _ADDED_FIELDS = ("eval_data", "eval_digest")
 
 
@@ -76,6 +79,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.log, self.plot, self.export = self.path / "losses.jsonl", self.path / "loss.png", self.path / "model"
+        self.adapter = self.path / "adapter"
         self._origin, self._checkpoints = self.path / "run.json", self.path / "checkpoints"
         self._shown = f"--output is {str(path)!r}"
         self._lock: int | None = None
@@ -198,30 +202,30 @@ class RunFolder:
             files.discard(before, read_manifest(before).files)
 
     @contextlib.contextmanager
-    def exporting(self, on_kept: Callable[[Path], object]) -> Iterator[Path]:
-        """Yields a folder that becomes model/ if the block succeeds.
+    def exporting(self, target: Path, on_kept: Callable[[Path], object]) -> Iterator[Path]:
+        """Yields a folder that becomes `target`, model/ or adapter/, if the block succeeds.
 
         What the user has put in the old one moves into it. A file that would replace or add to the new weights and
         settings stays in a folder beside it, which `on_kept` is told.
         """
-        names = (self.path / f"model-kept-{number}" for number in itertools.count(1))
+        names = (self.path / f"{target.name}-kept-{number}" for number in itertools.count(1))
         old = next(path for path in names if not os.path.lexists(path))
-        with files.drafting(self.export) as draft:
+        with files.drafting(target) as draft:
             draft.mkdir()
             yield draft
             checksums = {path.name: files.file_checksum(path) for path in sorted(draft.iterdir()) if path.is_file()}
             files.write_record(draft / _EXPORTED, {"files": checksums})
             files.sync_all(draft)
-            if os.path.lexists(self.export):
-                self.export.rename(old)
-            draft.rename(self.export)
+            if os.path.lexists(target):
+                target.rename(old)
+            draft.rename(target)
             files.sync(self.path)
         if old.is_dir() and not old.is_symlink():
             ours = _exported_files(old)
             for path in list(old.iterdir()):
-                is_free = not os.path.lexists(self.export / path.name) and not path.match("model*.safetensors*")
+                is_free = not os.path.lexists(target / path.name) and not path.match("model*.safetensors*")
                 if is_free and path.name not in ours:
-                    path.rename(self.export / path.name)
+                    path.rename(target / path.name)
             files.discard(old, ours)
         if os.path.lexists(old):
             on_kept(old)

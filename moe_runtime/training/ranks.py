@@ -10,8 +10,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from moe_runtime.cluster.commands import CommandCluster, Report, started_ranks
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.loading.waiting import loading_together
-from moe_runtime.loading.whole import read_model
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.manifest import Place
 from moe_runtime.training.settings import Settings

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from moe_runtime.cluster.commands import Report
 from moe_runtime.cluster.watch import RankError
 from moe_runtime.loading.checkpoint import Checkpoint
+from moe_runtime.training import adapter, balance
 from moe_runtime.training.data import Sequence, batches, digest, tokenize
 from moe_runtime.training.export import export
 from moe_runtime.training.files import replacing
 from moe_runtime.training.folder import Origin, RunFolder
 from moe_runtime.training.held_out import held_out_file, with_held_out
+from moe_runtime.training.packing import pack
 from moe_runtime.training.plot import plot
 from moe_runtime.training.ranks import RayTrainer
 from moe_runtime.training.records import read_records
@@ -58,6 +60,10 @@ def _prepare(
     report("Finding the model", 0, 1)
     source = Checkpoint(model)
     settings.check_model(source.config.num_hidden_layers, source.positions, source.can_recompute)
+    if settings.lora:
+        adapter.check_installed()
+    if settings.load_balancing:
+        balance.loss_weight(source.probe)
     day = stored.day if stored else date.today()
     alike = source.tokenizer, source.config.vocab_size, settings.sequence_length, day, report
     sequences = tokenize(records, *alike)
@@ -68,6 +74,8 @@ def _prepare(
         origin = _resumed(stored, origin)
     if eval_data:
         origin = with_held_out(origin, eval_data, held_out)
+    if settings.packing:
+        sequences, held_out = (pack(each, settings.sequence_length) for each in (sequences, held_out))
     return source, _Data(sequences, held_out), origin
 
 
@@ -151,11 +159,13 @@ def _train_through_faults(
 
 def _export(source: Checkpoint, settings: Settings, folder: RunFolder, step: int, report: Report) -> None:
     def on_kept(path: Path) -> None:
-        report("Exporting", 1, 1, f"{path} has what model/ held that this run may not have written")
+        name = path.name.partition("-")[0]
+        report("Exporting", 1, 1, f"{path} has what {name}/ held that this run may not have written")
 
     report("Exporting", 0, 1)
-    with folder.exporting(on_kept) as draft, source.unchanged():
-        export(source, settings, folder.checkpoint(step), draft)
+    for_adapter = folder.exporting(folder.adapter, on_kept) if settings.lora else contextlib.nullcontext()
+    with folder.exporting(folder.export, on_kept) as draft, for_adapter as other, source.unchanged():
+        export(source, settings, folder.checkpoint(step), draft, other)
     report("Exporting", 1, 1)
 
 
@@ -206,6 +216,7 @@ def train(
             "last_loss": last.get("loss"),
             "eval_loss": last.get("eval_loss"),
             "export": str(folder.export),
+            **({"adapter": str(folder.adapter)} if settings.lora else {}),
             "log": str(folder.log),
             "plot": str(folder.plot),
         }

@@ -16,6 +16,8 @@ _LEAST = {
     "save_every": 1,
     "seed": 0,
     "eval_steps": 1,
+    "lora_rank": 1,
+    "lora_alpha": 1,
 }
 # The share of the learning rate that is left after a share of the steps that follow the warm-up.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -52,6 +54,11 @@ class Settings:
     decay_end: int | None = None  # no option: the --steps that a run with a decaying rate started with
     eval_steps: int = 100
     activation_checkpointing: bool = False
+    load_balancing: bool = False
+    packing: bool = False
+    lora: bool = False
+    lora_rank: int = 8
+    lora_alpha: int = 16
 
     def __post_init__(self) -> None:
         if not 0 < self.learning_rate < math.inf:
@@ -67,6 +74,10 @@ class Settings:
                 raise ValueError(f"{_flag(name)} is {value}; it must be from {least} to {2**32 - 1}")
         if self.layers != "all":
             _ranges(self.layers)
+        if not self.lora and (self.lora_rank, self.lora_alpha) != (Settings.lora_rank, Settings.lora_alpha):
+            raise ValueError("--lora-rank or --lora-alpha was given without --lora; add it")
+        if self.lora and self.load_balancing:
+            raise ValueError("--load-balancing trains the routers, which --lora freezes; leave one of them out")
 
     def resumed_with(self, given: dict[str, Any]) -> Self:
         """These settings with the options that a resuming command names, which may not alter the run."""
@@ -104,11 +115,14 @@ class Settings:
             )
 
     def trains(self, name: str) -> bool:
-        """Whether the parameter of this name is trained."""
+        """Whether the parameter or module of this name is trained, by itself or through an adapter."""
         if self.layers == "all":
             return True
         match = re.search(r"\blayers\.(\d+)\.", name)
         return match is not None and any(int(match[1]) in numbers for numbers in _ranges(self.layers))
+
+    def trains_weight(self, name: str) -> bool:
+        return self.trains(name) and not self.lora
 
     def learning_rate_at(self, step: int) -> float:
         """Steps count from 1. A decay starts at the full rate, and would reach 0 in the step after its end."""

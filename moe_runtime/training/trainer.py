@@ -15,9 +15,11 @@ from torch.nn.functional import cross_entropy
 
 import moe_runtime
 from moe_runtime.loading.finite import first_not_finite
+from moe_runtime.loading.model import choose_formats
+from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.llama4 import is_llama4_experts
-from moe_runtime.models.parallelize import blocks_of, layers_of, parallelize
-from moe_runtime.training import tensors
+from moe_runtime.models.parallelize import blocks_of, experts_modules, layers_of, parallelize, top_k_of
+from moe_runtime.training import adapter, balance, packing, tensors
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.manifest import Place
 from moe_runtime.training.settings import Settings
@@ -56,7 +58,7 @@ def _decays(name: str, weight: Tensor) -> bool:
 
 
 def _counted(sequences: list[Sequence]) -> int:
-    return sum(int(learned.sum()) for _, learned in sequences)
+    return sum(int(sequence.learned.sum()) for sequence in sequences)
 
 
 def _padded(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,9 +66,9 @@ def _padded(sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Te
 
     Padding comes last, where causal attention needs no mask for it.
     """
-    shape = max(len(sequences), 1), max((len(learned) for _, learned in sequences), default=1)
+    shape = max(len(sequences), 1), max((len(sequence.learned) for sequence in sequences), default=1)
     inputs, targets, padding = np.zeros(shape, np.int64), np.full(shape, _IGNORED, np.int64), np.ones(shape, bool)
-    for row, (tokens, learned) in enumerate(sequences):
+    for row, (tokens, learned, _) in enumerate(sequences):
         place = row, slice(len(learned))
         inputs[place], targets[place], padding[place] = tokens[:-1], np.where(learned, tokens[1:], _IGNORED), False
     return torch.as_tensor(inputs).to(device), torch.as_tensor(targets).to(device), torch.as_tensor(padding).to(device)
@@ -79,10 +81,21 @@ class Trainer:
         self._model, self._settings, self._group, self._device = model.train(), settings, group, device
         self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
         self._share = math.ceil(settings.batch_size / self._ranks)
+        self._loss_weight = balance.loss_weight(model) if settings.load_balancing else 0.0
+        self._top_k = top_k_of(experts_modules(model)[0])
         self._trained = self._shard()
+        self._biases = balance.routing_biases(model, settings)
+        for name, (bias, _) in self._biases.items():
+            bias.data = bias.data.float()  # BF16 would round its steps away
+            self._trained.pop(name, None)
+        if settings.lora:
+            adapter.add_to(model, settings)
+            self._trained = {name: (weight, None) for name, weight in model.named_parameters() if weight.requires_grad}
         self._layers = layers_of(model)
         for layer in self._layers:
             layer.register_forward_pre_hook(self._skip_padding)
+        if settings.packing:
+            packing.check_parts_are_apart(model, self._total_loss, settings.sequence_length)
         if settings.activation_checkpointing:
             _recompute_activations(model)
         self._done = 0
@@ -106,16 +119,24 @@ class Trainer:
             if name not in stacked:
                 # Always a copy: transformers may have mapped the source's file, and would show a later write to it.
                 weight.data = weight.data.to(self._device, torch.float32, copy=True)
-                if weight.requires_grad_(settings.trains(name)).requires_grad:
+                if weight.requires_grad_(settings.trains_weight(name)).requires_grad:
                     trained[name] = weight, None
         for buffer in model.buffers():
             buffer.data = buffer.data.clone()
         for name, (module, part) in stacked.items():
             if not layers_of(module):  # one by one, so that frozen experts keep nothing but FP8
+                if settings.lora and hasattr(module, "stored"):  # quantised ones keep their format
+                    choose_formats({module: module.stored}, {})
                 whole = blocks_of(model, [module])[0] if is_llama4_experts(module) else module  # its block calls it
-                parallelize(whole, self._group, **options, **(masters if settings.trains(name) else {}))
-            if settings.trains(name) and (experts := module.parallel.local_experts):
+                parallelize(whole, self._group, **options, **(masters if settings.trains_weight(name) else {}))
+            if settings.trains_weight(name) and (experts := module.parallel.local_experts):
                 trained[name] = getattr(module.parallel, part), experts
+        with loading_together(self._group, self._device):
+            for module in dict.fromkeys(module for module, _ in stacked.values() if hasattr(module, "stored")):
+                read = module.stored.read if settings.lora else module.stored.read_floats
+                for expert in module.parallel.local_experts:
+                    module.parallel.load_expert(expert, *read(expert))
+                del module.stored  # its files may be mapped
         model.to(self._device)
         return trained
 
@@ -124,17 +145,47 @@ class Trainer:
         by_token = ids.reshape(self._padding.numel(), -1)  # before a norm, each of a token's slots has a row
         return x, by_token.masked_fill(self._padding.view(-1, 1), -1).view(ids.shape), *others
 
-    def _total_loss(self, sequences: list[Sequence]) -> Tensor:
+    def _forward(self, sequences: list[Sequence], **options: Any) -> tuple[Tensor, Any]:
+        """The sum of the tokens' losses, and the routers' logits if `options` ask for them."""
         inputs, targets, self._padding = _padded(sequences, self._device)
+        if self._settings.packing:
+            options["position_ids"] = packing.positions_of(sequences, inputs.shape).to(self._device)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
-            logits = self._model(input_ids=inputs, use_cache=False).logits
-        return cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=_IGNORED, reduction="sum")
+            output = self._model(input_ids=inputs, use_cache=False, **options)
+        logits = output.logits.flatten(0, 1).float()
+        total = cross_entropy(logits, targets.flatten(), ignore_index=_IGNORED, reduction="sum")
+        return total, getattr(output, "router_logits", None)
 
-    def _backward(self, sequences: list[Sequence], count: int) -> Tensor:
-        """Adds these sequences' part of the mean loss over `count` tokens to the gradients, and returns it."""
-        total = self._total_loss(sequences)
-        (total / count).backward()
-        return total.detach().double() / count
+    def _total_loss(self, sequences: list[Sequence]) -> Tensor:
+        return self._forward(sequences)[0]
+
+    def _with_router_sums(self, sequences: list[Sequence]) -> tuple[Tensor, Tensor]:
+        total, logits = self._forward(sequences, output_router_logits=True)
+        return total, balance.router_sums(logits, self._padding, self._top_k)
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        """Over the ranks, in place."""
+        if self._group is not None:
+            dist.all_reduce(tensor, group=self._group)
+        return tensor
+
+    def _backward(self, micro_batches: list[list[Sequence]], count: int) -> tuple[Tensor, Tensor]:
+        """Adds this rank's part to the gradients. Returns that of the mean loss, and of the auxiliary one."""
+        losses, auxiliary, whole = [], torch.zeros((), device=self._device), None
+        if self._loss_weight and len(micro_batches) > 1:  # the first of them needs the whole batch's routing
+            with torch.no_grad(), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                whole = self._summed(torch.stack([self._with_router_sums(each)[1] for each in micro_batches]).sum(0))
+        for sequences in micro_batches:
+            if self._loss_weight:
+                total, own = self._with_router_sums(sequences)
+                whole = self._summed(own.detach().clone()) if whole is None else whole
+                part = balance.auxiliary_loss(own, whole, self._top_k)
+                (total / count + self._loss_weight * part).backward()
+                auxiliary += part.detach()
+            else:
+                ((total := self._total_loss(sequences)) / count).backward()
+            losses.append(total.detach().double() / count)
+        return torch.stack(losses).sum(), auxiliary
 
     def step(self, batch: list[Sequence]) -> dict[str, Any]:
         """One optimiser step on the whole batch, of which this rank takes every Nth sequence. Returns its log entry."""
@@ -142,14 +193,15 @@ class Trainer:
         mine, size = batch[self._rank :: self._ranks], settings.micro_batch_size
         count = _counted(batch)
         torch.manual_seed(int(np.random.RandomState([settings.seed, step, self._rank]).randint(2**32)))  # for dropout
+        for _, module in self._biases.values():
+            module.parallel.expert_load(reset=True)
         with _repeatable():
             # A rank that has run out of sequences goes on, since the others need its experts.
-            parts = [self._backward(mine[start : start + size], count) for start in range(0, self._share, size)]
-            loss = torch.stack(parts).sum()
-            if self._group is not None:  # an expert's gradient is the sum over all ranks already
-                dense = [weight.grad for weight, experts in self._trained.values() if experts is None]
-                for tensor in (loss, *(gradient for gradient in dense if gradient is not None)):
-                    dist.all_reduce(tensor, group=self._group)
+            loss, auxiliary = self._backward([mine[at : at + size] for at in range(0, self._share, size)], count)
+            # An expert's gradient is the sum over all ranks already.
+            dense = [weight.grad for weight, experts in self._trained.values() if experts is None]
+            for tensor in (loss, auxiliary, *(gradient for gradient in dense if gradient is not None)):
+                self._summed(tensor)
             norm = float(moe_runtime.clip_grad_norm_(self._model, _MAX_GRADIENT_NORM))
         for layer in self._layers:
             layer.check()
@@ -163,8 +215,11 @@ class Trainer:
             group["lr"] = rate
         self._optimizer.step()
         self._model.zero_grad()
+        for bias, module in self._biases.values():
+            balance.update_bias(bias, module.parallel.expert_load())
         self._advance_to(step)
-        return {"step": step, "loss": float(loss), "gradient_norm": norm, "learning_rate": rate, "tokens": count}
+        entry = {"step": step, "loss": float(loss), "gradient_norm": norm, "learning_rate": rate, "tokens": count}
+        return entry | ({"aux_loss": float(auxiliary)} if self._loss_weight else {})
 
     @torch.no_grad()
     def check(self, batch: list[Sequence]) -> None:
@@ -188,8 +243,7 @@ class Trainer:
                     total += self._total_loss(mine[start : start + size])
         finally:
             self._model.train()
-        if self._group is not None:
-            dist.all_reduce(total, group=self._group)
+        self._summed(total)
         for layer in self._layers:
             layer.check()
         return float(total) / _counted(sequences)
@@ -210,6 +264,9 @@ class Trainer:
                 state |= tensors.entries(kind, name, tensor, self._trained[name][1])
         return state
 
+    def _bias_state(self) -> dict[str, Tensor]:
+        return {f"weights/{name}": bias.detach() for name, (bias, _) in self._biases.items()}
+
     def save(self, folder: Path) -> dict[str, Place]:
         """Writes this rank's experts, and its share of the weights that all ranks have. Returns where they are."""
         names, written = [], [0] * self._ranks
@@ -219,11 +276,11 @@ class Trainer:
                 written[writer := written.index(min(written))] += weight.numel()
             if writer == self._rank:
                 names.append(name)
-        return tensors.save(self._state(names), folder, self._rank)
+        return tensors.save(self._state(names) | ({} if self._rank else self._bias_state()), folder, self._rank)
 
     def load(self, folder: Path, step: int) -> None:
         """Goes on from the checkpoint that any number of ranks saved after `step`."""
-        tensors.load(self._state(self._trained), folder)
+        tensors.load(self._state(self._trained) | self._bias_state(), folder)
         for state in self._optimizer.state.values():
             state["step"].fill_(step)
         self._advance_to(step)

@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moe_runtime.loading.whole import read_model
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.training import tensors
 from moe_runtime.training.folder import RunFolder
 from moe_runtime.training.settings import Settings

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from moe_runtime.cli.app import app
-from moe_runtime.loading.whole import read_model
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 from ranks import run_ranks

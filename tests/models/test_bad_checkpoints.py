@@ -19,16 +19,16 @@ from moe_dispatch.communicator import Communicator
 from moe_runtime import Experts, PeerError, load_model
 from moe_runtime.loading import waiting
 from moe_runtime.loading.checkpoint import Checkpoint
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.loading.shards import Shards
-from moe_runtime.loading.whole import read_model
 from moe_runtime.training import ranks as training_ranks
 from moe_runtime.training.settings import Settings
 from ranks import run_ranks
 from tiny_models import save_checkpoint, tiny_model
-from training_runs import train, write_data
+from training_runs import train, whole_model, write_data
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
-READERS = {"load_model": lambda folder: load_model(folder, device=CPU), "train": lambda f: read_model(str(f))}
+READERS = {"load_model": lambda folder: load_model(folder, device=CPU), "train": whole_model}
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 
 

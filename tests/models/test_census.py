@@ -11,8 +11,8 @@ import torch
 import transformers
 from families import assert_same_checkpoint, blocks_of, installed_families, is_fused, tiny_family
 from packaging.version import Version
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
-from transformers.trainer_utils import load_sharded_checkpoint
 
 from helpers import FP8_ERROR, error, same_bits
 from moe_runtime import load_model, parallelize, save_model
@@ -105,7 +105,7 @@ def check_saving(theirs, folder):
     want = copy.deepcopy(ours.state_dict())
     for parameter in ours.parameters():
         parameter.data.fill_(7)
-    load_sharded_checkpoint(ours, folder / "ours", strict=False)  # as Trainer resumes
+    ours.load_state_dict(load_file(folder / "ours" / "model.safetensors"), strict=False)  # as Trainer resumes
     torch.testing.assert_close(ours.state_dict(), want, rtol=0, atol=0)
 
 

@@ -19,15 +19,15 @@ from moe_kernels import quantize_weights
 from moe_kernels.checks import check_weight
 from moe_runtime import load_model
 from moe_runtime.generation.rank import Rank
+from moe_runtime.loading.hollow import read_model
 from moe_runtime.loading.shards import Shards
-from moe_runtime.loading.whole import read_model
 from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from quantizers import FORMATS, gpt_oss_blocks, publish, quantize_matrices
 from ranks import run_ranks
 from servers import LETTERS, serving
 from tiny_models import save_checkpoint, tiny_model
-from training_runs import train, write_data
+from training_runs import train, whole_model, write_data
 
 pytestmark = pytest.mark.filterwarnings("error:.*quantised again")
 EXPERTS = r"\.experts\.\d+\.\w+\.weight$"
@@ -80,7 +80,7 @@ def assert_same_model(ours, theirs, *formats):
 def test_experts_keep_their_format_and_other_weights_are_dequantised(name, device, tmp_path):
     theirs = published(folder := tmp_path / "model", *FORMATS[name], hidden_size=256)
     assert_same_model(load_model(folder, device=device), theirs, KEPT_AS[name])
-    whole = read_model(str(folder)).state_dict()
+    whole = whole_model(folder).state_dict()
     assert all(same_bits(whole[name], weight) for name, weight in theirs.state_dict().items())
 
 
@@ -123,7 +123,7 @@ def test_gpt_oss_as_transformers_reads_it(device, tmp_path):
     publish(save_checkpoint(tmp_path, "gpt_oss", hidden_size=160), gpt_oss_blocks, {"quant_method": "mxfp4"})
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=Mxfp4Config(dequantize=True)).float()
     assert_same_model(load_model(tmp_path, device=device), theirs, "mxfp4")
-    whole = read_model(str(tmp_path)).state_dict()
+    whole = whole_model(tmp_path).state_dict()
     assert all(same_bits(whole[name], weight) for name, weight in theirs.state_dict().items())
 
 

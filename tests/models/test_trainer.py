@@ -101,14 +101,11 @@ def _as_without_us(group, device, source, folder, tool, lora, size, options):
         return trainer
 
     plain = AutoModelForCausalLM.from_pretrained(source)
-    theirs = new_trainer(plain, device, source, folder / "theirs", tool, lora, **options)
-    if "fsdp" in options:  # or it exports nothing
-        theirs.accelerator.state.fsdp_plugin.set_state_dict_type(kind := "FULL_STATE_DICT")
-    theirs = run(theirs)
+    with_ddp = {name: value for name, value in options.items() if not name.startswith("fsdp")}
+    theirs = run(new_trainer(plain, device, source, folder / "theirs", tool, lora, **with_ddp))
     want_held_out = theirs.evaluate()["eval_loss"]
-    if "fsdp" in options:
-        theirs.accelerator.state.fsdp_plugin.set_state_dict_type(options["fsdp_config"].get("state_dict_type", kind))
     trainer = run(ours("ours"))
+    assert trainer.accelerator.is_fsdp2 == ("fsdp" in options)
     assert (logged(theirs, "grad_norm") > 0.5).all()  # so clipping is at work
     torch.testing.assert_close(logged(trainer, "grad_norm"), logged(theirs, "grad_norm"), rtol=0.05, atol=0)
     torch.testing.assert_close(logged(trainer, "loss"), logged(theirs, "loss"), rtol=0.01, atol=0)

@@ -5,7 +5,6 @@ Starting ranks takes longer than the cases, so each test runs many on one group.
 
 import copy
 import io
-import os
 import warnings
 from unittest import mock
 
@@ -20,6 +19,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from helpers import error, float_weights, same_bits
+from hugging_face import as_torchrun_would
 from moe_kernels.formats import FloatWeight
 from moe_runtime import Experts, data_parallel, parallelize, select_experts
 from moe_runtime.models.parallelize import layers_of
@@ -238,11 +238,6 @@ def _replicas(group, device):
 
 def test_tools_over_ranks_with_the_same_experts_are_left_alone(device):
     run_ranks(_replicas, 4, device)
-
-
-def as_torchrun_would(group, device):
-    rank, local = str(group.rank()), str(group.rank() if device.index is None else device.index)
-    os.environ.update(RANK=rank, LOCAL_RANK=local, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
 
 
 def train(model, device, folder):

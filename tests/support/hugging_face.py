@@ -15,7 +15,7 @@ def as_torchrun_would(group, device):
 def allow_fsdp_on_the_cpu():
     """accelerate takes an FSDP plugin only on a GPU, although its FSDP2 code runs over gloo as well."""
     from accelerate import DistributedType
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, PartialState
 
     original = AcceleratorState.__init__
 
@@ -23,6 +23,7 @@ def allow_fsdp_on_the_cpu():
         original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None and self.distributed_type == DistributedType.MULTI_CPU:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             if self.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(self.mixed_precision)
 

@@ -7,13 +7,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from moe_runtime.loading.whole import read_model
+from moe_runtime.loading.hollow import read_model
+from moe_runtime.models.parallelize import experts_modules
 from moe_runtime.training import run
 from moe_runtime.training.data import Sequence
+from moe_runtime.training.export import _stacks
 from moe_runtime.training.trainer import Trainer
 
 SMALL = {"learning_rate": 3e-3, "batch_size": 4, "sequence_length": 24, "micro_batch_size": 3}
 TEXTS = ["Hi", "The cat sat on the mat.", "A dog ran.", "The rain in the hills fell on the cat and the dog.", "No"]
+
+
+def whole_model(folder):
+    """As a run reads it, with all of its experts."""
+    model = read_model(str(folder))
+    for module in experts_modules(model):
+        for name, stack in _stacks("experts", module, None).items():
+            setattr(module, name.removeprefix("experts."), torch.nn.Parameter(stack))
+    return model
 
 
 def write_data(folder):

@@ -26,7 +26,7 @@ class Model:
         return load_model(self.folder, self.group, batch_invariant=True)(torch.tensor([tokens])).logits
 
     def two_steps(self):
-        from moe_runtime.loading.whole import read_model
+        from moe_runtime.loading.hollow import read_model
         from moe_runtime.training.data import Sequence
         from moe_runtime.training.settings import Settings
         from moe_runtime.training.trainer import Trainer

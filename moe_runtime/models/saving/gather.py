@@ -1,6 +1,5 @@
 """Brings a model's tensors to the rank that writes them, one decoder layer at a time."""
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from moe_runtime.layer.masters import is_dtensor
 from moe_runtime.layer.store import shapes_of
 from moe_runtime.layer.wrappers import is_from_peft
 from moe_runtime.models.model_experts import Form, form_of
-from moe_runtime.models.saving.writer import CheckpointWriter, no_fp8_form
+from moe_runtime.models.saving.writer import CheckpointWriter, by_file, no_fp8_form, tied_names
 from moe_runtime.models.side import Side, check_same, unwrapped_name
 
 _CPU = torch.device("cpu")
@@ -42,11 +41,6 @@ def _forms(model: Any, side: Side, as_fp8: bool) -> dict[str, Form]:
             sizes = f"{config.hidden} x {config.intermediate}"
             raise ValueError(f"the experts of {name} are {sizes}; block FP8 needs multiples of {BLOCK}")
     return forms
-
-
-def _decoder_layer(name: str) -> str:
-    """The name up to its first number, such as "model.layers.3."; empty if it has none."""
-    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""
 
 
 def _in_blocks(operand: Any) -> Fp8Weight:
@@ -106,12 +100,10 @@ class Save:
         return holders
 
     def _tied(self) -> set[str]:
-        """The names that transformers fills from another tensor when it loads."""
         held: dict[str, Any] = {unwrapped_name(n): p for n, p in self._model.named_parameters(remove_duplicate=False)}
         for name, form in self._forms.items():
             held |= {f"{name.removesuffix(_SUFFIX)}.{part}": self._side.layers[name] for part in form.parameters}
-        ties = self._model.all_tied_weights_keys.items()
-        return {name for name, source in ties if name in held and held[name] is held.get(source)}
+        return tied_names(self._model, held)
 
     def _reader(self, name: str) -> tuple[Reader, list[Tensor]]:
         """And templates of the stacks that the experts' tensors go to: masters, or FP8 values and scales in turn."""
@@ -157,15 +149,11 @@ class Save:
         return tensors, scales
 
     def run(self, folder: Path) -> None:
-        # transformers may store several modules of a decoder layer as one tensor, so a file has the whole layer.
-        files: dict[str, list[str]] = {prefix: [] for prefix in ("", *map(_decoder_layer, self._forms))}
-        for name in (*self._side.tensors, *self._forms):
-            files.get(_decoder_layer(name), files[""]).append(name)
         writer: Any = None
         try:
             with together(self._communicator, _CPU, "write the checkpoint"):
                 writer = self._writes and CheckpointWriter(self._model, folder)
-            for names in files.values():
+            for names in by_file(self._side.tensors, self._forms):
                 tensors = self._tensors(names)
                 with together(self._communicator, _CPU, "write the checkpoint"):
                     if writer:

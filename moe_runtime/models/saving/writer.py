@@ -2,9 +2,11 @@
 
 import copy
 import json
+import math
 import re
 import shutil
 import tempfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,50 @@ from moe_runtime.models.plain import plain_parameters
 from moe_runtime.models.side import unwrapped_name
 
 _INDEX = "model.safetensors.index.json"
+_ONE_FILE_BYTES = 5 * 10**9  # a larger model has a file for each decoder layer
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+
+def _decoder_layer(name: str) -> str:
+    """The name up to its first number, such as "model.layers.3."; empty if it has none."""
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""
+
+
+def by_file(tensors: Iterable[str], experts: Collection[str]) -> list[list[str]]:
+    """transformers may store several modules of a decoder layer as one tensor, so a file has the whole layer."""
+    files: dict[str, list[str]] = {prefix: [] for prefix in ("", *map(_decoder_layer, experts))}
+    for name in (*tensors, *experts):
+        files.get(_decoder_layer(name), files[""]).append(name)
+    return list(files.values())
+
+
+def tied_names(model: Any, held: dict[str, Any]) -> set[str]:
+    """Those that transformers fills from another tensor when it loads. `held` has what each name stands for."""
+    ties = model.all_tied_weights_keys.items()
+    return {name for name, source in ties if name in held and held[name] is held.get(source)}
+
+
+def _join(parts: list[Path], target: Path) -> None:
+    """Makes one safetensors file of several. That library's own writer may copy all tensors in memory first."""
+    found = []
+    for path in parts:
+        with path.open("rb") as file:
+            start = 8 + (length := int.from_bytes(file.read(8), "little"))
+            entries = json.loads(file.read(length)).items()
+        found += [(name, entry, path, start) for name, entry in entries if name != "__metadata__"]
+    sizes = {name: entry["data_offsets"][1] - entry["data_offsets"][0] for name, entry, *_ in found}
+    found.sort(key=lambda each: -sizes[each[0]] // max(math.prod(each[1]["shape"]), 1))  # so that all are aligned
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, entry, *_ in found:
+        header[name] = entry | {"data_offsets": [end, end := end + sizes[name]]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with target.open("wb") as out:
+        out.write(len(text).to_bytes(8, "little") + text)
+        for name, entry, path, start in found:
+            with path.open("rb") as file:
+                file.seek(start + entry["data_offsets"][0])
+                out.write(file.read(sizes[name]))
 
 
 def no_fp8_form(model: nn.Module) -> ValueError:
@@ -72,8 +117,13 @@ class CheckpointWriter:
         if self._model.can_generate():  # its `save_pretrained` refuses settings that transformers loads
             self._model.generation_config.to_json_file(self._partial / "generation_config.json")
 
-    def finish(self) -> None:
-        self._write_settings()
+    def _name_files(self) -> None:
+        if self._bytes <= _ONE_FILE_BYTES:
+            parts = [self._partial / str(number) for number in range(len(self._names))]
+            _join(parts, self._partial / "model.safetensors")
+            for part in parts:
+                part.unlink()
+            return
         files = {}
         for number, names in enumerate(self._names):
             file = f"model-{number + 1:05}-of-{len(self._names):05}.safetensors"
@@ -81,6 +131,10 @@ class CheckpointWriter:
             files |= dict.fromkeys(names, file)
         index = {"metadata": {"total_size": self._bytes}, "weight_map": files}
         (self._partial / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+    def finish(self) -> None:
+        self._write_settings()
+        self._name_files()
         # The old weights go first and the new index comes last, so that no loader ever finds a mix of both.
         (self._folder / _INDEX).unlink(missing_ok=True)
         for old in list(self._folder.iterdir()):

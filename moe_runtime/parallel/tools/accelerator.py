@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_runtime.layer.masters import is_dtensor
 from moe_runtime.models.saving.model import save_model
 from moe_runtime.parallel.ddp import data_parallel
 from moe_runtime.parallel.gradient_norm import clip_parameters
 from moe_runtime.parallel.tools.meshes import (
-    move_to_mesh,
     new_replica_group,
     prepare_for_fsdp2,
     rank_table,
@@ -65,9 +65,8 @@ def _prepare_model(
     if evaluation_mode or is_wrapped or not layers or not any(p.requires_grad for p in model.parameters()):
         return original(model, device_placement, evaluation_mode)
     _check(accelerator)
-    for layer in layers:
-        if layer.trainable and layer._masters.mesh is not None:  # an optimiser takes only DTensors, or none
-            move_to_mesh(layer, None)
+    if any(is_dtensor(p) and p.requires_grad for p in model.parameters()):  # optimisers refuse a mix
+        raise ValueError("the experts are DTensors; for DDP, give parallelize a process group instead of a DeviceMesh")
     model, handler = original(model, device_placement, True), accelerator.ddp_handler
     options = handler.to_kwargs() if handler else {}
     if accelerator.device.type != "cpu":

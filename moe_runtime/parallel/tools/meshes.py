@@ -1,4 +1,4 @@
-"""Gives the experts' parameters the form that DDP or FSDP2 needs beside the model's others."""
+"""Finds the ranks that hold the same experts, and gives the experts the form that FSDP2 needs."""
 
 from typing import Any
 
@@ -34,19 +34,29 @@ def new_replica_group(table: list[list[int]]) -> ProcessGroup | None:
     return dist.new_subgroups_by_enumeration(columns)[0] if len(table) > 1 else None
 
 
-def move_to_mesh(layer: Experts, mesh: DeviceMesh | None, dtype: torch.dtype | None = None) -> None:
-    """Makes the masters DTensors, or plain tensors. They stay the same objects, so an optimiser may have them."""
+def _move_to_mesh(layer: Experts, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
+    """Replaces the masters by DTensors, which FSDP2's checkpoints and the optimiser's fused steps need."""
     masters, count = layer._masters, layer._config.num_experts
-    if mesh is not None and layer.placement != [list(chunk_of(count, mesh.size(), r)) for r in range(mesh.size())]:
+    if layer.placement != [list(chunk_of(count, mesh.size(), r)) for r in range(mesh.size())]:
         raise ValueError(
             f"the ranks hold the experts {layer.placement}, unlike a DTensor's shards; for FSDP2, give parallelize "
             "a DeviceMesh as group, and no placement"
         )
     masters.mesh, olds = mesh, list(layer.parameters())
     shards = [local(old.detach()).to(dtype if old.requires_grad else None) for old in olds]
-    for old, new in zip(olds, masters.parameters_over(*shards), strict=True):
-        torch.utils.swap_tensors(old, new.requires_grad_(old.requires_grad))
+    pairs = zip(masters.parameters_over(*shards), olds, strict=True)
+    layer._set_parameters([new.requires_grad_(old.requires_grad) for new, old in pairs])
     masters.after_move()
+
+
+def _leave_out(layer: Experts, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """FSDP2's checkpoints take all buffers to be the same on every rank. Quantised experts never change in training."""
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+
+
+def _put_back(layer: Experts, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.update(layer._weights.state_dict(prefix=f"{prefix}_weights.") | state)
 
 
 def prepare_for_fsdp2(accelerator: Any, layers: list[Experts]) -> None:
@@ -68,9 +78,11 @@ def prepare_for_fsdp2(accelerator: Any, layers: list[Experts]) -> None:
     for layer in layers:
         layer.to(device)
         if not layer.trainable:
+            layer.register_state_dict_post_hook(_leave_out)
+            layer.register_load_state_dict_pre_hook(_put_back)
             continue
         # accelerate widens the other parameters in a way that a DTensor ignores.
-        move_to_mesh(layer, mesh["expert"], None if accelerator.mixed_precision == "no" else torch.float32)
+        _move_to_mesh(layer, mesh["expert"], None if accelerator.mixed_precision == "no" else torch.float32)
         layer.gradient_scale = 1 / group.size()
         if len(table) > 1 or type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy":
             given = {name: value for name, value in options.items() if value}

@@ -23,9 +23,9 @@ def _save_model(trainer: Any, original: Any, output_dir: str | None = None, _int
     model, args = unwrapped(trainer.model), trainer.args
     if not spread_layers(model) or any(map(is_from_peft, model.modules())):
         return original(output_dir, _internal_call)
-    if _internal_call and trainer.is_fsdp_enabled and not args.save_only_model:
-        if "FULL_STATE_DICT" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
-            return None  # the checkpoint has FSDP's shards
+    is_sharded = trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    if _internal_call and is_sharded and not args.save_only_model:
+        return None  # the checkpoint has FSDP's shards
     folder = args.output_dir if output_dir is None else output_dir
     trainer._save(folder) if args.should_save else model.save_pretrained(folder, is_main_process=False)
     if args.push_to_hub and not _internal_call:
