@@ -40,7 +40,7 @@ def chat(*turns):
 
 def shown(tokenizer, sequences):
     """Each sequence's text, and the part of it that the loss counts."""
-    return [(tokenizer.decode(tokens), tokenizer.decode(tokens[1:][learned])) for tokens, learned in sequences]
+    return [(tokenizer.decode(tokens), tokenizer.decode(tokens[1:][learned])) for tokens, learned, _ in sequences]
 
 
 @pytest.mark.parametrize("text", ["A line.\n\n{Another}.", "A long line\n" * 12000 + "end"], ids=["short", "long"])

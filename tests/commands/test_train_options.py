@@ -6,11 +6,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from families import tiny_family
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from families import tiny_family
 from helpers import error
 from moe_runtime.training import packing
 from moe_runtime.training.data import Sequence
@@ -34,13 +34,14 @@ def _auxiliary_loss(group, device):
     mask = torch.arange(30) < torch.tensor([len(each.learned) for each in batch])[:, None]
     want = plain(ids, attention_mask=mask.to(device), output_router_logits=True).aux_loss
     want.backward()
+    found = []
     for size in 1, 4:  # with and without a pass ahead
         model = tiny_model("qwen3_moe", router_aux_loss_coef=100.0)
         trainer = Trainer(model, Settings(load_balancing=True, micro_batch_size=size, **SIZES), group, device)
         trainer._optimizer.register_step_pre_hook(lambda *_, model=model: found.append(router_gradients(model)))
-        found = []
+
         assert trainer.step(batch)["aux_loss"] == pytest.approx(float(want.detach()), rel=0.01)
-        got, theirs = (each / each.norm() for each in (found[0], router_gradients(plain)))  # ours is clipped
+        got, theirs = (each / each.norm() for each in (found[-1], router_gradients(plain)))  # ours is clipped
         assert error(got, theirs) < 0.2
 
 
@@ -135,7 +136,7 @@ def test_packing_is_refused_where_a_record_would_see_the_one_before(family):
         Trainer(tiny_family(family), Settings(packing=True, sequence_length=30), None, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("family, format", [("qwen3_moe", None), ("gpt_oss", None), ("qwen3_moe", "mxfp4")])
+@pytest.mark.parametrize("family, format", [("qwen3_moe", None), ("gpt_oss", None), ("qwen3_moe", "compressed_mxfp4")])
 def test_lora_learns_and_peft_merges_its_adapter_to_the_exported_model(device, family, format, tmp_path):
     model, data = save_checkpoint(tmp_path / "model", family), write_data(tmp_path)
     if format:
