@@ -11,9 +11,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 # Layers that hold nothing but keys and values, with a column for each token, and states of a fixed size.
@@ -70,7 +71,7 @@ class SlotCache(Cache):
     def in_use(self) -> Iterator[None]:
         with (
             _wrapped(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", self._mask),
-            _wrapped(ALL_MASK_ATTENTION_FUNCTIONS, "eager", self._mask),
+            _wrapped(ALL_MASK_ATTENTION_FUNCTIONS, "eager", self._additive_mask),
             _wrapped(ALL_ATTENTION_FUNCTIONS, "sdpa", _grouped_attention),
         ):
             yield
@@ -80,6 +81,11 @@ class SlotCache(Cache):
             return mask_function(row, head, query + self._positions[row], key)
 
         return make(**options | {"mask_function": shifted, "allow_is_causal_skip": False})
+
+    def _additive_mask(self, _: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
+        """transformers 5.17's own copies a zero from the host, which a graph cannot capture."""
+        mask = self._mask(sdpa_mask, **options)
+        return mask.new_full(mask.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(mask, 0)
 
 
 @contextmanager
