@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from moe_runtime.training import packing
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
-from quantizers import FORMATS, publish
+from quantizers import FORMATS, publish, quantize_matrices
 from ranks import run_ranks
 from tiny_models import save_checkpoint, tiny_model
 from training_runs import contents, logged, no_ranks, train, uneven_batch, whole_model, write_data
@@ -140,7 +141,8 @@ def test_packing_is_refused_where_a_record_would_see_the_one_before(family):
 def test_lora_learns_and_peft_merges_its_adapter_to_the_exported_model(device, family, format, tmp_path):
     model, data = save_checkpoint(tmp_path / "model", family), write_data(tmp_path)
     if format:
-        publish(model, *FORMATS[format])
+        function, config = FORMATS[format]
+        publish(model, partial(quantize_matrices, function=function), config)
     result = train(model, data, run := tmp_path / "run", 8, device=device, lora=True, layers="1", batch_size=5)
     assert result["last_loss"] < result["first_loss"] - 0.3 and result["adapter"] == str(run / "adapter")
     names = load_file(run / "adapter" / "adapter_model.safetensors")

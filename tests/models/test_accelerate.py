@@ -89,10 +89,13 @@ def _refusals(group, device):
         accelerator.prepare(model(init_device_mesh(device.type, (2,))))
     with pytest.raises(ValueError, match="norm_type is 1; with experts on several ranks it must be 2"):
         accelerator.clip_grad_norm_(accelerator.prepare(model()).parameters(), 1.0, 1)
+    type(accelerator.state)._reset_state(True)
+    accelerator = new_accelerator(group, device, {})
     with pytest.raises(ValueError, match="unlike a DTensor's shards"):
-        prepared(new_accelerator(group, device, {}), model(placement=[[3, 4, 5], [0, 1, 2]]))
+        prepared(accelerator, model(placement=[[3, 4, 5], [0, 1, 2]]))
+    accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = True
     with pytest.raises(ValueError, match="with cpu_ram_efficient_loading, FSDP would give all ranks"):
-        prepared(new_accelerator(group, device, {"cpu_ram_efficient_loading": True}), model())
+        prepared(accelerator, model())
 
 
 def test_settings_that_would_go_wrong_are_refused(device):

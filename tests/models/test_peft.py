@@ -4,19 +4,18 @@ import copy
 
 import pytest
 import torch
-from families import installed_families, tiny_family
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from families import installed_families, tiny_family
 from helpers import error, same_bits
-from moe_kernels import quantize_weights
 from moe_kernels.formats import weight_of
-from moe_runtime import Experts, parallelize, uneven_batches
+from moe_runtime import Experts, load_model, parallelize, uneven_batches
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from moe_runtime.models.plain import parallel_modules
 from ranks import run_ranks
-from tiny_models import tiny_model
+from tiny_models import save_checkpoint, tiny_model
 from weight_formats import in_format
 
 TEXT = torch.arange(12)[None] * 7
@@ -202,13 +201,15 @@ def test_an_adapter_saves_loads_and_merges_as_on_the_plain_model(family, tmp_pat
     torch.testing.assert_close(merged.state_dict(), plain.merge_and_unload().state_dict())
 
 
-def test_a_small_adapter_survives_a_merge_into_fp8(device):
-    model = adapt(parallelize(tiny_model("qwen3_moe")), lora_alpha=0.05, **BOTH).to(device)
+@pytest.mark.filterwarnings("ignore:.*quantised again")
+@pytest.mark.parametrize("format", ["fp8", "fp8_rows"])
+def test_a_small_adapter_survives_a_merge_into_fp8(device, format, tmp_path):
+    model = adapt(load_model(save_checkpoint(tmp_path), device=device, weight_format=format), lora_alpha=0.05, **BOTH)
     change, layer = experts_of(model).get_delta_weight("default").detach(), layers_of(model)[0]
     before = layer._weights.for_call().down.dequantize()
     model.merge_adapter()
     kept = ((layer._weights.for_call().down.dequantize() - before) * change).sum() / change.square().sum()
-    nearest = ((weight_of(*quantize_weights(before + change)).dequantize() - before) * change).sum()
+    nearest = ((weight_of(*in_format(before + change, format)).dequantize() - before) * change).sum()
     assert 0.9 < kept < 1.1 and nearest / change.square().sum() < 0.5
     with pytest.raises(ValueError, match="cannot be taken out"):
         model.unmerge_adapter()

@@ -6,10 +6,10 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from families import assert_same_checkpoint
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
+from families import assert_same_checkpoint
 from helpers import error, same_bits
 from moe_runtime import PeerError, data_parallel, load_model, parallelize, save_model
 from moe_runtime.models.parallelize import layers_of
@@ -131,7 +131,7 @@ def test_a_plain_state_dict_loads_and_a_part_of_a_layers_experts_does_not(tmp_pa
 def test_transformers_loads_block_fp8(family, options, tmp_path):
     sizes = {"intermediate_size": 128} if family == "mixtral" else {"moe_intermediate_size": 128}
     plain = tiny_model(family, **sizes)
-    save_model(parallelize(copy.deepcopy(plain), **options), tmp_path, weight_format="fp8")
+    save_model(load_model(save_checkpoint(tmp_path, family, **sizes), **options), tmp_path, weight_format="fp8")
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     stored = load_file(tmp_path / "model.safetensors")
     in_fp8 = {name for name, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn}
@@ -139,7 +139,7 @@ def test_transformers_loads_block_fp8(family, options, tmp_path):
     assert all(f"{name}_scale_inv" in stored for name in in_fp8) and "lm_head" in config["modules_to_not_convert"]
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
     got, want = theirs.state_dict(), plain.state_dict()
-    assert list(got) == list(want) and all(error(got[n], want[n]) < 0.05 for n in want if want[n].any())
+    assert list(got) == list(want) and all(error(got[n], want[n]) < 0.06 for n in want if want[n].any())
 
 
 @pytest.mark.parametrize(

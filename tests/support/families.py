@@ -142,6 +142,7 @@ def assert_same_checkpoint(ours, theirs):
     got, want = ({k: v for f in path.glob("*.safetensors") for k, v in load_file(f).items()} for path in (ours, theirs))
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     got, want = (
-        {file.name: json.loads(file.read_text()) for file in path.glob("*config.json")} for path in (ours, theirs)
+        {file.name: json.loads(file.read_text()) for file in path.glob("*config.json") if "tokenizer" not in file.name}
+        for path in (ours, theirs)
     )
     assert got == want

@@ -56,7 +56,8 @@ def _leave_out(layer: Experts, state: dict[str, Any], prefix: str, _: Any) -> No
 
 
 def _put_back(layer: Experts, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.update(layer._weights.state_dict(prefix=f"{prefix}_weights.") | state)
+    if not isinstance(state.get(f"{prefix}_weights._extra_state"), torch.Tensor):  # torch may put a placeholder there
+        state.update(layer._weights.state_dict(prefix=f"{prefix}_weights."))
 
 
 def prepare_for_fsdp2(accelerator: Any, layers: list[Experts]) -> None:
