@@ -29,12 +29,13 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, runner: Runner, *tensors: Any) -> Tensor:
-        inputs, masters, factors = tensors[:4], tensors[4:8], tensors[8:]
+        (x, ids, weights, shared_weights), masters, factors = tensors[:4], tensors[4:8], tensors[8:]
         runner.store.before_forward(masters)
-        out, saved = runner.run(Batch(*inputs, saves=True, adapters=_adapters(factors)), masters)
+        batch = Batch(x, ids, weights, shared_weights, saves=True, adapters=_adapters(factors))
+        out, saved = runner.run(batch, masters)
         runner.store.check()
         assert saved is not None
-        ctx.runner, ctx.top_k = runner, inputs[1].shape[1]
+        ctx.runner, ctx.top_k = runner, ids.shape[1]
         ctx.save_for_backward(*saved.pack(), *masters, *factors)
         return out
 

@@ -218,7 +218,7 @@ class QuantizedStore(nn.Module):
         None if they are another rank's, incomplete or of other sizes.
         """
         experts = self.experts if with_shared else self.experts[: len(self.experts) - len(self.shared)]
-        if (ids := state_dict.get(f"{prefix}_extra_state")) is not None and ids.tolist() != experts:
+        if isinstance(ids := state_dict.get(f"{prefix}_extra_state"), Tensor) and ids.tolist() != experts:
             return None
         starts, biases = tuple(f"{prefix}{name}_" for name in WEIGHT_NAMES), [prefix + name for name in BIAS_NAMES]
         keys = [key for key in state_dict if key.startswith(starts) and key not in biases]

@@ -27,12 +27,15 @@ def factors_of(wrapper: Any, adapter: str, experts: slice | list[int]) -> Factor
 class ParamWrapper(peft_layer.ParamWrapper):
     """PEFT knows its wrappers by this name. The adapter's parameters are PEFT's own, with all experts on each rank."""
 
+    def _module(self) -> Any:
+        return self.get_base_layer()
+
     def get_param(self) -> Tensor:
-        return self.get_base_layer().former_weights.stand_in(self.parameter_name)
+        return self._module().former_weights.stand_in(self.parameter_name)
 
     def _factors(self, adapter: str) -> tuple[str, Factors]:
         """The layer's name for the weight, and what the adapter adds to that of this rank's experts."""
-        module = self.get_base_layer()
+        module = self._module()
         form, experts = module.former_weights.form, module.parallel.local_experts
         is_range = bool(experts) and experts == list(range(experts[0], experts[-1] + 1))
         own = slice(experts[0], experts[-1] + 1) if is_range else experts  # a list would be copied to the device
@@ -42,7 +45,7 @@ class ParamWrapper(peft_layer.ParamWrapper):
 
     @contextmanager
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
-        layer = self.get_base_layer().parallel
+        layer = self._module().parallel
         before = layer._adapters
         layer._adapters = (*before, *(self._factors(name) for name in active_adapters if name in self.lora_A))
         try:
@@ -56,12 +59,12 @@ class ParamWrapper(peft_layer.ParamWrapper):
             name, factors = self._factors(adapter)
             if safe_merge and not all(factor.isfinite().all() for factor in factors):
                 raise ValueError(f"the adapter {adapter} has values that are not finite, so it was not merged")
-            add_to_experts(self.get_base_layer().parallel, name, factors)
+            add_to_experts(self._module().parallel, name, factors)
             self.merged_adapters.append(adapter)
 
     @torch.no_grad()
     def unmerge(self) -> None:
-        layer = self.get_base_layer().parallel
+        layer = self._module().parallel
         if self.merged and not layer.trainable:
             raise ValueError("an adapter that was merged into FP8 experts cannot be taken out; load the model again")
         while self.merged_adapters:

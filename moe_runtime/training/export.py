@@ -28,7 +28,7 @@ def _load(trained: dict[str, Tensor], checkpoint: Path) -> None:
 
 def _stacks(path: str, module: Any, checkpoint: Path | None) -> dict[str, Tensor]:
     """An experts module's parameters, from the checkpoint or else from the source."""
-    form, trained = form_of(module), {}
+    form, trained = form_of(module), dict[str, Tensor]()
     templates = {name: form.in_layer_layout(master, getattr(module, name)) for name, master in form.masters.items()}
     stacks = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in templates.items()}
     experts = range(len(module.down_proj))

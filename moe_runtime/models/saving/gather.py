@@ -109,6 +109,7 @@ class Save:
         """And templates of the stacks that the experts' tensors go to: masters, or FP8 values and scales in turn."""
         layer = self._side.layers[name]
         shapes, store = shapes_of(layer._config, layer._config.num_experts).values(), layer._store
+        stacks: list[Any]
         if self._as_fp8:
             export = store.exporter(None)
             stacks = [part for shape in shapes for part in empty_weight("fp8", shape, torch.device("meta")).operand]

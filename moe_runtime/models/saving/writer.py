@@ -124,7 +124,7 @@ class CheckpointWriter:
             for part in parts:
                 part.unlink()
             return
-        files = {}
+        files: dict[str, str] = {}
         for number, names in enumerate(self._names):
             file = f"model-{number + 1:05}-of-{len(self._names):05}.safetensors"
             (self._partial / str(number)).rename(self._partial / file)

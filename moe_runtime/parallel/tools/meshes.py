@@ -44,8 +44,9 @@ def _move_to_mesh(layer: Experts, mesh: DeviceMesh, dtype: torch.dtype | None) -
         )
     masters.mesh, olds = mesh, list(layer.parameters())
     shards = [local(old.detach()).to(dtype if old.requires_grad else None) for old in olds]
-    pairs = zip(masters.parameters_over(*shards), olds, strict=True)
-    layer._set_parameters([new.requires_grad_(old.requires_grad) for new, old in pairs])
+    layer._set_parameters(masters.parameters_over(*shards))
+    for new, old in zip(layer.parameters(), olds, strict=True):
+        new.requires_grad_(old.requires_grad)
     masters.after_move()
 
 
