@@ -21,21 +21,6 @@ import moe_runtime
 BATCH, LENGTH, LEARNING_RATE, SAVE_EVERY = 12, 64, 1e-4, 100
 
 
-def copy_to_experts(experts: torch.nn.Module, name: str, master: torch.Tensor) -> None:
-    """Master weights have one layout in every family, and transformers' module says what its own is.
-
-    Only Llama-4's does not. It is transposed and has a gate.
-    """
-    projection, is_bias = name.removesuffix("_bias"), name.endswith("_bias")
-    if projection == "gate_up" and not getattr(experts, "has_gate", True):
-        projection = "up"
-    if projection == "gate_up" and not getattr(experts, "is_concatenated", True):  # gate and up rows alternate
-        master = torch.stack(master.chunk(2, 1), 2).flatten(1, 2)
-    if not is_bias and getattr(experts, "is_transposed", True):
-        master = master.mT
-    experts.get_parameter(f"{projection}_proj{'_bias' if is_bias else ''}").copy_(master)
-
-
 def train(name: str, text: Path, output: Path, steps: int, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -75,16 +60,8 @@ def train(name: str, text: Path, output: Path, steps: int, device: torch.device)
         if step % SAVE_EVERY == 0 or step == steps:
             dcp.save(state(), checkpoint_id=output / f"checkpoints/{step}")
 
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype="auto").requires_grad_(False) if rank == 0 else None
-    for key, weight in model.named_parameters():
-        whole = (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
-        if plain is not None and isinstance(weight, DTensor):
-            experts, name = key.rsplit(".parallel.", 1)
-            copy_to_experts(plain.get_submodule(experts), name, whole)
-        elif plain is not None:
-            plain.get_parameter(key).copy_(whole)
-    if plain is not None:
-        plain.save_pretrained(output / "model")
+    moe_runtime.save_model(model, output / "model")
+    if rank == 0:
         tokenizer.save_pretrained(output / "model")
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 
@@ -69,6 +69,11 @@ class LayerModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         wrappers.guard(self)
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise ValueError(
+            "DataParallel would share one layer's memory among GPUs; start a process for each, with torchrun"
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

@@ -1,14 +1,10 @@
 """`parallelize(trainable=True)` on one rank."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
-from families import tiny_family
 
 from gradients import GRADIENT_ERROR, backend, close
-from helpers import error, same_bits
+from helpers import error
 from moe_runtime import parallelize
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from tiny_models import tiny_model
@@ -109,18 +105,3 @@ def test_a_frozen_bias_stays_frozen():
     experts_modules(model)[0].gate_up_proj_bias.requires_grad_(False)
     (layer,) = layers_of(parallelize(model, trainable=True))
     assert [name for name, weight in layer.named_parameters() if not weight.requires_grad] == ["gate_up_bias"]
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4", "aria", "ergo", "nemotron_h"])
-@torch.no_grad()
-def test_the_example_puts_master_weights_back_where_they_came_from(family):
-    copy_to_experts = runpy.run_path(str(Path(__file__).parents[2] / "examples/train.py"))["copy_to_experts"]
-    want, plain = tiny_family(family), tiny_family(family)
-    for module in experts_modules(plain):
-        for weight in module.parameters(recurse=False):
-            weight.zero_()
-    for key, master in parallelize(tiny_family(family), trainable=True).named_parameters():
-        if ".parallel." in key:
-            experts, name = key.rsplit(".parallel.", 1)
-            copy_to_experts(plain.get_submodule(experts), name, master)
-    assert all(map(same_bits, plain.parameters(), want.parameters()))

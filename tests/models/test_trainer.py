@@ -1,6 +1,9 @@
 """`Trainer` and TRL's `SFTTrainer` with `attach`, against the same tool on the plain model."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from hugging_face import allow_fsdp_on_the_cpu, as_torchrun_would, same_on_all_r
 from moe_runtime import attach, load_model, parallelize
 from ranks import run_ranks
 from tiny_models import save_checkpoint
+from training_runs import write_data
 
 STEPS = 4
 UPDATE_ERROR = 0.25  # FP8's rounding, and the tokens that it sends to another expert
@@ -189,6 +193,25 @@ def _faults(group, device, source, folder):
 
 def test_faults_raise_or_show_and_the_best_model_loads(device, source, tmp_path):
     run_ranks(_faults, 2, device, source, tmp_path)
+
+
+def test_the_example_runs_under_torchrun(source, tmp_path):
+    example, data = Path(__file__).parents[2] / "examples/sft.py", write_data(tmp_path)
+    launcher = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    )
+    options = "--model", source, "--data", data, "--output_dir", tmp_path, "--max_steps=2", "--use_cpu", "--bf16=False"
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+    command = *launcher, example, *options, "--learning_rate=1e-2"
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    before, after = (exported(source, folder, False) for folder in (source, tmp_path))
+    assert not any(torch.equal(before[name], after[name]) for name in before)
 
 
 def test_attach_takes_only_the_two_tools():

@@ -308,5 +308,10 @@ def _hugging_faces_tools(group, device, folder):
     accelerate_and_trainer_adapt_a_model_with_frozen_experts(group, device, folder)
 
 
+def test_data_parallel_cannot_copy_a_layer():
+    with pytest.raises(ValueError, match="DataParallel would share one layer's memory among GPUs"):
+        Experts(2, 128, 128, trainable=True)._replicate_for_data_parallel()
+
+
 def test_accelerate_and_trainer(device, tmp_path):
     run_ranks(_hugging_faces_tools, 2, device, str(tmp_path))

@@ -45,6 +45,7 @@ def given(group, folder):
         **{"x": x, "expert_ids": expert_ids, "router_weights": router_weights, "micro_batches": [batch] * 2},
         **{"rows": x, "counts": torch.arange(E).eq(0).int() * T, "shared_expert": torch.tanh},
         **dict.fromkeys(("logits", "router_logits"), torch.randn(T, E)),
+        **{"output": f"{folder}/output", "dataset": [{"input_ids": ids[0], "labels": ids[0]}] * 2},
         **{"w": w, "w_scales": w_scales, "out": torch.empty(T, H).bfloat16()},
     }
 
