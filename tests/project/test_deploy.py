@@ -36,6 +36,28 @@ def test_a_manifest_runs_a_real_command_with_a_rank_for_each_gpu(name):
         assert head["spec"]["containers"][0]["env"][0]["name"] == "MOE_RUNTIME_API_KEY"
 
 
+@pytest.mark.parametrize("name", ["serve", "train"])
+def test_a_manifest_has_a_token_the_images_ray_and_what_rdma_needs(name):
+    cluster = next(yaml.safe_load_all((ROOT / f"deploy/kuberay-{name}.yaml").read_text()))["spec"]["rayClusterSpec"]
+    image, pod = (ROOT / "deploy/Dockerfile").read_text(), cluster["workerGroupSpecs"][0]["template"]["spec"]
+    assert cluster["authOptions"] == {"mode": "token"} and f'"ray[default]=={cluster["rayVersion"]}"' in image
+    (worker,), volumes = pod["containers"], {volume["name"]: volume for volume in pod["volumes"]}
+    assert worker["securityContext"] == {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK"]}}
+    assert any(name.startswith("rdma/") for name in worker["resources"]["limits"]) and " libibverbs1 " in image
+    (shm,) = (volumes[mount["name"]] for mount in worker["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    assert shm["emptyDir"]["medium"] == "Memory"
+
+
+def test_the_serving_pods_outlast_the_servers_grace():
+    job = next(yaml.safe_load_all((ROOT / "deploy/kuberay-serve.yaml").read_text()))["spec"]
+    cluster, options = job["rayClusterSpec"], parsed(shlex.split(job["entrypoint"]))
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        *others, seconds = re.findall(r"\d+", pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][-1])
+        assert options["grace"] < int(seconds) < pod["terminationGracePeriodSeconds"]
+        assert others in ([], [str(options["port"])])
+
+
 def test_the_image_gets_all_that_the_package_is_built_from():
     lines, project = (
         (ROOT / "deploy/Dockerfile").read_text().splitlines(),
