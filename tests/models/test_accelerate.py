@@ -15,7 +15,7 @@ from tiny_models import tiny_model
 TEXTS = torch.randint(32, (16, 24), generator=torch.Generator().manual_seed(0))
 
 
-def new_accelerator(group, device, fsdp=None, **options):
+def new_accelerator(group, device, fsdp=None, attach=attach, **options):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
     as_torchrun_would(group, device)
@@ -90,6 +90,11 @@ def _refusals(group, device):
     with pytest.raises(ValueError, match="norm_type is 1; with experts on several ranks it must be 2"):
         accelerator.clip_grad_norm_(accelerator.prepare(model()).parameters(), 1.0, 1)
     type(accelerator.state)._reset_state(True)
+    accelerator = new_accelerator(group, device, {}, attach=lambda tool: tool)
+    with pytest.raises(ValueError, match=r"call moe_runtime\.attach on it first"):
+        prepared(accelerator, model())
+    with pytest.raises((AssertionError, RuntimeError, TypeError)):  # torch refuses meshes that overlap
+        prepared(accelerator, model(init_device_mesh(device.type, (2,))))
     accelerator = new_accelerator(group, device, {})
     with pytest.raises(ValueError, match="unlike a DTensor's shards"):
         prepared(accelerator, model(placement=[[3, 4, 5], [0, 1, 2]]))

@@ -191,6 +191,26 @@ def _faults(group, device, source, folder):
     assert best.evaluate()["eval_loss"] == best.state.best_metric
 
 
+def _generating(group, device, source, folder):
+    import transformers
+
+    as_torchrun_would(group, device)
+    options = {"use_cpu": device.type == "cpu", "per_device_eval_batch_size": 1, "predict_with_generate": True}
+    arguments = transformers.Seq2SeqTrainingArguments(str(folder), **options)
+    prompts = [{"input_ids": list(range(1, length))} for length in (4, 9)]  # so the ranks take 7 steps and 2
+    got, want = (
+        attach(transformers.Seq2SeqTrainer(load_model(source, ranks, device=device, batch_invariant=True), arguments))
+        .predict(prompts, max_length=10, do_sample=False)
+        .predictions
+        for ranks in (group, None)
+    )
+    assert got.shape[0] == 2 and got.tolist() == want.tolist()
+
+
+def test_ranks_generate_predictions_of_different_lengths(device, source, tmp_path):
+    run_ranks(_generating, 2, device, source, tmp_path)
+
+
 def test_faults_raise_or_show_and_the_best_model_loads(device, source, tmp_path):
     run_ranks(_faults, 2, device, source, tmp_path)
 
