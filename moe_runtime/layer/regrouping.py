@@ -1,16 +1,17 @@
 """Moves one layer to another group, whose ranks bring any of its experts or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
 
 from moe_dispatch.communicator import Communicator, together
 from moe_kernels.activations import Gate
-from moe_runtime.layer import wrappers
+from moe_runtime.layer import optimizer_state, wrappers
 from moe_runtime.layer.byte_packing import fields_of, packed_bytes
 from moe_runtime.layer.experts import Experts
 
@@ -48,10 +49,18 @@ def placement_near(held: list[list[int]], experts: int, spare_slots: int) -> lis
     return list(map(sorted, placement))
 
 
-def _parts(layer: Experts, expert: int) -> list[Tensor]:
-    """Views of all that a local expert consists of."""
-    index = layer._store.experts.index(expert)
-    return [p.detach()[index] for p in layer.parameters()] if layer.trainable else layer._weights.bytes_of(index)
+class _Share(NamedTuple):
+    """A rank's experts, with the optimisers' state of each parameter."""
+
+    layer: Experts
+    states: list[dict[str, Any]]
+
+    def parts(self, expert: int) -> list[Tensor]:
+        """Views of all that a local expert consists of."""
+        layer, index = self.layer, self.layer._store.experts.index(expert)
+        if not layer.trainable:
+            return layer._weights.bytes_of(index)
+        return [stack.detach()[index] for stack in (*layer.parameters(), *optimizer_state.stacks_in(self.states))]
 
 
 def _empty_twin(old: Experts, group: ProcessGroup | None, placement: Any, wanted: Any, device: torch.device) -> Experts:
@@ -86,22 +95,22 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
         target.copy_(source)
 
 
-def _transfer(old: Experts, new: Experts, moves: list[tuple[int, int, int]], communicator: Communicator) -> None:
-    rank, device = communicator.rank, new._store.device
+def _transfer(old: _Share, new: _Share, moves: list[tuple[int, int, int]], communicator: Communicator) -> None:
+    rank, device = communicator.rank, new.layer._store.device
     leaving, coming = ([move for move in moves if move[side] == rank] for side in (0, 1))
-    own = _parts(old, leaving[0][2]) if leaving else _parts(new, coming[0][2]) if coming else []
+    own = old.parts(leaving[0][2]) if leaving else new.parts(coming[0][2]) if coming else []
     width = max(communicator.gather(packed_bytes(own), device))
     with together(communicator, device, "make room for the experts that move"):
         outbox, inbox = (torch.empty(len(m), width, dtype=torch.uint8, device=device) for m in (leaving, coming))
         for row, (*_, expert) in zip(outbox, leaving, strict=True):
-            _copy(fields_of(row, own), _parts(old, expert))
+            _copy(fields_of(row, own), old.parts(expert))
     sent = [sum(move[1] == other for move in leaving) for other in range(communicator.size)]
     received = [sum(move[0] == other for move in coming) for other in range(communicator.size)]
     communicator.all_to_all(inbox, outbox, received, sent)
     communicator.gather(None, device)  # on NCCL, only a wait shows that the exchange has not failed
     for row, (*_, expert) in zip(inbox, coming, strict=True):
-        _copy(_parts(new, expert), fields_of(row, own))
-        new._store.missing.discard(expert)
+        _copy(new.parts(expert), fields_of(row, own))
+        new.layer._store.missing.discard(expert)
 
 
 @torch.inference_mode(False)
@@ -114,22 +123,27 @@ def regroup_layer(
     wanted: Any,
     read: Read,
     device: torch.device,
+    optimizers: Sequence[Optimizer],
+    description: optimizer_state.Description,
 ) -> None:
     """`held` is each rank's `held_experts`. The layer changes only once this rank has all of its new share."""
     placement = placement_near(held, layer._config.num_experts, spare_slots)
-    new = _empty_twin(layer, group, placement, wanted, device)
-    store, ep_group = new._store, new._sharding.ep_group
+    twin = _empty_twin(layer, group, placement, wanted, device)
+    old = _Share(layer, optimizer_state.states_of(layer, optimizers))
+    new = _Share(twin, optimizer_state.new_states(twin, description))
+    store, ep_group = twin._store, twin._sharding.ep_group
     communicator = ep_group.communicator if ep_group else None
     if communicator and (moves := _moves(held, [[*own, *store.shared] for own in placement])):
-        _transfer(layer, new, moves, communicator)
+        _transfer(old, new, moves, communicator)
     with together(communicator, device, "take over its experts"):
-        for expert in store.missing.intersection(held[new._sharding.rank]):
-            _copy(_parts(new, expert), _parts(layer, expert))
+        for expert in store.missing.intersection(held[twin._sharding.rank]):
+            _copy(new.parts(expert), old.parts(expert))
             store.missing.discard(expert)
         for expert in sorted(store.missing):
-            new.load_expert(expert, *read(expert))
+            twin.load_expert(expert, *read(expert))
         store.finish_load()
+    optimizer_state.hand_over(layer, twin, new.states, optimizers)
     for name in ("_config", "_sharding", "_runner", "_parameters", "_masters" if layer.trainable else "_modules"):
-        vars(layer)[name] = vars(new)[name]
+        vars(layer)[name] = vars(twin)[name]
     wrappers._spread.discard(layer)
     wrappers.guard(layer)

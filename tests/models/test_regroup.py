@@ -1,15 +1,15 @@
 """`regroup`, on real process groups: a rank leaves, the others go on, and one joins."""
 
-import copy
 import random
 import shutil
+from functools import partial
 from itertools import chain
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from helpers import float_weights, same_bits, tokens
+from helpers import error, float_weights, same_bits, tokens
 from moe_runtime import Experts, load_model, regroup
 from moe_runtime.layer.regrouping import placement_near
 from moe_runtime.models.parallelize import layers_of
@@ -41,27 +41,27 @@ def logits_of(model, rank):
 def _lose_and_gain(world, device, folder, options):
     """Rank 0 is lost, and comes back as a new rank. The checkpoint is read only while it is away."""
     rank, pair, again = world.rank(), dist.new_group([1, 2]), dist.new_group([0, 1, 2])
-    want = logits_of(load_model(folder, device=device, **options), rank)
+    want, move = logits_of(load_model(folder, device=device, **options), rank), partial(regroup, optimizers=[])
     model = load_model(folder, world, device=device, **options)
     assert same_bits(logits_of(model, rank), want)
     if rank:
         before = layers_of(model)[0].local_experts
         with pytest.raises(ValueError, match=r"no rank holds layer 0's experts \[0, 1\]; pass a checkpoint"):
-            regroup(model, pair)
-        regroup(model, pair, folder)
+            move(model, pair)
+        move(model, pair, folder)
         assert set(before) < set(layers_of(model)[0].local_experts) and same_bits(logits_of(model, rank), want)
     else:
         model = load_model(folder, device=device, without_experts=True, **options)
         assert all(buffer.is_meta for layer in layers_of(model) for buffer in layer.buffers())
     layers_of(model)[0].layout = "masked" if rank else "auto"
-    regroup(model, again, spare_slots=0 if options.get("trainable") else 3, joining=rank == 0)
+    move(model, again, spare_slots=0 if options.get("trainable") else 3, joining=rank == 0)
     layers_of(model)[0].layout = "auto"
     assert same_bits(logits_of(model, rank), want) and layers_of(model)[0].group is again
     if not options.get("trainable"):
         for layer in layers_of(model):
             layer.rebalance()
         assert same_bits(logits_of(model, rank), want)
-    regroup(model, None, folder)
+    move(model, None, folder)
     assert same_bits(logits_of(model, rank), want) and layers_of(model)[0].dispatcher == "local"
 
 
@@ -89,23 +89,34 @@ def test_replicas_need_no_checkpoint(device):
 
 
 def _training(world, device):
-    rank, grown = world.rank(), dist.new_group([0, 1])
-    weights, batch = [w.to(device) for w in float_weights(4, 128, 128)], [t.to(device) for t in tokens(5, 128, 4, 2)]
-    layer = Experts.from_weights(*weights, trainable=True, **OPTIONS)
-    trained = copy.deepcopy(layer)
-    for each in (trained, layer) if rank == 0 else (trained,):  # rank 1's stay as they were
-        each(*batch).square().sum().backward()
-        torch.optim.SGD(each.parameters(), 0.1).step()
-    assert not torch.equal(trained.down, weights[1])
-    regroup(layer, grown, joining=rank == 1)
-    assert same_bits(layer.down.detach(), trained.down.detach()[layer.local_experts])
-    trained.zero_grad()
-    trained(*batch).sum().backward()
-    layer(*(part[: 5 * (rank == 0)] for part in batch)).sum().backward()
-    torch.testing.assert_close(layer.down.grad, trained.down.grad[layer.local_experts])
+    """Rank 0 trains alone, and then rank 1 joins. Together they take the steps that one rank would."""
+    rank, weights = world.rank(), [w.to(device) for w in float_weights(4, 128, 128)]
+    batch = [part.to(device) for part in tokens(5, 128, 4, 4)]
+    alone, layer = (Experts.from_weights(*weights, trainable=True, **OPTIONS) for _ in range(2))
+    optimizers = {each: torch.optim.AdamW(each.parameters(), 0.01) for each in (alone, layer)}
+
+    def step(each, count=5):
+        optimizers[each].zero_grad()
+        each(*(part[:count] for part in batch)).square().sum().backward()
+        optimizers[each].step()
+
+    for each in [alone, layer][: 2 - rank] * 2:
+        step(each)
+    with pytest.raises(ValueError, match="optimizers is None"):
+        regroup(layer, world, joining=rank == 1)
+    regroup(layer, world, joining=rank == 1, optimizers=[optimizers[layer]])
+    before = layer.down.detach().clone()
+    assert same_bits(before, alone.down.detach()[layer.local_experts])
+    step(alone), step(layer, 5 * (rank == 0))
+    assert error(layer.down - before, alone.down[layer.local_experts] - before) < 0.02
+
+    factored = torch.optim.Adafactor(layer.parameters())
+    factored.step()
+    with pytest.raises(ValueError, match="neither a tensor like the experts' weights"):
+        regroup(layer, world, optimizers=[factored])
 
 
-def test_a_joining_rank_gets_the_trained_weights_and_training_goes_on(device):
+def test_a_joining_rank_gets_the_trained_weights_and_the_optimisers_state(device):
     run_ranks(_training, 2, device)
 
 
