@@ -69,10 +69,12 @@ class ServingRank:
         self._news: list[Token | Counts] = []  # kept until the server says that it has them
         self._first_news = 0
         self._begin()
+        # One thread for all groups: libraries keep buffers for each thread that has ever called them.
+        threading.Thread(target=self._run, name="moe-steps", daemon=True).start()
 
     def _begin(self) -> None:
         """On a new group."""
-        self._thread: threading.Thread | None = None
+        self._is_stepping = False
         self._failure: str | None = None
         self._busy_since: float | None = None
         self._mails = self._steps = 0
@@ -92,10 +94,9 @@ class ServingRank:
             if mail:
                 self._inbox.append(mail)
                 self._mails += 1
-                self._changed.notify_all()
-            if self._thread is None:  # not before the mail, which may end a sequence that made the last one fail
-                self._thread = threading.Thread(target=self._run, name="moe-steps", daemon=True)
-                self._thread.start()
+            # Not before the mail, which may end a sequence that made a step on the last group fail.
+            self._is_stepping |= not (self._failure or self._is_leaving)
+            self._changed.notify_all()
             if after is not None:
                 self._changed.wait_for(lambda: self._steps > after or self._failure, _POLL_SECONDS)
             if self._failure:
@@ -109,9 +110,7 @@ class ServingRank:
         with self._changed:
             self._is_leaving = True
             self._changed.notify_all()
-        if self._thread:
-            self._thread.join(self._settings.step_timeout)
-            if self._thread.is_alive():
+            if not self._changed.wait_for(lambda: not self._is_stepping, self._settings.step_timeout):
                 raise TimeoutError(f"a step has taken over {self._settings.step_timeout:g} s")
 
     def regroup(self, group: ProcessGroup | None, joining: bool) -> None:
@@ -123,13 +122,19 @@ class ServingRank:
         return min(self._settings.spare_slots, self._experts * (self._group.size() - 1)) if self._group else 0
 
     def _run(self) -> None:
-        try:
-            if self._forward.device.type == "cuda":
-                torch.cuda.set_device(self._forward.device)
-            self._take_steps()
-        except Exception as error:
-            self._publish(failure=f"{type(error).__name__}: {error}")
-        self._runner.leave_group()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_stepping)
+            try:
+                if self._forward.device.type == "cuda":
+                    torch.cuda.set_device(self._forward.device)
+                self._take_steps()
+            except Exception as error:
+                self._publish(failure=f"{type(error).__name__}: {error}")
+            self._runner.leave_group()
+            with self._changed:
+                self._is_stepping = False
+                self._changed.notify_all()
 
     def _take_steps(self) -> None:
         """Each decision comes from numbers that the ranks have shared, so all make the same."""
