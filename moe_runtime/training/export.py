@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.loading.finite import first_not_finite
@@ -14,6 +15,16 @@ from moe_runtime.models.saving.writer import CheckpointWriter, by_file, tied_nam
 from moe_runtime.training import adapter, tensors
 from moe_runtime.training.balance import routing_biases
 from moe_runtime.training.settings import Settings
+
+
+def _read_quietly(folder: str) -> Any:
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        return read_model(folder)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _check_finite(named: dict[str, Tensor], checkpoint: Path) -> None:
@@ -49,9 +60,9 @@ def export(source: Checkpoint, settings: Settings, checkpoint: Path, target: Pat
     Frozen weights come from the source, so they never pass through FP8. An adapter is merged into them, and also
     written by itself to `for_adapter`.
     """
-    model, add_adapter = read_model(source.folder_with_weights()), None
-    modules = {name.rpartition(".")[0]: module for name, (module, _) in tensors.stacked_weights(model).items()}
-    stacked = set(tensors.stacked_weights(model))
+    model, add_adapter = _read_quietly(source.folder_with_weights()), None
+    stacked = tensors.stacked_weights(model)
+    modules = {name.rpartition(".")[0]: module for name, (module, _) in stacked.items()}
     weights = {name: weight for name, weight in model.named_parameters() if name not in stacked}
     weights = {name: weight for name, weight in weights.items() if settings.trains_weight(name)}
     weights |= {name: bias for name, (bias, _) in routing_biases(model, settings).items()}

@@ -92,12 +92,13 @@ class CheckpointWriter:
     def add(self, tensors: dict[str, Tensor], scales: dict[str, Tensor]) -> None:
         """Both have the names and layouts of the plain model's state dict. `scales` are those of FP8 tensors."""
         stored, scales = self._published(tensors), self._published(scales)
-        if not all(name.endswith(".weight") and scale.dim() == 2 for name, scale in scales.items()):
+        if not all(name.endswith(".weight") and stored[name].dim() == 2 for name in scales):
             raise no_fp8_form(self._model)
         matrices = {name for name, tensor in stored.items() if tensor.dim() == 2 and name.endswith(".weight")}
         self._float_modules |= {name.removesuffix(".weight") for name in matrices.difference(scales)}
         self._has_fp8 |= bool(scales)
-        stored |= {f"{name}_scale_inv": scale for name, scale in scales.items()}
+        for name, scale in scales.items():  # a conversion may have dropped an axis of one block
+            stored[f"{name}_scale_inv"] = scale.reshape(len(stored[name]) // BLOCK, -1)
         stored = {name: tensor.contiguous() for name, tensor in stored.items()}
         save_file(stored, self._partial / str(len(self._names)), metadata={"format": "pt"})
         self._names.append(list(stored))
