@@ -82,7 +82,7 @@ def packed_bytes(ranks: int, transport: str, masked: bool, arriving: float) -> f
     padded = ranks // NODE if masked else nodes
     relayed = MESSAGE * (nodes + arriving) + REPLY * (padded + nodes)
     own_node = 2 * (MESSAGE + REPLY) * padded * NODE / ranks  # the all-to-all copies these
-    return total + relayed + own_node + 2 * REPLY  # the last pass makes the output NaN after an error
+    return total + relayed + own_node
 
 
 def print_times(tokens: int, gemm_times: list[float], rates: argparse.Namespace) -> None:

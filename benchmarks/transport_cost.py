@@ -14,7 +14,7 @@ from moe_runtime.bench.trial import random_fp8
 from moe_runtime.cluster.here import join_local_group
 
 MODELS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b": (128, 2048, 768)}
-TRANSPORTS = "local", "peer", "collective"
+TRANSPORTS = "local", "peer", "hierarchical", "collective"
 
 
 def measure(model: str, device: torch.device) -> None:
@@ -24,7 +24,7 @@ def measure(model: str, device: torch.device) -> None:
     layers = {name: Experts.from_local(*weights, dispatcher=name, **options) for name in TRANSPORTS}
     for tokens, layout in [(1, "masked"), (128, "masked"), (8192, "contiguous")]:
         batch = torch.randn(tokens, hidden, device=device).bfloat16(), *mild_routing(tokens, experts, device)
-        names = TRANSPORTS if layout == "masked" else TRANSPORTS[:2]  # the others do not capture
+        names = TRANSPORTS if layout == "masked" else TRANSPORTS[:-1]  # the last does not capture
         calls = {name: partial(layers[name], *batch, layout) for name in names}
         times = microseconds(calls, device, graphs=True)
         cells = (f"{name} {times[name]:.0f} ({host_microseconds(call):.0f})" for name, call in calls.items())

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moe_dispatch.tags import Mismatch
 from moe_dispatch.watchdog import Watchdog
+from moe_kernels.launch_cache import host_step, mark_not_replayable
 
 _GATHER_BYTES = 1024
 
@@ -87,11 +88,12 @@ class Communicator:
         if self.failure:
             raise self.failure
         watchdog = self._watchdog if self.is_nccl(inbox.device) else None
+        if watchdog and not overlapped:
+            with self._failing(), watchdog.watching():
+                host_step(self._on_the_stream, inbox, outbox, received, sent)
+            return lambda: None
+        mark_not_replayable()
         with self._failing():
-            if watchdog and not overlapped:
-                with watchdog.watching():
-                    dist.all_to_all_single(inbox, outbox, received, sent, self.group)
-                return lambda: None
             options = dist.AllToAllOptions()
             if not watchdog:
                 options.timeout = timedelta(seconds=self._timeout)
@@ -103,6 +105,12 @@ class Communicator:
 
         return wait
 
+    def _on_the_stream(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
+        try:
+            dist.all_to_all_single(inbox, outbox, received, sent, self.group)
+        except RuntimeError as error:  # a replay has no `_failing` around it
+            raise self.fail(f": {error}") from error
+
     def all_to_all(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
         self.start(inbox, outbox, received, sent)()
 
@@ -110,6 +118,8 @@ class Communicator:
     def _failing(self) -> Iterator[None]:
         try:
             yield
+        except PeerError:
+            raise
         except RuntimeError as error:
             raise self.fail(f": {error}") from error
 

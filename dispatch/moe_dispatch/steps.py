@@ -15,7 +15,9 @@ from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Outgoing
 from moe_dispatch.tags import Mismatch
 from moe_kernels.backend import group_kernels_for
+from moe_kernels.launch_cache import host_step, mark_not_replayable
 from moe_kernels.peer_layout import SEQUENCE_BITS, TagCheck
+from moe_scheduling.workspace import Arena
 
 _HEADER_WORDS = 4  # the tag, the flags, and two sizes
 
@@ -76,7 +78,7 @@ class Header:
     """Sends each rank a header at once. The host reads the others' if it `waits` anyway, and else the device does.
 
     `outgoing` gives the sequence number, and with `says` the flags. Each of `sizes` has a number for each rank, or one
-    for all.
+    for all. With an `arena` on the check's device, a header that the host does not read can be part of a warm call.
     """
 
     def __init__(
@@ -89,19 +91,26 @@ class Header:
         waits: bool = False,
         overlapped: bool = False,
         says: int = 0,
+        arena: Arena | None = None,
     ) -> None:
         if failure := check.failure():
             raise failure
         ranks, self._check, self._is_read = check.communicator.size, check, waits or check.host_waits
-        self._both = torch.full((2, ranks, _HEADER_WORDS), tag, dtype=torch.int64, device=check.device)
+        shape, sequence = (2, ranks, _HEADER_WORDS), outgoing and outgoing._sequence
+        self._both = (
+            arena.rows(shape, torch.int64) if arena else torch.empty(shape, dtype=torch.int64, device=check.device)
+        )
+        if self._is_read or not arena:
+            mark_not_replayable()
         sent, received = self._both
         tags, flags, *columns = sent.unbind(1)
+        host_step(sent.fill_, tag)
         if self._is_read:
             flags.fill_(outgoing.more + 2 * outgoing.refused + 4 * outgoing.overlapped + says if outgoing else 0)
-        if outgoing and outgoing._sequence is not None:
-            tags += outgoing._sequence.to(check.device) & (1 << SEQUENCE_BITS) - 1
+        if sequence is not None:
+            tags += sequence.to(check.device) & (1 << SEQUENCE_BITS) - 1
         for column, size in zip(columns, sizes, strict=False):
-            column.copy_(size)
+            host_step(column.copy_, size)
         self._columns: list[list[list[int]]] = []  # as sent and as received, once the host has read them
         self._wait: Callable[[], None] | None
         self._wait = check.communicator.start(received, sent, [1] * ranks, [1] * ranks, overlapped)
@@ -124,16 +133,12 @@ class Header:
 
     def nan_on_mismatch(self, results: Tensor) -> None:
         if not self._is_read:
-            nan_on_mismatch(self._both[1, :, 0], results)
+            host_step(nan_on_mismatch, self._both[1, :, 0], results)
 
-    def differs(self) -> Tensor:
-        """Whether the tags do, on the device."""
-        tags = self._both[1, :, 0]
-        return (tags != tags[0]).any()
-
-    def received(self, index: int) -> Tensor:
-        """One of the sizes from each rank, on the device."""
-        return self._both[1, :, 2 + index]
+    @property
+    def received(self) -> Tensor:
+        """[words, ranks], on the device: the tags, the flags and then the sizes."""
+        return self._both[1].T
 
     def any_rank(self, flag: Says) -> bool:
         return bool(self._columns) and any(flags & flag.value for flags in self._columns[1][1])

@@ -1,7 +1,8 @@
 """The launch cache. Checking a call's arguments and packing them takes several times as long as its launches.
 
 A launch depends only on the call's options and on where its tensors lie. So a call that matches an earlier one in
-these replays that one's launches, and skips the rest. No tensor is kept alive.
+these replays that one's launches, and skips the rest. No tensor is kept alive. What is no launch of ours, such as a
+collective, can be repeated between them as a `host_step`.
 
     call = CachedCall(key_of(options, fixed), moving)
     if not call.replay():
@@ -9,6 +10,7 @@ these replays that one's launches, and skips the rest. No tensor is kept alive.
             ...  # check the arguments, and launch
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,6 +37,8 @@ class Recording:
     replayable: bool = True  # the launches did all of the work, and only on memory that outlives the call
     moving: Sequence[int] = ()  # where the moving tensors were
     replay: Callable[[Sequence[int]], None] | None = None  # made at the first hit, as most prefill calls get none
+    steps: list[tuple[int, Callable[[], object]]] = field(default_factory=list)  # each after so many launches
+    owners: list[Any] = field(default_factory=list)  # whose tensors the steps hold; once stored, weak references
 
 
 current: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -44,6 +48,29 @@ def mark_not_replayable() -> None:
     """Code that a recorded call can reach calls this when it allocates a tensor, or has PyTorch work on one."""
     if recording := current.get():
         recording.replayable = False
+
+
+def host_step(work: Callable[..., object], *args: Any) -> None:
+    """Calls `work(*args)` now, and at the same point among the launches of each replay.
+
+    It may run any PyTorch operation, but only on the call's scratch memory and on the tensors of the object that
+    `steps_belong_to` names. The recording holds `args` until either of these is dropped, so they must refer to neither.
+    """
+    if (recording := current.get()) is None:
+        work(*args)
+        return
+    token = current.set(None)
+    try:
+        work(*args)
+    finally:
+        current.reset(token)
+    recording.steps.append((len(recording.launches), partial(work, *args)))
+
+
+def steps_belong_to(owner: object) -> None:
+    """The call that is being recorded is forgotten when this object is."""
+    if recording := current.get():
+        recording.owners.append(owner)
 
 
 class Scratch(Protocol):
@@ -176,7 +203,7 @@ class CachedCall:
             yield
         finally:
             current.reset(token)
-        if not (self._key and recording.launches and recording.replayable):
+        if not (self._key and (recording.launches or recording.steps) and recording.replayable):
             return
         match = self.match = self.match or _store(_matches, self._key, _Match())
         memory: Hashable = None
@@ -191,10 +218,35 @@ class CachedCall:
         # A replay finds the moving tensors by their addresses.
         if not self._moving or len({*self._moving} - {0, *self._key}) == len(self._moving):
             _store(match.recordings, memory, recording)
+            owners = [*recording.owners, *filter(None, [scratch])] if recording.steps else []
+            recording.owners = [weakref.ref(owner, partial(_forget, match, memory)) for owner in owners]
+
+
+def _forget(match: _Match, memory: Hashable, _: object) -> None:
+    match.recordings.pop(memory, None)
 
 
 def _prepare(recording: Recording) -> Callable[[Sequence[int]], None]:
     from moe_kernels.jit.replay import replay_of
 
-    recording.replay = replay = replay_of(recording)
+    recording.replay = replay = _with_steps(recording, replay_of) if recording.steps else replay_of(recording)
+    return replay
+
+
+def _with_steps(recording: Recording, replay_of: Callable[[Recording], Any]) -> Callable[[Sequence[int]], None]:
+    parts: list[tuple[Any, Any]] = []  # the replay of some launches, and the step after them. Either may be None.
+    start = 0
+    for end, step in [*recording.steps, (len(recording.launches), None)]:
+        launches = Recording(recording.device, recording.launches[start:end], moving=recording.moving)
+        parts.append((replay_of(launches) if end > start else None, step))
+        start = end
+
+    def replay(addresses: Sequence[int]) -> None:
+        with torch.inference_mode():  # the steps' views may have been made in it
+            for launch, step in parts:
+                if launch:
+                    launch(addresses)
+                if step:
+                    step()
+
     return replay

@@ -70,7 +70,7 @@ class GroupPipeline(Pipeline):
 
         def total(tokens: int, messages: int, rows: int, tag_bytes: int) -> int:
             own, arrived = tokens * max(ranks, config.slots), messages * config.slots
-            tables = sum(map(dense_bytes, (own, own, own, own, arrived, arrived, messages, ranks, ranks)))
+            tables = sum(map(dense_bytes, (*[own] * 7, *[arrived] * 4, messages, ranks, ranks)))
             chunks = -(-max(own, arrived) // SORTED_CHUNK)
             tables += 3 * dense_bytes(chunks * max(config.num_experts + config.shared, ranks))
             wire = rows_bytes(

@@ -6,16 +6,19 @@ other than a view has to be marked, and every pointer that it launches with has 
 
 import struct
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import moe_kernels
 from fake_device import fake_device
-from helpers import float_weights, fp8_weights, random_fp8, strided, tokens
+from helpers import float_weights, fp8_weights, poison, random_fp8, strided, tokens
+from moe_dispatch.communicator import Communicator
 from moe_dispatch.peer.dispatcher import PeerDispatcher
 from moe_kernels import deep_gemm, launch_cache, operators
 from moe_kernels.launch_cache import CachedCall, key_of
@@ -237,6 +240,33 @@ def _over_a_group(group, device):
 
 def test_peer_is_replayed_and_a_subclass_of_it_is_not():
     run_ranks(_over_a_group, 1, torch.device("cpu"))
+
+
+def _with_host_steps(group, device):
+    weights, batches = fp8_weights(E, H, WIDTH), [tokens(9, H, E, K) for _ in range(2)]
+    for dispatcher, invariant in product(("collective", "hierarchical"), (False, True)):
+        options = {"top_k": K, "max_tokens": 16, "dispatcher": dispatcher, "batch_invariant": invariant}
+        layer = Experts.from_weights(*weights, dist.new_group(), layout="masked", **options)
+        with guarded() as fake, mock.patch.object(Communicator, "is_nccl", lambda *_: True):
+            layer.warmup()
+            poison(layer.workspace, device)  # no kernel fills the tables, which are then all -1
+            fake.launches.clear()
+            first = layer(*batches[0])
+            cold, fake.launches = fake.launches, []
+            second = layer(*batches[1])
+            assert replayed() == 1
+            pairs = zip((*batches[0], first), (*batches[1], second), strict=True)
+            moved = {old.data_ptr(): new.data_ptr() for old, new in pairs}
+            want = [[moved.get(word, word) for word in words_of(launch)] for launch in cold]
+            assert [words_of(launch) for launch in fake.launches] == want
+            steps = [step for recording in launch_cache.recordings() for _, step in recording.steps]
+            held = tree_leaves([(getattr(step.func, "__self__", None), step.args) for step in steps])
+            held = [tensor.data_ptr() for tensor in held if isinstance(tensor, torch.Tensor)]
+            assert held and not [address for address in held if points_into(address, (*batches[0], first))]
+
+
+def test_a_replay_with_host_steps_has_the_same_launches_and_no_step_holds_an_input():
+    run_ranks(_with_host_steps, 1, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("operation", [lambda t: t.mul_(1), torch.clone, lambda t: t.new_empty(3)])

@@ -10,7 +10,7 @@ Tags travel in the header that brings the sizes, or in the masked layout's own r
 its tag alone. Replies can only be mistaken for others if some rank overlaps the call, so only then are theirs compared.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from moe_dispatch.steps import Header, Says, StepCheck, Unanswered, nan_on_misma
 from moe_dispatch.tags import Kind, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
+from moe_kernels.launch_cache import host_step, steps_belong_to
 from moe_kernels.peer_layout import TagCheck
 
 
@@ -63,7 +64,7 @@ class CollectiveDispatcher(Dispatcher):
         addresses = torch.arange(communicator.size * each, dtype=torch.int32, device=setup.device)
         indices = addresses - communicator.rank * each
         self._local_indices = indices.where((indices >= 0) & (indices < each), -1)
-        self._sorter = Sorter(communicator.size, setup.device)
+        self._sorter = Sorter(list(range(communicator.size)), each, setup.device)
         self._refusing_peer = Fault(setup.device)  # a rank that refuses sends -2 - rank as an address
         self._steps = StepCheck(self._ep_group, setup.device)
         self._unanswered = self._ep_group.shared(Unanswered, Unanswered)
@@ -75,7 +76,8 @@ class CollectiveDispatcher(Dispatcher):
     def start_dispatch(self, outgoing: Outgoing) -> _Handle:
         setup, ranks = self.setup, self._communicator.size
         capacity = setup.max_decode_tokens if outgoing.masked else 0
-        owners = outgoing.addresses.div(setup.experts_per_rank, rounding_mode="floor")
+        steps_belong_to(self)
+        owners = self._sorter.owners(outgoing.addresses, outgoing._arena)
         positions, counts = self._sorter.tokens(owners, capacity, outgoing._arena)
         reply_rows, header, tag, width = positions, None, outgoing._tag, message_bytes(*self._format)
         if outgoing.memo is not None:
@@ -86,7 +88,9 @@ class CollectiveDispatcher(Dispatcher):
             if self._steps.host_waits:
                 header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped)
             messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
-            reply_rows = padded_slot_positions(owners, positions) if setup.batch_invariant else positions
+            reply_rows = (
+                padded_slot_positions(owners, positions, outgoing._arena) if setup.batch_invariant else positions
+            )
         else:
             slot_positions, slot_counts = self._sorter.slots(owners, outgoing._arena)
             header = Header(self._steps, tag, outgoing, (counts, slot_counts), waits=True)  # the layout's one wait
@@ -98,8 +102,8 @@ class CollectiveDispatcher(Dispatcher):
             Messages(outgoing.empty((sum(sizes), width), torch.uint8), *self._format) for sizes in messages
         )
         if outgoing.masked:
-            outbox.addresses.fill_(-1)
-            self._tags_in(outbox.buffer).fill_(tag)
+            host_step(outbox.addresses.fill_, -1)
+            host_step(self._tags_in(outbox.buffer).fill_, tag)
             if outgoing.refused:
                 rank = self._communicator.rank
                 outbox.addresses[::capacity, 0] = torch.where(self._sorter.destinations == rank, -1, -2 - rank)
@@ -115,8 +119,9 @@ class CollectiveDispatcher(Dispatcher):
     def finish_dispatch(self, handle: _Handle) -> Arrived:
         inbox, messages, header = handle.inbox, handle.messages, handle.header
         self._await(handle, inbox.rows[1])
-        ids = inbox.addresses.new_empty(inbox.addresses.shape, dtype=torch.int32)
-        self._kernels.look_up(inbox.addresses.int(), self._local_indices, ids, self._refusing_peer.word)
+        addresses, ids = (handle.outgoing._arena.dense(inbox.addresses.shape) for _ in range(2))
+        host_step(addresses.copy_, inbox.addresses)
+        self._kernels.look_up(addresses, self._local_indices, ids, self._refusing_peer.word)
         return Arrived(
             tokens=inbox.rows,
             ids=ids,
@@ -158,6 +163,11 @@ class CollectiveDispatcher(Dispatcher):
 
     def release(self, handle: _Handle) -> None:
         self._unanswered.remove(handle.ticket)
+
+    def _replay_key(self, masked: bool) -> Hashable:
+        if type(self) is not CollectiveDispatcher or not masked or self._steps.host_waits:  # a subclass may do more
+            return None
+        return None if self._refusing_peer or self._steps.failure() else "collective"
 
     @staticmethod
     def _await(handle: _Handle, scales: Tensor | None = None) -> None:

@@ -9,7 +9,7 @@ gone wrong within any node. A call that does not wait sends each relay a fixed n
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from moe_dispatch.steps import Header, Says, StepCheck, Unanswered
 from moe_dispatch.tags import Kind, kind_of, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
+from moe_kernels.launch_cache import host_step, steps_belong_to
 from moe_kernels.peer_layout import Flag
 
 NODE_BITS = 12  # a status is a node's report, and in these lowest bits the node's number
@@ -64,7 +65,7 @@ class _Handle:
     wait: Callable[[], None]
     inbox: Messages
     reply_rows: Tensor  # [T, any]: the replies that make up each token
-    report: Tensor  # int64 [1]
+    report: Tensor  # int64 [1]: the node's, then this rank's status, and at last the worst of all ranks'
     node: Any = None  # the `NodeExchange`
     replies: Any = None
     ticket: object = field(default_factory=object)
@@ -87,9 +88,7 @@ class HierarchicalDispatcher(Dispatcher):
         self._kernels, self._steps = group_kernels_for(device), StepCheck(self._ep_group, device)
         self._unanswered = self._ep_group.shared(Unanswered, Unanswered)
         self._format = setup.hidden, setup.slots, address_type(communicator.size * setup.experts_per_rank)
-        self._sorter, self._status = Sorter(len(routes.relays), device), Fault(device)
-        self._relay_of_address = torch.tensor(routes.relay_indices, dtype=torch.int32, device=device)
-        self._relay_of_address = self._relay_of_address.repeat_interleave(setup.experts_per_rank)
+        self._sorter, self._status = Sorter(routes.relay_indices, setup.experts_per_rank, device), Fault(device)
         self._relays = torch.tensor(routes.relays, device=device)
         self._ranks = torch.arange(communicator.size, dtype=torch.int32, device=device)
 
@@ -108,17 +107,17 @@ class HierarchicalDispatcher(Dispatcher):
     def start_dispatch(self, outgoing: Outgoing) -> _Handle | _Fallback:
         if failure := self._failure():
             raise failure
-        setup, waits, memo = self.setup, self.waits(outgoing.masked), outgoing.memo
+        setup, waits, memo, arena = self.setup, self.waits(outgoing.masked), outgoing.memo, outgoing._arena
         if memo is not None and memo[0] >= 0:
             return _Fallback(self._collective.start_dispatch(outgoing))
         capacity = 0 if waits else setup.max_decode_tokens if outgoing.masked else setup.max_tokens
-        relays = outgoing._arena.dense(outgoing.addresses.shape)
-        self._kernels.look_up(outgoing.addresses, self._relay_of_address, relays)
-        positions, counts = self._sorter.tokens(relays, capacity, outgoing._arena)
+        steps_belong_to(self)
+        relays = self._sorter.owners(outgoing.addresses, arena)
+        positions, counts = self._sorter.tokens(relays, capacity, arena)
         if memo is not None:
             header, sizes, reply_rows = Header(self._steps, outgoing._tag, outgoing), _Sizes.of_memo(memo), positions
         elif waits:
-            slot_positions, slot_counts = self._sorter.slots(relays, outgoing._arena)
+            slot_positions, slot_counts = self._sorter.slots(relays, arena)
             header = self._header_with_sizes(outgoing, counts, slot_counts)
             if header.any_rank(Says.OVERSIZE):
                 warnings.warn("a call with gradients exceeds max_tokens, so it goes over 'collective'", stacklevel=1)
@@ -126,19 +125,20 @@ class HierarchicalDispatcher(Dispatcher):
             sizes, reply_rows = self._sizes_in(header), slot_positions if setup.batch_invariant else positions
         else:
             tag = with_kind(outgoing._tag, Kind.MASKED_CALL) if outgoing.masked else outgoing._tag
-            header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped)
+            header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped, arena=arena)
             sizes = self._fixed_sizes(capacity, outgoing.masked)
-            reply_rows = padded_slot_positions(relays, positions) if setup.batch_invariant else positions
+            reply_rows = padded_slot_positions(relays, positions, arena) if setup.batch_invariant else positions
 
         outbox, inbox = (
             Messages(outgoing.empty((sum(each), message_bytes(*self._format)), torch.uint8), *self._format)
             for each in (sizes.sent, sizes.received)
         )
         if capacity:
-            outbox.addresses.fill_(-1)
+            host_step(outbox.addresses.fill_, -1)
         routing = outgoing.addresses, outgoing.weights
         self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
-        report = self._relays.new_full((1,), report_of(Flag.REFUSED, self._routes.index) * outgoing.refused)
+        report = outgoing.empty((1, 1), torch.int64)[0]
+        host_step(report.fill_, report_of(Flag.REFUSED, self._routes.index) * outgoing.refused)
         wait = self._communicator.start(inbox.buffer, outbox.buffer, sizes.received, sizes.sent, outgoing.overlapped)
         handle = _Handle(outgoing, sizes, header, wait, inbox, reply_rows, report)
         self._unanswered.add(handle.ticket)
@@ -169,9 +169,9 @@ class HierarchicalDispatcher(Dispatcher):
             return self._collective.finish_combine(handle.handle, out)
         handle.header.finish()
         handle.wait()
+        (tags, _, statuses, _), worst = handle.header.received, handle.report
+        host_step(_judge, tags, statuses, worst, handle.reply_rows[:, 0], len(handle.replies.buffer))
         self._kernels.combine_rows(handle.replies.rows, handle.reply_rows, out)
-        worst = handle.header.received(0).amax(0, keepdim=True)
-        out.masked_fill_((worst >= _FATAL) | handle.header.differs(), torch.nan)
         if not handle.outgoing.refused:  # a status with a report is no index of a node, so it is written to the host
             nodes, unused = self._ranks[: len(self._routes.members)], handle.outgoing._arena.dense((1,))
             self._kernels.look_up(worst, nodes, unused, self._status.word)
@@ -189,6 +189,12 @@ class HierarchicalDispatcher(Dispatcher):
         self._send_replies(handle)
         handle.header.finish()
         handle.wait()
+
+    def _replay_key(self, masked: bool) -> Hashable:
+        if type(self) is not HierarchicalDispatcher or self.waits(masked) or self._steps.host_waits:
+            return None
+        self._node.follow()
+        return None if self._status or self._failure() else "hierarchical"
 
     def _failure(self) -> PeerError | None:
         return self._node.failure() or self._steps.failure()
@@ -229,21 +235,31 @@ class HierarchicalDispatcher(Dispatcher):
         later, waits = self._unanswered.remove(handle.ticket), self.waits(outgoing.masked)
         if failure := self._node.failure():
             raise failure
-        status = torch.where(self._node.is_broken, _BROKEN, handle.report) << NODE_BITS | self._routes.node
+        host_step(_make_status, handle.report, self._node.missing, self._routes.node)
         # On gloo, rows of another size than the receiver expects end the process. So it compares the tags first.
         overlapped = outgoing.overlapped and not (waits and self._steps.host_waits)
         tag = with_kind(outgoing._tag, Kind.REPLIES) | later
-        handle.header = Header(self._steps, tag, sizes=[status], overlapped=overlapped)
+        handle.header = Header(self._steps, tag, sizes=[handle.report], overlapped=overlapped, arena=outgoing._arena)
 
         sent, received = sizes.slots or (sizes.sent, sizes.received)
         slots = 0 if outgoing.memo is None else self.setup.slots
         outbox = Replies(outgoing, sum(received), self.setup.hidden, slots)
-        handle.replies = inbox = Replies(outgoing, sum(sent), self.setup.hidden, slots, with_none=bool(slots))
+        handle.replies = inbox = Replies(outgoing, sum(sent), self.setup.hidden, slots, with_none=True)
         positions = _used_slots(node, sum(received), waits) if sizes.slots else node.phase_end.reply_rows
         self._kernels.sum_rows(node.layouts.replying.replies, positions, outbox.rows)
         if slots:
             outbox.slot_values.copy_(self._node.slot_values(node))
         handle.wait = self._communicator.start(inbox.buffer, outbox.buffer, sent, received, outgoing.overlapped)
+
+
+def _make_status(report: Tensor, missing: Tensor, node: int) -> None:
+    report.masked_fill_(missing != 0, _BROKEN).bitwise_left_shift_(NODE_BITS).add_(node)
+
+
+def _judge(tags: Tensor, statuses: Tensor, worst: Tensor, first_replies: Tensor, nan_row: int) -> None:
+    """A sum that lacks a reply must not pass for a result, so every token then gets a row of NaN as its first."""
+    torch.amax(statuses, 0, keepdim=True, out=worst)
+    first_replies.masked_fill_((worst >= _FATAL) | (tags != tags[0]).any(), nan_row)
 
 
 def _halves(words: list[int]) -> tuple[list[int], list[int]]:

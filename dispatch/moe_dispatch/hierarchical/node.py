@@ -22,6 +22,7 @@ from moe_dispatch.tags import Mismatch
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.formats import FP8, Quantized
+from moe_kernels.launch_cache import host_step
 from moe_kernels.peer_layout import (
     COMBINE,
     DISPATCH,
@@ -99,6 +100,12 @@ class NodeExchange:
     places: Tensor  # of the arrivals
 
 
+def _list_sent(addresses: Tensor, experts_per_rank: int, indices: Tensor, numbers: Tensor, out: Tensor) -> None:
+    """out[rank, token] is the token if it goes to that rank of the node, and else -1."""
+    goes = (addresses.div(experts_per_rank, rounding_mode="floor") == indices).any(2)
+    out.copy_(torch.where(goes, numbers, -1))
+
+
 class NodeLevel:
     """One layer's exchanges within this rank's node. All of the group's ranks build it together."""
 
@@ -124,9 +131,13 @@ class NodeLevel:
         return self._buffer.state[:1]
 
     @property
-    def is_broken(self) -> Tensor:
-        """bool [1], on the device: a barrier has timed out, or met another tag."""
-        return self._buffer.missing != 0
+    def missing(self) -> Tensor:
+        """int32 [1], on the device. It is not 0 once a barrier has timed out, or met another tag."""
+        return self._buffer.missing
+
+    def follow(self) -> None:
+        """Makes the current stream wait for the buffer's last user."""
+        self._buffer.order.follow()
 
     def failure(self) -> PeerError | None:
         """The communicator's, if a neighbour has missed a barrier. The next header names one that is out of step."""
@@ -146,11 +157,12 @@ class NodeLevel:
         """
         kernels, arena, setup, buffer = self._kernels, outgoing._arena, self._setup, self._buffer
         layouts, count = self._forward if outgoing.memo is None else self._backward, len(rows[0])
-        addresses, weights = arena.dense((count, setup.slots)), arena.dense((count, setup.slots), torch.float32)
-        kernels.look_up(routing[0].int(), self._addresses_here, addresses)
-        weights.copy_(routing[1])
-        goes = (addresses.div(setup.experts_per_rank, rounding_mode="floor") == self._indices).any(2)
-        sent = torch.where(goes, self._numbers[:count], -1).contiguous()
+        wide, addresses = arena.dense((count, setup.slots)), arena.dense((count, setup.slots))
+        weights, sent = arena.dense((count, setup.slots), torch.float32), arena.dense((len(self._indices), count))
+        host_step(wide.copy_, routing[0])
+        host_step(weights.copy_, routing[1])
+        kernels.look_up(wide, self._addresses_here, addresses)
+        host_step(_list_sent, addresses, setup.experts_per_rank, self._indices, self._numbers[:count], sent)
         reply_rows = arena.dense((count, layouts.sending.sizes.replies_a_token))
         shape = most[0], setup.slots  # allocated first: an error between the two barriers would leave the others there
         places, ids, arrived_weights = arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
@@ -160,7 +172,7 @@ class NodeLevel:
             mismatch=buffer.mismatch.words,
         )
 
-        buffer.order.follow()
+        self.follow()
         kernels.send_rows(layouts.sending, self._unused[:count], addresses, weights, setup.experts_per_rank, reply_rows)
         for step in range(len(sent)):  # each begins with itself, so that they do not all write to one rank at once
             rank = (self._routes.index + step) % len(sent)
