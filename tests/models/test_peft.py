@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from families import installed_families, tiny_family
 from helpers import error, same_bits
 from moe_kernels.formats import weight_of
-from moe_runtime import Experts, load_model, parallelize, uneven_batches
+from moe_runtime import Experts, load_model, parallelize, uneven_batches, use_layout
 from moe_runtime.models.parallelize import experts_modules, layers_of
 from moe_runtime.models.plain import parallel_modules
 from ranks import run_ranks
@@ -228,11 +228,11 @@ def test_adapters_over_masters_that_train_are_refused():
         model(TEXT)
 
 
-def _over_ranks(group, device, replicas):
+def _over_ranks(group, device, replicas, options):
     size = group.size() // replicas
     own = torch.distributed.new_subgroups(size)[0]
     alone = adapt(parallelize(tiny_model("qwen3_moe")), **BOTH).to(device)
-    model = adapt(parallelize(tiny_model("qwen3_moe"), own), **BOTH).to(device)
+    model = adapt(parallelize(tiny_model("qwen3_moe"), own, **options), **BOTH).to(device)
     texts = [(TEXT[:, : 12 - 3 * rank] + rank).to(device) for rank in range(group.size())]
     (sum(alone(text, labels=text).loss for text in texts) / group.size()).backward()
     wrapper = torch.nn.parallel.DistributedDataParallel(model)  # a plain one
@@ -243,9 +243,29 @@ def _over_ranks(group, device, replicas):
             assert error(model(texts[0]).logits, alone(texts[0]).logits) < 0.03
 
 
-@pytest.mark.parametrize("size, replicas", [(2, 1), (4, 2)])
-def test_a_plain_ddp_gives_the_adapters_the_gradient_of_the_mean_loss(device, size, replicas):
-    run_ranks(_over_ranks, size, device, replicas)
+@pytest.mark.parametrize(
+    "size, replicas, options",
+    [
+        (2, 1, {"dispatcher": "peer", "max_rows": 64}),
+        (3, 1, {"dispatcher": "collective", "placement": [[5, 0, 2, 1], [], [3, 4, 0]]}),
+        (4, 2, {"trainable": True}),
+    ],
+    ids=str,
+)
+def test_a_plain_ddp_gives_the_adapters_the_gradient_of_the_mean_loss(device, size, replicas, options):
+    run_ranks(_over_ranks, size, device, replicas, options)
+
+
+def test_compiled_and_in_inference_mode_the_adapter_still_applies(device):
+    model = adapt(parallelize(tiny_model("qwen3_moe")), **BOTH).to(device)
+    batch, compiled = routed(model, device), torch.compile(experts_of(model), backend="aot_eager")
+    want = on_experts(experts_of(model), *batch)
+    with model.disable_adapter():
+        assert error(compiled(*batch), want["out"]) > LIMIT
+    assert all(map(same_bits, on_experts(compiled, *batch).values(), want.values()))
+    with torch.inference_mode(), use_layout(model, "masked"):
+        assert same_bits(experts_of(model)(*batch), want["out"])
+        assert experts_of(model)(*(tensor[:0] for tensor in batch)).shape == (0, 128)
 
 
 @pytest.mark.parametrize("adapter_first", [False, True])
