@@ -96,7 +96,7 @@ class Header:
         if failure := check.failure():
             raise failure
         ranks, self._check, self._is_read = check.communicator.size, check, waits or check.host_waits
-        shape, sequence = (2, ranks, _HEADER_WORDS), outgoing and outgoing._sequence
+        shape, sequence = (2, ranks, _HEADER_WORDS), outgoing._sequence if outgoing else None
         self._both = (
             arena.rows(shape, torch.int64) if arena else torch.empty(shape, dtype=torch.int64, device=check.device)
         )

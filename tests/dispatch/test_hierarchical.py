@@ -23,15 +23,14 @@ from moe_dispatch import choice, ep_group, topology
 from moe_dispatch.communicator import Communicator
 from moe_dispatch.hierarchical.routes import Routes
 from moe_dispatch.peer.symmetric import node_group_name
-from moe_dispatch.steps import StepCheck
 from moe_kernels import operators
 from moe_runtime import Experts, PeerError
 from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.layer.runner import runner_of
 from moe_runtime.mlp import pipeline
-from moe_runtime.testing.subject import LAYOUTS, ROUNDING, E, K, Subject
+from moe_runtime.testing.subject import LAYOUTS, ROUNDING, E, Subject
 from moe_scheduling.workspace import Arena
-from ranks import run_ranks
+from ranks import as_on_nccl, run_ranks
 
 CPU = torch.device("cpu")
 
@@ -66,6 +65,7 @@ def _bytes_between_nodes(group, device, nodes):
         layer.warmup()
         sent.clear()
         layer(*batch, layout)
+        sent[:] = filter(None, sent)
         dist.all_reduce(totals := torch.tensor([sum(sent[:2]), sum(sent[2:])], device=device))
         return *(totals.cpu() / least).tolist(), float(totals.sum().cpu() / least.sum())
 
@@ -173,7 +173,7 @@ def note(mode, tensor, tolist):
 
 def _as_on_a_gpu(group, device):
     """The real launchers take the transport's tensors, and the device's work is left out."""
-    StepCheck.host_waits = property(lambda _: False, lambda *_: None)
+    as_on_nccl()
     operators._is_watched = lambda arguments: False  # or the mode would not see inside our operators
     s = Subject(group, device, "hierarchical")
     batch = with_gradient(s.tokens((16, 3, 0)))
@@ -199,30 +199,33 @@ def test_with_a_stated_capacity_the_host_reads_nothing():
     run_ranks(_as_on_a_gpu, "aab", CPU)
 
 
-def _lost_peer(group, device, number, layout, in_the_node):
-    s = Subject(group, device, "hierarchical")
+def _lost_peer(group, device, number, layout, backend):
+    """Rank 2 is lost while its neighbour, rank 1, waits for its replies."""
+    if backend == "nccl" and device.type == "cpu":
+        as_on_nccl()
+    s, is_announced = Subject(group, device, "hierarchical"), (number, backend) == (signal.SIGKILL, "gloo")
     s.layer(s.weights()).warmup()  # connecting may take longer than the limit below
-    layer, batch = s.layer(s.weights(), timeout=5 if device.type == "cuda" else 2, layout=layout), s.tokens((8,))
+    timeout = 5 if device.type == "cuda" else 60 if is_announced else 2
+    layer, batch = s.layer(s.weights(), timeout=timeout, layout=layout), s.tokens((8,))
     layer(*batch)
     layer.check()
-    time.sleep(0.5)
     if s.rank == 2:
-        pipeline.run_experts = lambda *_: os.kill(os.getpid(), number)
-        in_the_node or pipeline.run_experts()
-    start = time.monotonic()
-    with pytest.raises(PeerError, match=r"nothing came from rank 2$" if s.rank and in_the_node else "a peer of rank"):
+        pipeline.run_experts = lambda *_: (time.sleep(0.5), os.kill(os.getpid(), number))
+    start, is_named = time.monotonic(), s.rank and backend == "nccl" and device.type == "cpu"
+    with pytest.raises(PeerError, match=r"nothing came from rank 2$" if is_named else "a peer of rank"):
         layer(*batch)
         layer.check()
-    assert time.monotonic() - start < (14 if device.type == "cuda" else 5)
+    assert time.monotonic() - start < (14 if device.type == "cuda" else 8)
     with pytest.raises(PeerError):
         layer(*batch)
 
 
 @pytest.mark.parametrize(
-    "number, layout, in_the_node", [(signal.SIGKILL, "contiguous", True), (signal.SIGSTOP, "masked", False)]
+    "number, layout, backend",
+    [(signal.SIGKILL, "contiguous", "gloo"), (signal.SIGSTOP, "masked", "gloo"), (signal.SIGKILL, "masked", "nccl")],
 )
-def test_a_lost_rank_is_an_exception_on_both_nodes(device, number, layout, in_the_node):
-    run_ranks(_lost_peer, "abb", device, number, layout, in_the_node, survivors=2)
+def test_a_lost_rank_is_an_exception_on_both_nodes(device, number, layout, backend):
+    run_ranks(_lost_peer, "abb", device, number, layout, backend, survivors=2)
 
 
 def _choice(group, device):
@@ -268,33 +271,15 @@ def test_auto_picks_it_on_the_cpu_where_a_nodes_ranks_share_memory():
     run_ranks(_choice, "abb", CPU)
 
 
-def _replays(group, device, replays):
+def _capture_without_a_capacity(group, device):
     s = Subject(group, device, "hierarchical")
-    weights, most_rows = s.weights(), s.size * 100 * K
-    serving, alone = s.layers(weights, batch_invariant=True, max_rows=most_rows)
-    training, eager = (s.layer(weights, trainable=True, max_rows=rows) for rows in (most_rows, None))
-
-    def draw(turn):
-        experts = (E, 1, 2, E, 4)[turn % 5]
-        return [*s.tokens((16, 9, 0), experts=experts), *with_gradient(s.tokens((100, 0, 37, 64), experts=experts))]
-
-    def step():
-        return [serving(*inputs[:3], "masked"), serving(*inputs[3:6]), *gradients(training, *inputs[3:])]
-
-    inputs = draw(0)
-    step()
-    graph, outs = capture(step) if device.type == "cuda" else (None, None)
-    for turn in range(replays):
-        for target, source in zip(inputs, draw(turn), strict=True):
-            target.copy_(source)
-        got = (graph.replay() or outs) if graph else step()
-        assert all_same(got, [alone(*inputs[:3]), alone(*inputs[3:6]), *gradients(eager, *inputs[3:])])
-    serving.check(), training.check()
-    if graph:
-        with pytest.raises(RuntimeError, match="max_rows is None in a CUDA graph's capture"):
-            capture(lambda: eager(*inputs[3:6]))
+    layer, batch = s.layer(s.weights()), s.tokens((9,))
+    layer.warmup()
+    with pytest.raises(RuntimeError, match="max_rows is None in a CUDA graph's capture"):
+        capture(lambda: layer(*batch))
 
 
-def test_calls_that_do_not_wait_follow_a_changing_routing(device):
-    """On a GPU they are 200 replays of one graph."""
-    run_ranks(_replays, "aabb", device, 200 if device.type == "cuda" else 5)
+@pytest.mark.gpu
+def test_a_capture_that_would_wait_is_refused():
+    """test_peer.py has the 200 replays."""
+    run_ranks(_capture_without_a_capacity, "aabb", CUDA)

@@ -189,10 +189,10 @@ def test_a_lost_peer_is_named_under_graph_replay(number):
     run_ranks(_lost_peer, 3, CUDA, number, "graph", survivors=2)
 
 
-def _replays(group, device, replays):
-    s = Subject(group, device, "peer")
+def _replays(group, device, dispatcher, replays):
+    s = Subject(group, device, dispatcher)
     weights, most_rows = s.weights(), s.size * 100 * K
-    serving, alone = s.layers(weights, batch_invariant=True)
+    serving, alone = s.layers(weights, batch_invariant=True, max_rows=None if dispatcher == "peer" else most_rows)
     training = s.layer(weights, trainable=True, max_rows=most_rows)
     eager = s.layer(weights, trainable=True)
 
@@ -224,9 +224,9 @@ def _replays(group, device, replays):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [2, 4])
-def test_decode_prefill_and_backward_replay_200_times_with_a_late_rank(size):
-    run_ranks(_replays, size, CUDA, 200)
+@pytest.mark.parametrize("dispatcher, ranks", [("peer", 2), ("peer", 4), ("hierarchical", "aabb")])
+def test_decode_prefill_and_backward_replay_200_times_with_a_late_rank(dispatcher, ranks):
+    run_ranks(_replays, ranks, CUDA, dispatcher, 200)
 
 
 def _warm_calls(group, device):

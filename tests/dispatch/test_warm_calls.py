@@ -13,25 +13,18 @@ import pytest
 import torch
 
 from helpers import same_bits
-from moe_dispatch import PeerError, communicator
+from moe_dispatch import PeerError
 from moe_dispatch.collective import sorting
-from moe_dispatch.watchdog import Watchdog
 from moe_kernels import backend, launch_cache, reference
 from moe_runtime import Workspace
 from moe_runtime.layer.runner import Runner
 from moe_runtime.testing import conform
 from moe_runtime.testing.calls import poison
 from moe_runtime.testing.subject import E, K, Subject
-from ranks import run_ranks
+from ranks import as_on_nccl, run_ranks
 
 CPU = torch.device("cpu")
 OURS = [("collective", 2), ("hierarchical", "abb")]
-
-
-def as_on_nccl():
-    """The host then reads no header unless it waits anyway, and the watchdog counts each all-to-all."""
-    communicator.Communicator.is_nccl = lambda self, device: device.type == "cpu"
-    communicator.Watchdog = lambda device, timeout, on_stuck, _: Watchdog(device, timeout, on_stuck, lambda: False)
 
 
 def recordable_reference():

@@ -9,12 +9,20 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from moe_dispatch import communicator
+from moe_dispatch.watchdog import Watchdog
 from moe_runtime.cluster.here import join_local_group
 
 _context = multiprocessing.get_context("forkserver")
 # These take each rank seconds to import. They may ask for GPUs, after which a fork could not use one.
 _SLOW = [] if torch.cuda.is_available() else ["torch.distributed.fsdp", "transformers.modeling_utils"]
 _context.set_forkserver_preload(["torch", "moe_runtime", "pytest", *_SLOW])
+
+
+def as_on_nccl():
+    """Makes this rank take gloo for NCCL: its host reads no header unless it waits anyway, and a watchdog counts."""
+    communicator.Communicator.is_nccl = lambda self, device: device.type == "cpu"
+    communicator.Watchdog = lambda device, timeout, on_stuck, _: Watchdog(device, timeout, on_stuck, lambda: False)
 
 
 def _main(function, rank, size, on_gpu, rendezvous, args, results, finished, nodes):

@@ -177,7 +177,7 @@ class NodeLevel:
         for step in range(len(sent)):  # each begins with itself, so that they do not all write to one rank at once
             rank = (self._routes.index + step) % len(sent)
             kernels.place_rows(rows, sent[rank], layouts.targets[rank])
-        kernels.barrier(layouts.replying, phase_end)
+        self._barrier(layouts, phase_end)
         kernels.list_arrivals(layouts.replying, places, ids, arrived_weights)
         arrived = Arrived(tokens=layouts.arrived, ids=ids, weights=arrived_weights, rows=most[1], places=places)
         return NodeExchange(layouts, phase_end, addresses, places), arrived
@@ -185,14 +185,22 @@ class NodeLevel:
     def combine(self, exchange: NodeExchange, y: Tensor, positions: Any, slot_values: Tensor | None) -> None:
         """Stores this rank's replies on their relays, and waits on the device for those that it has to relay."""
         self._kernels.reply_rows(exchange.layouts.replying, y, exchange.places, positions, slot_values)
-        self._kernels.barrier(exchange.layouts.replying, exchange.phase_end._replace(phase=COMBINE, flags=Flag(0)))
+        self._barrier(exchange.layouts, exchange.phase_end._replace(phase=COMBINE, flags=Flag(0)))
 
     def release(self, exchange: NodeExchange) -> None:
         """Takes the place of `combine`."""
-        phase_end = exchange.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED)
-        self._kernels.barrier(exchange.layouts.replying, phase_end)
+        self._barrier(exchange.layouts, exchange.phase_end._replace(phase=COMBINE, flags=Flag.ABANDONED))
 
     def slot_values(self, exchange: NodeExchange) -> Tensor:
         """Those of the relayed tokens, with zeros for the slots of other nodes."""
         values = exchange.layouts.replying.field(self._routes.index, "slot_values")[: len(exchange.addresses)]
         return values.where(exchange.addresses >= 0, 0)
+
+    def _barrier(self, layouts: _Layouts, phase_end: PhaseEnd) -> None:
+        """On gloo the host waits anyway. It does so on the neighbours' connections, which tell of a death at once."""
+        communicator, neighbours = self._communicator, self._routes.neighbours
+        if not communicator.is_nccl(self._setup.device):
+            sizes = [int(rank in neighbours) for rank in range(communicator.size)]
+            inbox, outbox = torch.zeros(2, len(neighbours), dtype=torch.uint8, device=self._setup.device)
+            communicator.all_to_all(inbox, outbox, sizes, sizes)
+        self._kernels.barrier(layouts.replying, phase_end)
