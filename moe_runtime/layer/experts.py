@@ -76,11 +76,12 @@ class Experts(WeightMethods):
         top_k: The most slots that a token has.
         max_tokens: The most tokens that one rank sends at once. A larger call runs in chunks.
         max_decode_tokens: The most tokens that one rank of a group brings to a masked call.
-        max_rows: Over "peer", the most rows that one rank's experts get in a contiguous call, which then never waits.
+        max_rows: Over "peer" or "hierarchical", the most rows that one rank's experts get in a contiguous call, which
+            then never waits.
         layout: "contiguous" takes the memory that a call needs, for which the host waits. "masked" takes a fixed
             size and captures in a CUDA graph. "auto" is "contiguous". One rank never waits, in either.
-        dispatcher: "local", "collective", "peer", "deepep", "deepep-low-latency", "deepep-elastic", a subclass of
-            `Dispatcher`, or "auto" to pick by where the ranks are.
+        dispatcher: "local", "collective", "peer", "hierarchical", "deepep", "deepep-low-latency", "deepep-elastic",
+            a subclass of `Dispatcher`, or "auto" to pick by where the ranks are.
         placement: A list of expert ids for each rank. By default each rank has an even, consecutive share. For
             serving, an expert may be on several ranks, which take turns with its tokens.
         workspace: Scratch memory, best shared by all of a model's layers.

@@ -57,6 +57,7 @@ class Warm:
 
 
 def _prepare(group, device, dispatcher):
+    CollectiveDispatcher._replays_on_gpus = True
     if device.type == "cpu":
         as_on_nccl()
         recordable_reference()

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from moe_kernels.formats import BLOCK
@@ -91,6 +90,8 @@ class CheckpointWriter:
 
     def add(self, tensors: dict[str, Tensor], scales: dict[str, Tensor]) -> None:
         """Both have the names and layouts of the plain model's state dict. `scales` are those of FP8 tensors."""
+        from safetensors.torch import save_file
+
         stored, scales = self._published(tensors), self._published(scales)
         if not all(name.endswith(".weight") and stored[name].dim() == 2 for name in scales):
             raise no_fp8_form(self._model)
