@@ -15,6 +15,7 @@ import torch
 from helpers import same_bits
 from moe_dispatch import PeerError
 from moe_dispatch.collective import sorting
+from moe_dispatch.collective.dispatcher import CollectiveDispatcher
 from moe_kernels import backend, launch_cache, reference
 from moe_runtime import Workspace
 from moe_runtime.layer.runner import Runner
