@@ -18,6 +18,7 @@ from moe_runtime.serving.settings import ServerSettings
 from moe_scheduling import plan_placement
 
 _POLL_SECONDS, _TIDY_SECONDS = 0.25, 2.0
+_DISPATCHER = "collective"  # for recovery in place: its waits can be broken off, and those of `peer` cannot
 
 
 @dataclass
@@ -53,16 +54,16 @@ class ServingRank:
         self._model, self._experts, self._settings, self._group = model, experts, settings, group
         limits: dict[str, Any] = {"max_tokens": settings.prefill_tokens, "max_decode_tokens": settings.max_batch}
         limits["timeout"] = settings.step_timeout
+        resumable = settings.ranks > 1 and settings.recovers_in_place(device.type)
+        if resumable and group is not None:
+            limits["dispatcher"] = _DISPATCHER
         if group is not None and (spare_slots := self._spare_slots()):
             limits["placement"] = plan_placement([1] * experts, group.size(), spare_slots)
         loaded = load_model(model, group, device=device, fuse_shared=True, without_experts=joining, **limits)
         self._forward = forward = Forward(loaded)
         for layer in () if joining else forward.layers:
             layer.warmup()
-        limit, resumable = (
-            (settings.max_batch, max_length),
-            settings.ranks > 1 and settings.recovers_in_place(device.type),
-        )
+        limit = settings.max_batch, max_length
         self._runner = Runner(forward, limit, settings.prefill_tokens, graphs=settings.graphs, resumable=resumable)
         self._changed = threading.Condition()
         self._inbox: list[Mail] = []
@@ -115,7 +116,8 @@ class ServingRank:
 
     def regroup(self, group: ProcessGroup | None, joining: bool) -> None:
         self._group = group
-        regroup(self._forward.model, group, self._model, spare_slots=self._spare_slots(), joining=joining)
+        model, spare_slots = self._forward.model, self._spare_slots()
+        regroup(model, group, self._model, spare_slots=spare_slots, joining=joining, dispatcher=_DISPATCHER)
         self._begin()
 
     def _spare_slots(self) -> int:

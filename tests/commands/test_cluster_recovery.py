@@ -2,16 +2,20 @@
 
 import gc
 import os
+import re
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+import moe_runtime
 from helpers import float_weights, same_bits, tokens
 from moe_runtime import Cluster, Experts, RankError, regroup
+from tiny_models import save_checkpoint
 
 pytest.importorskip("ray")
 
@@ -95,3 +99,19 @@ def test_a_cluster_survives_errors_and_a_lost_node_in_place_and_restarts_if_a_su
             cluster.recover()
         cluster.reform()
         assert set(first).isdisjoint(cluster.processes) and is_right()
+
+
+@pytest.mark.slow
+def test_the_docs_example_goes_on_after_a_kill(tmp_path):
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/recovery.md").read_text(), re.DOTALL
+    )
+    exec(code, names := {"__name__": "__main__", "moe_runtime": moe_runtime, "torch": torch})
+    worker = partial(names["Worker"], folder := save_checkpoint(tmp_path))
+    with local_cluster() as nodes, Cluster(worker, 2, nodes.address) as cluster:
+        want = names["next_token"](cluster, folder, [1, 2])
+        nodes.kill(cluster, 0)
+        assert names["next_token"](cluster, folder, [1, 2]) == want and cluster.ranks == 1
+        while cluster.ranks == 1:
+            time.sleep(0.5)
+            assert names["next_token"](cluster, folder, [1, 2]) == want
