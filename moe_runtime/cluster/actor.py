@@ -67,8 +67,8 @@ class RankActor:
         if ranks == 1:
             return
         if interface := _interface_of(ray.util.get_node_ip_address()):  # the host's name may resolve to another
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, interface)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", eth1 would match eth10 too
         tcp_store = self._store or dist.TCPStore(*store, ranks, False, JOINING)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo", store=tcp_store, rank=rank, world_size=ranks, timeout=JOINING

@@ -223,11 +223,14 @@ def test_a_flood_gets_a_small_share_of_the_server_and_no_line_in_its_log(server)
 
 
 def test_1100_idle_and_slow_connections_make_room_and_time_out(server):
-    beginnings = [b""] * 1100 + [b"POST /v1/compl", http_post({"prompt": "a"})[:-1]] * 550
+    beginnings = [b"POST /v1/compl", http_post({"prompt": "a"})[:-1]] * 550
     process, lines = psutil.Process(server.process.pid), len(server.log)
     with contextlib.ExitStack() as stack:
         answer = stack.enter_context(server.complete("abc", max_tokens=4000, logit_bias=LETTERS, stream=True))
-        clients = [stack.enter_context(server.connect(data)) for data in beginnings]
+        clients = [stack.enter_context(server.connect()) for _ in range(1100)]
+        # The kernel hands silent connections over seconds later. They would then be newer than the others.
+        until(lambda: sum(map(is_closed, clients)) > 150, 30)
+        clients += [stack.enter_context(server.connect(data)) for data in beginnings]
         assert server.get("/health")[0] == 200 and ask(server)[1] == "length"
         assert process.num_fds() < 950 and not is_closed(clients[-1])
         assert server.metric("moe_running_sequences") == 1  # on the oldest connection of all

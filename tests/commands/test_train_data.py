@@ -47,7 +47,7 @@ def shown(tokenizer, sequences):
 def test_each_token_of_a_text_but_the_first_is_learned_once(read, tokenizer, text):
     sequences = read(text, "data.txt", length=len(text) // 3)
     assert "".join(learned for _, learned in shown(tokenizer, sequences)) == text[1:] + "<end>"
-    assert {len(learned) for _, learned in sequences[:3]} == {len(text) // 3}
+    assert {len(learned) for _, learned, _ in sequences[:3]} == {len(text) // 3}
 
 
 def test_each_json_line_is_a_sequence(read, tokenizer):

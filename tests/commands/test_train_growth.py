@@ -132,6 +132,6 @@ def test_ten_times_the_replies_take_at_most_twelve_times_the_work_and_memory(tok
     tokenizer.chat_template, costs = TURNS.replace("TURN", LINEAR[name]), []
     for replies in (40, 400):
         sequences = sequences_of(tokenizer, Record("", messages=conversation(replies)))
-        held = {id(tokens.base): tokens.base.nbytes for tokens, _ in sequences}
+        held = {id(tokens.base): tokens.base.nbytes for tokens, *_ in sequences}
         costs.append(np.array([sum(tokenizer.sizes), sum(held.values())]))
     assert (costs[1] <= 12 * costs[0]).all(), costs

@@ -42,10 +42,10 @@ def evaluations(run):
 @torch.no_grad()
 def transformers_loss(model, sequences):
     losses = []
-    for tokens, learned, _ in sequences:
+    for tokens, learned, *_ in sequences:
         row, counts = (torch.tensor(np.array([part]), device=model.device) for part in (tokens, [False, *learned]))
         losses.append(model(row.long(), labels=row.long().where(counts, -100)).loss.item())
-    return np.average(losses, weights=[sum(learned) for _, learned in sequences])
+    return np.average(losses, weights=[sum(learned) for _, learned, *_ in sequences])
 
 
 def evaluates_as_transformers(group, device):
