@@ -18,6 +18,12 @@ def cache_name(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def without_padding(inputs: tuple[Any, ...], is_padding: Tensor) -> tuple[Any, ...]:
+    """A layer's inputs, in which padding goes to no expert. Some models give the layer several rows for each token."""
+    x, ids, *others = inputs
+    return x, ids.reshape(is_padding.numel(), -1).masked_fill(is_padding.view(-1, 1), -1).view(ids.shape), *others
+
+
 class Forward:
     def __init__(self, model: Any) -> None:
         self.model, self.layers, self._cache_name = model, layers_of(model), cache_name(model)
@@ -79,8 +85,6 @@ class Forward:
                 del vars(layer)["forward"]
 
     def _skip_padding(self, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """Padding goes to no expert. Some models give the layer several rows for each token."""
         if (is_padding := self._is_padding) is None or not len(args[1]) or len(args[1]) % len(is_padding):
             return None
-        x, ids, *others = args
-        return x, ids.reshape(len(is_padding), -1).masked_fill(is_padding, -1).view(ids.shape), *others
+        return without_padding(args, is_padding)

@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 
 from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import is_tracked
+from moe_kernels.operators import only_needed
 from moe_runtime.layer.runner import Runner
-from moe_runtime.layer.store import WEIGHT_NAMES, MasterTensors
+from moe_runtime.layer.store import NO_MASTERS, WEIGHT_NAMES, MasterTensors
 from moe_runtime.mlp.compute import Adapters, Factors
 from moe_runtime.mlp.pipeline import Batch
 from moe_runtime.mlp.saved import SavedActivations
@@ -53,8 +54,7 @@ class _Adapted(torch.autograd.Function):
             for factor, gradient in zip(factors, grad_factors, strict=True)
         ]
         grad_shared = grad_slots[:, top_k : top_k + runner.config.shared].sum(1)
-        gradients = None, grad_x, None, grad_slots[:, :top_k], grad_shared, *[None] * len(masters), *grad_factors
-        return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+        return only_needed(ctx, None, grad_x, None, grad_slots[:, :top_k], grad_shared, *NO_MASTERS, *grad_factors)
 
 
 def _joined(active: Active, name: str, shared: int) -> tuple[Tensor | None, Tensor | None]:

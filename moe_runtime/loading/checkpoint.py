@@ -56,7 +56,6 @@ class Checkpoint:
         if self._is_folder and self._weights():  # or else the ranks compare the sizes
             dense_names(catalog := Catalog(Shards(self._folder, None), quantization), sources_of(catalog, probe), probe)
         self.probe = probe  # the model on the meta device
-        self.can_recompute: bool = probe.supports_gradient_checkpointing
         self.config = config.get_text_config()
         self.positions: int | None = getattr(self.config, "max_position_embeddings", None)
         self.tokenizer = AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)

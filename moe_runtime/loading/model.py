@@ -27,13 +27,6 @@ def choose_formats(stored: dict[Any, Any], options: dict[str, Any]) -> None:
         module.stored_format = experts.choose_format(wanted, bool(options.get("trainable")))
 
 
-def stored_experts(name: str, device: torch.device) -> list[Any]:
-    """The `StoredExperts` of each of a checkpoint's layers."""
-    from moe_runtime.loading import hollow
-
-    return hollow.stored_experts(name, device)
-
-
 def _move_dense(model: Any, device: torch.device) -> None:
     """All but the layers of experts, which stay on the meta device."""
     model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))

@@ -4,8 +4,6 @@ Added to a quantised weight, a young adapter would be rounded away. So its produ
 and the activation is computed between the two FP8 GEMMs instead of within the first.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -52,9 +50,11 @@ def _float_rows(tokens: Quantized, saved: SavedActivations) -> Tensor:
     return decode(tokens).bfloat16()[saved.row_to_token.clamp(0, saved.sizes.tokens - 1)]
 
 
-def _products(weights: MlpWeights, saved: SavedActivations) -> list[Any]:
+def _product(index: int, weights: MlpWeights, saved: SavedActivations) -> _Product | None:
+    """That of gate_up or of down, if it has an adapter."""
     assert weights.adapters is not None
-    return [factors and _Product(factors, saved.counts) for factors in weights.adapters.factors]
+    factors = weights.adapters.factors[index]
+    return None if factors is None else _Product(factors, saved.counts)
 
 
 def run_adapted(
@@ -65,7 +65,7 @@ def run_adapted(
     out = arena.rows((sizes.rows, sizes.hidden), torch.bfloat16) if out is None else out
     if not (sizes.rows and sizes.experts):
         return out
-    (first, second), (gate_up,) = _products(weights, saved), weights.gate_up
+    first, second, (gate_up,) = _product(0, weights, saved), _product(1, weights, saved), weights.gate_up
 
     # The second GEMM's kernel is a plain one for every format, so it does for the first weight too.
     sums = arena.rows((sizes.rows, sizes.halves * sizes.intermediate), torch.bfloat16)
@@ -92,7 +92,7 @@ class AdaptedBackward(ExpertsBackward):
 
     def _add_to_grad_activations(self, grad_output: Quantized, grad_activations: Tensor) -> None:
         saved, weights, width = self._saved, self._weights, self._sizes.intermediate
-        if second := _products(weights, saved)[1]:
+        if second := _product(1, weights, saved):
             halves = [half[:, :width] for half in from_saved(weights.activation, saved.gate_up)]
             activations = activate(weights.activation, halves) * saved.row_weights[:, None]
             gradient, grad_factors = second.backward(activations, _float_rows(grad_output, saved))
@@ -101,7 +101,7 @@ class AdaptedBackward(ExpertsBackward):
 
     def grad_rows(self, grad_gate_up: Quantized | None, out: Tensor) -> Tensor:
         super().grad_rows(grad_gate_up, out)
-        if grad_gate_up is not None and (first := _products(self._weights, self._saved)[0]):
+        if grad_gate_up is not None and (first := _product(0, self._weights, self._saved)):
             halves = decode(grad_gate_up).unflatten(1, (self._sizes.halves, -1))[..., : self._sizes.intermediate]
             gradient, grad_factors = first.backward(_float_rows(self._saved.tokens, self._saved), halves.flatten(1))
             out += gradient

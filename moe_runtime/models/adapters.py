@@ -75,17 +75,18 @@ class FormerWeights:
 
     def __init__(self, module: Any, form: Form) -> None:
         self.form, self._parameters, self._modules = form, module._parameters, module._modules
-        self._weights = {name: (getattr(module, name).shape, getattr(module, name).dtype) for name in form.parameters}
+        self.shapes = {name: getattr(module, name).shape for name in form.parameters}
+        self._dtypes = {name: getattr(module, name).dtype for name in form.parameters}
 
     def stand_in(self, name: str) -> nn.Parameter:
         """It has the weight's shape, type and device, and one element of memory."""
-        (shape, dtype), device = self._weights[name], self._modules["parallel"]._store.device
-        return nn.Parameter(torch.zeros((), dtype=dtype, device=device).expand(shape), requires_grad=False)
+        element = torch.zeros((), dtype=self._dtypes[name], device=self._modules["parallel"]._store.device)
+        return nn.Parameter(element.expand(self.shapes[name]), requires_grad=False)
 
     def _view(self, with_former: bool) -> nn.Module:
         view = nn.Module()
         view._parameters, view._modules = dict(self._parameters), self._modules
-        view._parameters |= {name: self.stand_in(name) for name in self._weights if with_former}
+        view._parameters |= {name: self.stand_in(name) for name in self.shapes if with_former}
         return view
 
     def named_parameters(

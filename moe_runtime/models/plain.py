@@ -10,35 +10,23 @@ from torch import Tensor, nn
 
 from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.masters import is_dtensor
-from moe_runtime.layer.store import shapes_of
-from moe_runtime.models.model_experts import form_of, is_experts_module
 
 
 def parallel_modules(model: nn.Module) -> dict[str, Any]:
     """transformers' experts modules that have a layer, by name."""
     modules = model.named_modules(remove_duplicate=False)
-    return {n: m for n, m in modules if is_experts_module(m) and isinstance(getattr(m, "parallel", None), Experts)}
-
-
-def plain_shapes(module: Any) -> dict[str, torch.Size]:
-    """Of the parameters that such a module has given up."""
-    form, config = form_of(module), module.parallel._config
-    shapes = shapes_of(config, config.num_experts)
-    return {
-        name: form.in_module_layout(master, torch.empty(shapes[master], device="meta")).shape
-        for name, master in form.masters.items()
-    }
+    return {name: module for name, module in modules if hasattr(module, "former_weights")}
 
 
 @contextmanager
 def plain_parameters(model: nn.Module) -> Iterator[dict[str, tuple[Any, str]]]:
-    """Puts those parameters back, on the meta device, as some conversions look at their shapes.
+    """Puts such modules' former parameters back, on the meta device, as some conversions look at their shapes.
 
     It gives the module and the attribute for each one's full name.
     """
     gone = {}
     for path, module in parallel_modules(model).items():
-        for name, shape in plain_shapes(module).items():
+        for name, shape in module.former_weights.shapes.items():
             vars(module)[name] = nn.Parameter(torch.empty(shape, device="meta"))
             gone[f"{path}.{name}"] = module, name
     try:
@@ -70,8 +58,8 @@ def _own_sources(sources: list[Any], layer: Experts) -> list[Any] | None:
 
 def _load_stack(module: Any, name: str, stack: Tensor, is_own: bool) -> Tensor:
     """Writes this rank's experts to the master weight or bias that stands for `name`, and returns that."""
-    form, layer = form_of(module), module.parallel
-    master, shape = form.masters[name], list(plain_shapes(module)[name])
+    form, layer = module.former_weights.form, module.parallel
+    master, shape = form.masters[name], list(module.former_weights.shapes[name])
     shape[0] = len(layer.local_experts) if is_own else shape[0]
     if list(stack.shape) != shape or is_dtensor(stack) or stack.element_size() == 1:
         raise ValueError(f"it is {stack.dtype} {list(stack.shape)}; it must be a plain float tensor {shape}")
@@ -99,7 +87,7 @@ def take_plain_names(model: Any, state: dict[str, Any], prefix: str, *arguments:
                     if name in gone:
                         module, part = gone[name]
                         tensor = _load_stack(module, part, tensor, own is not None)
-                        name = f"{name.removesuffix(part)}parallel.{form_of(module).masters[part]}"
+                        name = f"{name.removesuffix(part)}parallel.{module.former_weights.form.masters[part]}"
                     state[prefix + name] = tensor
             except (ValueError, RuntimeError) as error:
                 errors.append(f"{prefix}{target} does not load: {error}. A layer's experts must come in one state dict")

@@ -18,7 +18,6 @@ from moe_runtime.layer.experts import Experts
 from moe_runtime.layer.masters import is_dtensor
 from moe_runtime.layer.optimizer_state import Description, describe
 from moe_runtime.layer.regrouping import held_experts, regroup_layer
-from moe_runtime.loading.model import stored_experts
 from moe_runtime.models.parallelize import layers_of
 
 
@@ -108,6 +107,8 @@ def regroup(
 
     @functools.cache
     def stored() -> list[Any]:
+        from moe_runtime.loading.hollow import stored_experts  # it imports transformers
+
         if len(found := stored_experts(os.fspath(checkpoint or ""), device)) != len(layers):
             raise ValueError(f"checkpoint has {len(found)} layers of experts; it must have the model's {len(layers)}")
         for experts, layer in zip(found, layers, strict=True):

@@ -59,7 +59,9 @@ def _prepare(
     eval_records = read_records(eval_data, "--eval-data") if eval_data else []
     report("Finding the model", 0, 1)
     source = Checkpoint(model)
-    settings.check_model(source.config.num_hidden_layers, source.positions, source.can_recompute)
+    settings.check_model(
+        source.config.num_hidden_layers, source.positions, source.probe.supports_gradient_checkpointing
+    )
     if settings.lora:
         adapter.check_installed()
     if settings.load_balancing:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import moe_runtime
+from moe_runtime.generation.forward import without_padding
 from moe_runtime.loading.finite import first_not_finite
 from moe_runtime.loading.model import choose_formats
 from moe_runtime.loading.waiting import loading_together
@@ -141,9 +142,7 @@ class Trainer:
         return trained
 
     def _skip_padding(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        x, ids, *others = inputs
-        by_token = ids.reshape(self._padding.numel(), -1)  # before a norm, each of a token's slots has a row
-        return x, by_token.masked_fill(self._padding.view(-1, 1), -1).view(ids.shape), *others
+        return without_padding(inputs, self._padding)
 
     def _forward(self, sequences: list[Sequence], **options: Any) -> tuple[Tensor, Any]:
         """The sum of the tokens' losses, and the routers' logits if `options` ask for them."""
@@ -200,7 +199,7 @@ class Trainer:
             loss, auxiliary = self._backward([mine[at : at + size] for at in range(0, self._share, size)], count)
             # An expert's gradient is the sum over all ranks already.
             dense = [weight.grad for weight, experts in self._trained.values() if experts is None]
-            for tensor in (loss, auxiliary, *(gradient for gradient in dense if gradient is not None)):
+            for tensor in (loss, *(gradient for gradient in dense if gradient is not None)):
                 self._summed(tensor)
             norm = float(moe_runtime.clip_grad_norm_(self._model, _MAX_GRADIENT_NORM))
         for layer in self._layers:
@@ -219,7 +218,7 @@ class Trainer:
             balance.update_bias(bias, module.parallel.expert_load())
         self._advance_to(step)
         entry = {"step": step, "loss": float(loss), "gradient_norm": norm, "learning_rate": rate, "tokens": count}
-        return entry | ({"aux_loss": float(auxiliary)} if self._loss_weight else {})
+        return entry | ({"aux_loss": float(self._summed(auxiliary))} if self._loss_weight else {})
 
     @torch.no_grad()
     def check(self, batch: list[Sequence]) -> None:

@@ -14,7 +14,7 @@ from moe_runtime.layer.delivery import Transfers
 from moe_runtime.layer.masters import is_dtensor
 from moe_runtime.layer.store import shapes_of
 from moe_runtime.layer.wrappers import is_from_peft
-from moe_runtime.models.model_experts import Form, form_of
+from moe_runtime.models.model_experts import Form
 from moe_runtime.models.saving.writer import CheckpointWriter, by_file, no_fp8_form, tied_names
 from moe_runtime.models.side import Side, check_same, unwrapped_name
 
@@ -30,7 +30,7 @@ def _forms(model: Any, side: Side, as_fp8: bool) -> dict[str, Form]:
     if not side.layers or not all(name.endswith(_SUFFIX) for name in side.layers):
         raise ValueError(f"{type(model).__name__} is not from parallelize or load_model; use its save_pretrained")
     modules = {unwrapped_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
-    forms = {name: form_of(modules[name.removesuffix(_SUFFIX)]) for name in side.layers}
+    forms = {name: modules[name.removesuffix(_SUFFIX)].former_weights.form for name in side.layers}
     for name, layer in side.layers.items():
         config, form = layer._config, forms[name]
         if not (as_fp8 or layer.trainable):
@@ -70,7 +70,7 @@ class Save:
         self._ranks = dict(enumerate(communicator.gather_long(own, _CPU) if communicator else [own]))
         check_same(self._ranks, "model")
         self._holders = {name: self._holders_of(name) for name in self._side.layers}
-        self._transfers = Transfers(communicator)
+        self._transfers, self._tied = Transfers(communicator), self._find_tied()
 
     def _take(self, state: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
         """Puts the dense tensors in place of the model's, and returns each layer's masters."""
@@ -99,7 +99,7 @@ class Save:
             raise ValueError(f"no rank of group has the experts {lacking} of {name}; it must hold all training ranks")
         return holders
 
-    def _tied(self) -> set[str]:
+    def _find_tied(self) -> set[str]:
         held: dict[str, Any] = {unwrapped_name(n): p for n, p in self._model.named_parameters(remove_duplicate=False)}
         for name, form in self._forms.items():
             held |= {f"{name.removesuffix(_SUFFIX)}.{part}": self._side.layers[name] for part in form.parameters}
@@ -144,7 +144,7 @@ class Save:
                 tensors[key := f"{name.removesuffix(_SUFFIX)}.{part}"] = form.in_module_layout(master, stack)
                 if self._as_fp8:
                     scales[key] = next(stacks)
-        for name in self._tied():
+        for name in self._tied:
             tensors.pop(name, None)
             scales.pop(name, None)
         return tensors, scales
