@@ -109,8 +109,9 @@ def test_a_large_model_has_a_file_for_each_layer_and_replaces_the_old_one(tmp_pa
     torch.testing.assert_close(model.state_dict(), want, rtol=0, atol=0)
 
 
-def test_a_given_state_dict_is_saved_instead(tmp_path):
-    model = parallelize(tiny_model("qwen3_moe"), trainable=True)
+@pytest.mark.parametrize("placement", [None, [[5, 0, 2, 1, 4, 3]]])
+def test_a_given_state_dict_is_saved_instead(placement, tmp_path):
+    model = parallelize(tiny_model("qwen3_moe"), trainable=True, placement=placement)
     model.save_pretrained(tmp_path, state_dict={name: 2 * tensor for name, tensor in model.state_dict().items()})
     want = {name: 2 * tensor for name, tensor in tiny_model("qwen3_moe").state_dict().items()}
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), want)

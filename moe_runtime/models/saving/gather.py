@@ -87,8 +87,8 @@ class Save:
     def _experts(self, name: str) -> list[int]:
         """Those that this rank can give. A state dict that FSDP2 has gathered has them all."""
         layer = self._side.layers[name]
-        everyone = list(range(layer._config.num_experts))
-        return everyone if self._given and len(self._given[name][0]) == len(everyone) else layer.local_experts
+        own, count = layer.local_experts, layer._config.num_experts  # `own` may be all of them, in another order
+        return list(range(count)) if self._given and len(own) < len(self._given[name][0]) == count else own
 
     def _holders_of(self, name: str) -> dict[int, list[int]]:
         holders: dict[int, list[int]] = {expert: [] for expert in range(self._side.layers[name]._config.num_experts)}
