@@ -31,8 +31,9 @@ quick: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
+# ruff's cache hides errors in a file that has not changed when a module that it imports has moved.
 lint: $(READY)
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 

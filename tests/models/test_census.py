@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from families import assert_same_checkpoint, blocks_of, installed_families, is_fused, tiny_family
 from packaging.version import Version
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
+from families import assert_same_checkpoint, blocks_of, installed_families, is_fused, tiny_family
 from helpers import FP8_ERROR, error, same_bits
 from moe_runtime import load_model, parallelize, save_model
 from moe_runtime.models.model_experts import Form

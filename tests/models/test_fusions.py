@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from families import blocks_of, installed_families, is_fused, tiny_family
 
+from families import blocks_of, installed_families, is_fused, tiny_family
 from helpers import FP8_ERROR, error, float_weights, same_bits
 from moe_runtime import Experts, parallelize, sync_weights
 from moe_runtime.models import llama4

@@ -3,8 +3,8 @@ from functools import partial, wraps
 
 import pytest
 import torch
-from families import blocks_of, installed_families, is_fused, tiny_family
 
+from families import blocks_of, installed_families, is_fused, tiny_family
 from helpers import FP8_ERROR, error
 from moe_runtime import parallelize, use_layout
 from moe_runtime.models.parallelize import experts_modules, layers_of

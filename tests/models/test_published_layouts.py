@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import installed_families, tiny_family
 from safetensors.torch import load_file
 from test_load_model import CPU, UP, logits, rewrite, to_fp8
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, conversion_mapping
 from transformers.core_model_loading import Concatenate
 
+from families import installed_families, tiny_family
 from helpers import FP8_ERROR, error, same_bits
 from internals import fp8_weights_of
 from moe_runtime import load_model, parallelize

@@ -7,10 +7,10 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from families import installed_families, tiny_config, tiny_family
 from transformers import GenerationConfig
 
 import ranks
+from families import installed_families, tiny_config, tiny_family
 from helpers import CUDA
 from internals import own_rows
 from moe_runtime import PeerError, load_model, parallelize
