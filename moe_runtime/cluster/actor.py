@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_runtime.cluster.here import JOINING, join_local_group, take_device
+from moe_runtime.cluster.here import JOINING, join_group, join_local_group, take_device
 
 Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
 _UNUSED_TAG = 0x6D6F65
@@ -69,10 +69,7 @@ class RankActor:
         if interface := _interface_of(ray.util.get_node_ip_address()):  # the host's name may resolve to another
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", eth1 would match eth10 too
-        tcp_store = self._store or dist.TCPStore(*store, ranks, False, JOINING)
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo", store=tcp_store, rank=rank, world_size=ranks, timeout=JOINING
-        )
+        join_group(self._store or dist.TCPStore(*store, ranks, False, JOINING), rank, ranks, self._device)
         self._group = dist.group.WORLD
 
     def join_here(self, rank: int, ranks: int, rendezvous: str, gpus: int, seat: tuple[int, int]) -> None:
