@@ -136,6 +136,7 @@ CASES = {
     "replicas": (4, "Trainer", False, 2, {"per_device_train_batch_size": 1}),
     "FSDP2": (2, "Trainer", False, 2, GATHERED),
     "FSDP2 with LoRA": (2, "Trainer", True, 2, GATHERED),
+    "FSDP2 with LoRA and sharded checkpoints": (2, "Trainer", True, 2, SHARDED),
     "FSDP2 with replicas": (4, "Trainer", False, 2, {"per_device_train_batch_size": 1, **SHARDED}),
 }
 
@@ -215,19 +216,18 @@ def test_faults_raise_or_show_and_the_best_model_loads(device, source, tmp_path)
     run_ranks(_faults, 2, device, source, tmp_path)
 
 
-def test_the_example_runs_under_torchrun(source, tmp_path):
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --nproc-per-node=2 --standalone --local-addr=127.0.0.1",
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port=0",
+}
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.slow)])
+def test_the_example_runs_under_each_launcher(launcher, source, tmp_path):
     example, data = Path(__file__).parents[2] / "examples/sft.py", write_data(tmp_path)
-    launcher = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    )
     options = "--model", source, "--data", data, "--output_dir", tmp_path, "--max_steps=2", "--use_cpu", "--bf16=False"
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    command = *launcher, example, *options, "--learning_rate=1e-2"
+    command = sys.executable, "-m", *LAUNCHERS[launcher].split(), example, *options, "--learning_rate=1e-2"
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     before, after = (exported(source, folder, False) for folder in (source, tmp_path))

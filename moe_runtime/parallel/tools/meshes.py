@@ -69,8 +69,9 @@ def prepare_for_fsdp2(accelerator: Any, layers: list[Experts]) -> None:
     plugin, device = accelerator.state.fsdp_plugin, accelerator.device
     if plugin.cpu_ram_efficient_loading:
         raise ValueError(
-            "with cpu_ram_efficient_loading, FSDP would give all ranks the experts of rank 0; turn it off, and use "
-            "moe_runtime.load_model, with which each rank reads only its own"
+            "with cpu_ram_efficient_loading, FSDP would give all ranks the experts of rank 0; turn it off (for "
+            "accelerate launch, --fsdp_cpu_ram_efficient_loading false), and use moe_runtime.load_model, with which "
+            "each rank reads only its own"
         )
     table, group = rank_table(layers), layers[0].group
     assert group is not None

@@ -3,8 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from moe_runtime.layer.wrappers import is_from_peft
+from torch import Tensor
+
+from moe_runtime.layer.masters import is_dtensor
+from moe_runtime.layer.wrappers import is_from_peft, is_spread
 from moe_runtime.models.saving.model import unwrapped
+from moe_runtime.models.side import unwrapped_name
 from moe_runtime.parallel.tools.accelerator import attach_accelerator
 from moe_runtime.parallel.tools.meshes import spread_layers
 from moe_runtime.parallel.tools.methods import wrap_methods
@@ -18,16 +22,34 @@ def _training_layers(trainer: Any) -> list[Any]:
     return [layer for layer in layers if any(parameter.requires_grad for parameter in layer.parameters())]
 
 
+def _without_experts(model: Any, keeps: bool) -> dict[str, Tensor]:
+    """The gathered state dict of a model under FSDP2. All ranks call it. It is empty unless the rank `keeps` it."""
+    prefixes = tuple(f"{unwrapped_name(name)}." for name, part in model.named_modules() if is_spread(part))
+    state = {}
+    for name, tensor in model.state_dict().items():
+        if not unwrapped_name(name).startswith(prefixes):
+            whole = tensor.to(tensor.device_mesh.device_type).full_tensor() if is_dtensor(tensor) else tensor
+            if keeps:
+                state[name] = whole.cpu()
+    return state
+
+
 def _save_model(trainer: Any, original: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
     """All ranks take part, and none gathers the whole model."""
     model, args = unwrapped(trainer.model), trainer.args
-    if not spread_layers(model) or any(map(is_from_peft, model.modules())):
+    has_adapters = any(map(is_from_peft, model.modules()))
+    if not spread_layers(model) or (has_adapters and not trainer.is_fsdp_enabled):
         return original(output_dir, _internal_call)
     is_sharded = trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
     if _internal_call and is_sharded and not args.save_only_model:
         return None  # the checkpoint has FSDP's shards
     folder = args.output_dir if output_dir is None else output_dir
-    trainer._save(folder) if args.should_save else model.save_pretrained(folder, is_main_process=False)
+    if has_adapters:  # with a sharded state dict, Trainer itself would write nothing
+        state = _without_experts(model, args.should_save)
+        if args.should_save:
+            trainer._save(folder, state)
+    else:
+        trainer._save(folder) if args.should_save else model.save_pretrained(folder, is_main_process=False)
     if args.push_to_hub and not _internal_call:
         trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
     return None
