@@ -145,4 +145,7 @@ def assert_same_checkpoint(ours, theirs):
         {file.name: json.loads(file.read_text()) for file in path.glob("*config.json") if "tokenizer" not in file.name}
         for path in (ours, theirs)
     )
+    for_vllm = {"deepseek_v3": {"topk_method", "scoring_func"}, "glm4_moe": {"head_dim"}}
+    for name in for_vllm.get(want["config.json"]["model_type"], set()).difference(want["config.json"]):
+        del got["config.json"][name]
     assert got == want

@@ -70,6 +70,15 @@ def no_fp8_form(model: nn.Module) -> ValueError:
     )
 
 
+def _implied_settings(config: Any) -> dict[str, Any]:
+    """Fields of the published models that transformers does without, and that vLLM needs."""
+    if config.model_type == "deepseek_v3":
+        return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if config.model_type == "glm4_moe":
+        return {"head_dim": config.hidden_size // config.num_attention_heads}
+    return {}
+
+
 class CheckpointWriter:
     """The files go to a hidden folder within `folder`, and `finish` moves them out of it."""
 
@@ -108,6 +117,7 @@ class CheckpointWriter:
     def _write_settings(self) -> None:
         config = copy.deepcopy(self._model.config)
         config.dtype, config.architectures = self._model.dtype, [type(self._model).__name__.removeprefix("FSDP")]
+        config.update({name: value for name, value in _implied_settings(config).items() if not hasattr(config, name)})
         if self._has_fp8:
             config.quantization_config = {
                 "quant_method": "fp8",
