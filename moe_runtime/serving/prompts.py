@@ -11,10 +11,18 @@ from moe_runtime.serving.settings import ServerSettings
 _PIECE, _CUT_TOKENS = 4096, 64  # characters, and far more tokens than a cut between two pieces adds
 
 
+def _stop_caching_words(tokenizer: Any) -> None:
+    """`tokenizers` would keep the first 10,000 words that each thread sees: up to 80 MiB a thread."""
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if resize := getattr(model, "_resize_cache", None):  # BPE and Unigram have a cache
+        resize(0)
+
+
 class Prompts:
     def __init__(self, checkpoint: Checkpoint, settings: ServerSettings, max_length: int) -> None:
         self._tokenizer, self._vocabulary = checkpoint.tokenizer, checkpoint.config.vocab_size
         self._end_tokens, self._settings, self._max_length = checkpoint.end_tokens, settings, max_length
+        _stop_caching_words(self._tokenizer)
 
     def of(self, body: Body) -> list[list[int]]:
         """Checked tokens. It can take a while, so it is not for the event loop."""

@@ -1,6 +1,7 @@
 """The server's text, thinking, scores and engine, without Ray or HTTP."""
 
 import copy
+import ctypes
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 
 from moe_runtime import RankError
 from moe_runtime.generation.sequence import Sequence, Token
+from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.serving.logprobs import Spelling
 from moe_runtime.serving.reasoning import markers_of
 from moe_runtime.serving.text import TextStream
@@ -74,6 +76,32 @@ def test_thinking_is_kept_apart_from_the_answer(folder, added, prompt, written, 
 def test_tokens_bytes_add_up_to_the_text(folder):
     tokenizer, text = AutoTokenizer.from_pretrained(folder), " naïve 😀\n<end>"
     assert b"".join(map(Spelling(tokenizer).bytes_of, tokenizer(text).input_ids)) == text.encode()
+
+
+def allocated_bytes():
+    """By `malloc`. The resident size would hide what fits into memory that earlier tests have freed."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+    libc.mallinfo2.restype = Counts
+    values = libc.mallinfo2().values
+    return values[4] + values[7]  # in mappings of their own, and in the heaps
+
+
+def test_new_words_in_prompts_leave_nothing_behind(folder):
+    protocol = pytest.importorskip("moe_runtime.serving.protocol")
+    from moe_runtime.serving.prompts import Prompts
+    from moe_runtime.serving.settings import ServerSettings
+
+    prompts, rng, sizes = Prompts(Checkpoint(folder), ServerSettings(folder), 300), random.Random(0), []
+    for _ in range(4):
+        words = ["".join(rng.choices("abcdefgh", k=200)) for _ in range(250)]
+        assert {len(tokens) for tokens in prompts.of(protocol.CompletionBody(prompt=words))} == {200}
+        sizes.append(allocated_bytes())
+    assert sizes[-1] - sizes[0] < 2**20  # the tokenizer's cache would take 6 KiB for each word
 
 
 def test_a_request_that_makes_a_rank_raise_fails_alone(folder):
