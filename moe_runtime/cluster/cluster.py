@@ -267,7 +267,9 @@ class Cluster:
 
         health = ray.method(concurrency_group="health")  # these have a thread of their own
         methods = {"ping": health(lambda _: None), "break_off": health(lambda actor: RankActor.break_off(actor))}
-        self._actor_class: Any = ray.remote(concurrency_groups={"health": 1})(type("RankActor", (RankActor,), methods))
+        # Ray's head would keep a record of each of the last 100,000 calls, and `serve` makes some for every step.
+        remote = ray.remote(concurrency_groups={"health": 1}, enable_task_events=False)
+        self._actor_class: Any = remote(type("RankActor", (RankActor,), methods))
         self._seats = self._reserve(least)
         self._members = [self._start(seat) for seat in range(len(self._seats))]
         locations = self._results("Starting the ranks", [a.where.remote() for a in self._actors], _START_SECONDS, False)

@@ -101,6 +101,23 @@ def test_a_cluster_survives_errors_and_a_lost_node_in_place_and_restarts_if_a_su
         assert set(first).isdisjoint(cluster.processes) and is_right()
 
 
+def test_ray_keeps_no_record_of_the_ranks_calls():
+    """A recorded call comes last, so the others would have been reported by then."""
+    import ray
+
+    def recorded():
+        return {event.task_info.name for event in ray._private.state.state._get_all_task_events()} - {""}  # the driver
+
+    with local_cluster() as nodes, Cluster(lambda *_: [], 1, nodes.address) as cluster:
+        assert cluster.call("copy") == [[]]
+        cluster.check()
+        ray.get(cluster._actors[0].where.options(name="last", enable_task_events=True).remote())
+        deadline = time.monotonic() + 30
+        while "last" not in recorded() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert recorded() == {"last"}
+
+
 @pytest.mark.slow
 def test_the_docs_example_goes_on_after_a_kill(tmp_path):
     (code,) = re.findall(

@@ -100,12 +100,15 @@ def under_load(server, folder):
 
 
 def megabytes(pids):
-    return [round(psutil.Process(pid).memory_info().rss / 2**20) for pid in pids]
+    """Without the pages of files, which the kernel takes back as it likes."""
+    sizes = [psutil.Process(pid).memory_info() for pid in pids]
+    return [round((size.rss - size.shared) / 2**20, 1) for size in sizes]
 
 
 @pytest.mark.timeout(180 + 90 * FAULTS)
 def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
     rng, seconds, sizes = random.Random(0), {signal.SIGKILL: [], signal.SIGSTOP: []}, []
+    (head,) = [child.pid for child in psutil.Process(server.process.pid).children() if child.name() == "gcs_server"]
     with under_load(server, folder) as load:
         for fault in range(FAULTS):
             time.sleep(rng.random())
@@ -119,7 +122,7 @@ def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
             until(lambda gone=victim: len(server.ranks()) == RANKS and not psutil.pid_exists(gone), 120)
             load.wait_for_all()
             assert set(survivors) < set(server.ranks()), server.log[-5:]
-            sizes.append(megabytes([server.process.pid, *server.ranks()]))
+            sizes.append(megabytes([server.process.pid, head, *server.ranks()]))
             took = f"tokens after {seconds[number][-1]:.2f} s, whole after {time.monotonic() - start:.1f} s"
             print(f"{number.name} to rank {rank}: {took}; MiB {sizes[-1]}; load {os.getloadavg()[0]:.1f}", flush=True)
     for number, times in seconds.items():
@@ -128,7 +131,8 @@ def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
     assert server.metric("moe_recoveries_total") == FAULTS and server.metric("moe_restarts_total") == 0
     assert load.prefilled_again <= FAULTS * BATCH * (PROMPT + NEW) < FAULTS * CLIENTS * PROMPT
     assert max(seconds[signal.SIGKILL]) < 3 and max(seconds[signal.SIGSTOP]) < TIMEOUT + 3
-    assert sizes[-1][0] - sizes[0][0] < 30 and max(sizes[-1][1:]) - max(sizes[0][1:]) < 30
+    first, last = sizes[0], sizes[-1]
+    assert last[0] - first[0] < 10 and last[1] - first[1] < 20 and max(last[2:]) - max(first[2:]) < 30
 
 
 def test_all_ranks_start_anew_if_the_models_files_have_changed(server, folder):
