@@ -1,7 +1,7 @@
 """What `attach` changes in a `Trainer`, besides its accelerator."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -28,7 +28,9 @@ def _without_experts(model: Any, keeps: bool) -> dict[str, Tensor]:
     state = {}
     for name, tensor in model.state_dict().items():
         if not unwrapped_name(name).startswith(prefixes):
-            whole = tensor.to(tensor.device_mesh.device_type).full_tensor() if is_dtensor(tensor) else tensor
+            whole = tensor
+            if is_dtensor(tensor):  # FSDP2 may have offloaded it
+                whole = cast(Any, tensor.to(tensor.device_mesh.device_type)).full_tensor()
             if keeps:
                 state[name] = whole.cpu()
     return state
