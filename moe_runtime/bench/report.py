@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS
+from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS, SONIC, UNCACHED
 from moe_runtime.bench.trial import OURS
 
 Results = dict[str, Any]
@@ -42,8 +42,9 @@ def _mebibytes(size: int | None) -> str:
 
 
 def _print_training(console: Console, case: Results) -> None:
-    """One row for each implementation, with multiples of the baseline's figures."""
+    """One row for each implementation, with its speed-up over the fastest peer."""
     details, times = case["training"], case["settings_us"]
+    fastest = min(case["peers_us"], key=times.get)
     memory = "Saved MiB", "Of baseline's", "Allocator MiB"
     table = Table(case["name"], "Time", "Speed-up", *memory, "Errors", box=box.MARKDOWN)
     for name, time in times.items():
@@ -52,13 +53,15 @@ def _print_training(console: Console, case: Results) -> None:
             share = saved["activations"] / details["saved_bytes"][BASELINE]["activations"]
             cells = [_mebibytes(saved["activations"]), f"{share:.3f}", _mebibytes(saved["allocator"])]
         errors = " ".join(f"{error:.3f}" for error in details["gradient_errors"].get(name, {}).values())
-        table.add_row(name, _spell(time), f"{times[BASELINE] / time:.2f}x", *cells, errors or "-")
+        table.add_row(name, _spell(time), f"{times[fastest] / time:.2f}x", *cells, errors or "-")
     console.print(table)
     console.print(
         f"Forward and backward; floor {_spell(case['floor_us'])}, host {_spell(case['host_us'])}. {BASELINE} is "
         f"{'compiled' if details['peer_is_compiled'] else 'eager'}. "
-        f"Errors against its gradients of {', '.join(GRADIENTS)}."
+        f"Errors against its gradients of {', '.join(GRADIENTS)}.\nSpeed-ups are over {fastest}."
     )
+    if reason := details["sonic_moe_skipped"]:
+        console.print(f"{SONIC} was not timed: {reason}")
     if reason := details["bare_gemms_skipped"]:
         console.print(f"{BARE} were not timed: {reason}")
 
@@ -84,6 +87,9 @@ def print_tables(results: Results) -> None:
         if suite == "training":
             for case in cases:
                 _print_training(console, case)
+            if mean := results["mean_speedups"].get(suite):
+                uncached = geometric_mean(min(c["peers_us"].values()) / c["settings_us"][UNCACHED] for c in cases)
+                console.print(f"Geometric mean over the fastest peer: {mean:.2f}x, and {uncached:.2f}x uncached")
             continue
         baselines = baselines_in(cases)
         table = Table(suite, "Floor", OURS, *baselines, "Speed-up", "Host", box=box.MARKDOWN)

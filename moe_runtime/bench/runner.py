@@ -111,7 +111,7 @@ def _run_case(
         torch.manual_seed(seed)
         trial = case.build(device, deep_gemm)
         if isinstance(trial, TrainingTrial):
-            return trial.measure(peak)
+            return trial.measure(peak, skip)
         trial.calls = {
             name: call for name, call in trial.calls.items() if name == OURS or not any(text in name for text in skip)
         }

@@ -15,14 +15,15 @@ def saved_bytes(layer: Callable[..., Tensor], inputs: Sequence[Tensor], experts:
     """Measures one call of a warm layer. It gets copies of `inputs`, so that an input counts if it is saved.
 
     Returns:
-        activations: The distinct storages that autograd saves, without the weights: [experts, ., .], in any format.
+        activations: The distinct storages that autograd saves, without the weights: [experts, ., .] or [., ., experts],
+            in any format.
         allocator: On a GPU, all that the call leaves allocated beside its result. It also sees tensors that bypass
             autograd's hooks, and copies of the weights that the call makes.
     """
     device, storages = inputs[0].device, {}
 
     def pack(tensor: Tensor) -> Tensor:
-        if tensor.dim() != 3 or len(tensor) != experts:
+        if tensor.dim() != 3 or experts not in (tensor.shape[0], tensor.shape[2]):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 

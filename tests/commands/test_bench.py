@@ -1,6 +1,9 @@
 """The benchmark's inputs, its choice of settings and its reports."""
 
+import importlib
+import sys
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +11,11 @@ import torch
 from matplotlib.image import imread
 
 from moe_kernels import deep_gemm
-from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing
+from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing, torch_baseline, training_trial
 from moe_runtime.bench.dispatched_trial import dispatched
 from moe_runtime.bench.model_inputs import model_weights, zipf_routing
 from moe_runtime.bench.saved_bytes import saved_bytes
-from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS, UNCACHED, TrainingTrial
+from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS, SONIC, UNCACHED, TrainingTrial
 from moe_runtime.bench.trial import OURS, aligned_places
 
 CPU, SHAPE = torch.device("cpu"), (8, 128, 128)
@@ -106,7 +109,8 @@ def test_a_training_step_is_timed_beside_its_baseline_and_six_gemms(monkeypatch,
     assert len(gemms) == 6 and not any(gemm["failures"] for gemm in gemms.values())
     assert all(0 < errors[ours][name] < 0.1 for ours in (OURS, UNCACHED) for name in GRADIENTS)
     report.print_tables(results)
-    assert capsys.readouterr().out.count(f"{BARE} were not timed: ") == 1
+    out = capsys.readouterr().out
+    assert out.count(f"{BARE} were not timed: ") == 1 and f"{SONIC} was not timed: cpu is not an NVIDIA GPU" in out
 
 
 def test_a_wrong_gradient_is_not_timed():
@@ -121,3 +125,53 @@ def test_a_wrong_gradient_is_not_timed():
     trial.ours = doubled
     with pytest.raises(RuntimeError, match="moe-runtime's gradient of gate_up is off by"):
         trial.measure(PEAK)
+
+
+@pytest.fixture
+def sonic(monkeypatch):
+    """SonicMoE's kernels need a GPU. The baseline computes in their place, and takes gate and up rows as they do."""
+
+    def forward(x, ids, weights, gate_up, down):
+        return torch_baseline.forward(x, ids, weights, torch.cat([gate_up[:, ::2], gate_up[:, 1::2]], 1), down)
+
+    monkeypatch.setitem(sys.modules, "sonicmoe", SimpleNamespace(functional=None))
+    monkeypatch.setitem(sys.modules, "sonicmoe.enums", SimpleNamespace(ActivationType=None))
+    monkeypatch.setattr(training_trial, "has_baseline", lambda *_: True)
+    monkeypatch.setattr(runner, "_device", lambda: CPU)
+    monkeypatch.setattr(runner, "ceilings", lambda *_: PEAK)
+    module = importlib.import_module("moe_runtime.bench.sonic_baseline")
+    module.forward = forward
+    yield module
+    del sys.modules[module.__name__]
+
+
+def with_all_peers(*skip):
+    trial = TrainingTrial(*SHAPE, 12, CPU, SimpleNamespace(deep_gemm=deep_gemm))
+    return runner.run([cases.Case("training", "tiny", lambda *_: trial)], lambda *_: None, skip=skip)
+
+
+@pytest.mark.parametrize("time, fastest, speedup", [(15, SONIC, 1.5), (40, BASELINE, 3)])
+def test_the_speedup_is_over_the_fastest_peer(sonic, time, fastest, speedup, monkeypatch, capsys):
+    orders = training_trial._ORDERS_OF_FIVE
+    turns = [index for order in orders for index in order]
+    assert len(set(pairwise([*turns, turns[0]]))) == 5 * 4
+    times = iter([10, 20, 30, time, 1][index] for index in turns)  # the bare GEMMs are no whole step, so no peer
+    monkeypatch.setattr(training_trial, "eager_microseconds", lambda _, __, ms: next(times) if ms > 100 else 1)
+    (case,) = (results := with_all_peers())["cases"]
+    assert case["peers_us"] == {BASELINE: 30, SONIC: time} and case["speedup"] == speedup
+    report.print_tables(results)
+    out = capsys.readouterr().out
+    assert f"Speed-ups are over {fastest}." in out and f"{speedup:.2f}x, and {speedup / 2:.2f}x uncached" in out
+
+
+def test_a_peer_that_is_wrong_or_left_out_is_not_timed(sonic):
+    sonic.alternating = torch.clone
+    for skip, reason in ("GEMMs", "SonicMoE's gradient of x is off by"), ("M", "--skip leaves it out"):
+        (case,) = with_all_peers(skip)["cases"]
+        assert list(case["settings_us"]) == [OURS, UNCACHED, BASELINE] and list(case["peers_us"]) == [BASELINE]
+        assert reason in case["training"]["sonic_moe_skipped"] and (SONIC in case["failures"]) == (skip == "GEMMs")
+
+
+def test_weights_with_the_experts_last_are_no_saved_activations():
+    weights, x = torch.randn(3, 16, 16, requires_grad=True), torch.randn(16, 16, 1, requires_grad=True)
+    assert saved_bytes(lambda x: x * weights.permute(1, 2, 0), [x], 3)["activations"] == x.nbytes
