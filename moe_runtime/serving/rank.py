@@ -1,6 +1,5 @@
 """One rank of `serve`. A thread takes step after step with the other ranks, and never waits for the server."""
 
-import gc
 import threading
 import time
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from moe_runtime.generation.runner import Runner
 from moe_runtime.generation.sequence import Sequence, Token
 from moe_runtime.loading.model import load_model
 from moe_runtime.parallel.regroup import regroup
+from moe_runtime.serving.heap import freeze_heap
 from moe_runtime.serving.settings import ServerSettings
 from moe_scheduling import plan_placement
 
@@ -50,7 +50,7 @@ class ServingRank:
         joining: bool = False,
     ) -> None:
         """A rank that is `joining` reads no experts. It gets them in `regroup`."""
-        gc.freeze()  # or each collection, as after a fault, walks all of torch and transformers
+        freeze_heap()  # or each collection, as after a fault, walks all of torch and transformers
         self._model, self._experts, self._settings, self._group = model, experts, settings, group
         limits: dict[str, Any] = {"max_tokens": settings.prefill_tokens, "max_decode_tokens": settings.max_batch}
         limits["timeout"] = settings.step_timeout

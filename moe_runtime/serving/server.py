@@ -1,7 +1,6 @@
 """`serve` from start to end: checks its options, starts the ranks, and runs the engine beside the HTTP server."""
 
 import contextlib
-import gc
 import ipaddress
 import logging
 import math
@@ -18,6 +17,7 @@ from moe_runtime.serving.answer import Service
 from moe_runtime.serving.app import make_app
 from moe_runtime.serving.connections import Connections
 from moe_runtime.serving.engine import Engine
+from moe_runtime.serving.heap import freeze_heap
 from moe_runtime.serving.metrics import Metrics
 from moe_runtime.serving.rank import ServingRank
 from moe_runtime.serving.ray_watch import RayWatch
@@ -89,7 +89,7 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
                     _log.info("only sequences that arrive together decode in one pass: %s", no_slots_reason)
                 if settings.graphs and eager_reason:
                     _log.warning("no step is replayed from a CUDA graph: %s", eager_reason)
-                gc.freeze()  # or a body with many lists has the collector walk all of torch and transformers
+                freeze_heap()  # or a body with many lists has the collector walk all of torch and transformers
                 sys.setswitchinterval(_SWITCH_SECONDS)
                 watch = RayWatch(lambda: bool(engine.problem) or cluster.ranks < settings.ranks)
                 shutdown.serve(service, connections, watch.failure)

@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import gc
 import random
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ from transformers import AutoTokenizer
 from moe_runtime import RankError
 from moe_runtime.generation.sequence import Sequence, Token
 from moe_runtime.loading.checkpoint import Checkpoint
+from moe_runtime.serving.heap import freeze_heap
 from moe_runtime.serving.logprobs import Spelling
 from moe_runtime.serving.reasoning import markers_of
 from moe_runtime.serving.text import TextStream
@@ -102,6 +105,26 @@ def test_new_words_in_prompts_leave_nothing_behind(folder):
         assert {len(tokens) for tokens in prompts.of(protocol.CompletionBody(prompt=words))} == {200}
         sizes.append(allocated_bytes())
     assert sizes[-1] - sizes[0] < 2**20  # the tokenizer's cache would take 6 KiB for each word
+
+
+def test_old_cycles_are_still_collected_after_the_heap_is_frozen():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    imported = [[] for _ in range(400_000)]
+    gc.collect()
+    freeze_heap()
+    try:
+        assert len(gc.get_objects()) < len(imported) / 100
+        old = weakref.ref(cycle := Cycle())
+        gc.collect(1)  # as a connection that outlasts two of the collector's passes
+        del cycle
+        for _ in range(600_000):
+            Cycle()
+        assert old() is None
+    finally:
+        gc.unfreeze()
 
 
 def test_a_request_that_makes_a_rank_raise_fails_alone(folder):
