@@ -20,7 +20,8 @@ class Rule(NamedTuple):
 
 def _sqrt_softplus(logits: Tensor) -> Tensor:
     """Beyond the limits a softplus is exp or the identity in FP32. A root of its underflow would have no gradient."""
-    softplus = torch.where(logits > _LARGE, logits, logits.clamp(_SMALL, _LARGE).exp().log1p())
+    large = logits > _LARGE  # a clamp would do, but newer releases of torch give it no gradient at its limits
+    softplus = torch.where(large, logits, logits.masked_fill(large | (logits < _SMALL), 0).exp().log1p())
     return torch.where(logits < _SMALL, (logits.clamp(max=_SMALL) / 2).exp(), softplus.sqrt())
 
 
