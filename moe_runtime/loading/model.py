@@ -56,6 +56,7 @@ def load_model(
         raise ValueError("device is 'meta'; it must be one that holds data")
     with loading_together(ranks, device), torch.device("cpu"):
         model, stored = read_hollow(name, device, any_task=True)
+        model.name_or_path = model.config.name_or_path = name  # PEFT saves it, and TRL finds the tokenizer by it
         choose_formats(stored, options)
         for tensor in (*model.parameters(), *model.buffers()) if device.type == "cpu" else ():
             tensor.data = tensor.data.clone()  # it may lie in the mapped file, and would show a later write to that

@@ -227,6 +227,14 @@ def test_each_of_four_ranks_needs_little_more_than_its_share(fused, tmp_path):
     run_ranks(_peak_memory, 4, CPU, tmp_path / "small", tmp_path / "large")
 
 
+def test_a_saved_adapter_finds_the_model_that_was_loaded(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = load_model(folder := save_checkpoint(tmp_path / "model"))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    adapted = peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")
+    assert adapted.name_or_path == model.config.name_or_path == str(folder)
+
+
 @pytest.mark.real_model
 def test_a_hub_name():
     from transformers import AutoTokenizer
