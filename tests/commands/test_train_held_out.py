@@ -44,7 +44,8 @@ def transformers_loss(model, sequences):
     losses = []
     for tokens, learned, *_ in sequences:
         row, counts = (torch.tensor(np.array([part]), device=model.device) for part in (tokens, [False, *learned]))
-        losses.append(model(row.long(), labels=row.long().where(counts, -100)).loss.item())
+        with torch.autocast(row.device.type, torch.bfloat16, enabled=row.is_cuda):  # as `train` does
+            losses.append(model(row.long(), labels=row.long().where(counts, -100)).loss.item())
     return np.average(losses, weights=[sum(learned) for _, learned, *_ in sequences])
 
 
@@ -63,7 +64,8 @@ def evaluates_as_transformers(group, device):
         count = math.ceil(len(sequences) / (4 if group else 2))
         assert [has_gradients for has_gradients, _ in calls] == [False] * count
         assert loss == pytest.approx(transformers_loss(plain, sequences), rel=0.01)
-        assert loss == pytest.approx(transformers_loss(in_fp8, sequences), rel=3e-4)
+        limit = 2e-3 if device.type == "cuda" else 3e-4  # in BF16 the order of the ranks' sums shows
+        assert loss == pytest.approx(want := transformers_loss(in_fp8, sequences), rel=limit), (loss, want)
 
 
 def test_the_loss_is_that_of_transformers_however_the_ranks_share_it(device):
