@@ -19,7 +19,7 @@ from moe_kernels.backend import expert_kernels_for, kernels_for
 from moe_kernels.checks import Fault
 from moe_kernels.formats import BLOCK, FloatWeight, Quantized, empty_quantized
 from moe_kernels.launch_cache import CachedCall, key_of
-from moe_runtime.mlp.backward import transposed_down, transposed_gate_up
+from moe_runtime.mlp.backward import for_both_passes
 from moe_runtime.mlp.compute import MlpWeights
 from moe_runtime.mlp.torch_guards import not_compiled
 from moe_scheduling.config import LayerConfig
@@ -160,19 +160,15 @@ class WeightCache:
         old: Any = self.weights
         if (capturing := is_capturing(device)) and not old:
             raise RuntimeError("the weight cache is empty in a CUDA graph's capture; call refresh_weights() before it")
-        places = iter((old.gate_up[0], old.down, *old.transposed) if old else ())
+        places = iter((old.gate_up[0], old.transposed[0], old.down, old.transposed[1]) if old else ())
 
         def allocate(shape: tuple[int, ...]) -> Quantized:
             return next(places, None) or empty_quantized(shape, device, BLOCK)
 
         was_stale, self.is_stale = self.is_stale, True  # in case this fails half-way
         kernels, activation = expert_kernels_for(device, self._config.kind, training=True), self._config.activation
-        floats = [FloatWeight(master.detach()) for master in masters]
-        gate_up, down = (weight.as_fp8(kernels, allocate(weight.shape)) for weight in floats)
-        # FP8 is quicker to read, and gives the same bits wherever gate and up fill whole blocks.
-        source = MlpWeights((floats[0] if masters[1].shape[2] % BLOCK else gate_up,), down, activation)
-        transposed = transposed_gate_up(kernels, source, allocate), transposed_down(kernels, source, allocate)
-        self.weights = MlpWeights((gate_up,), down, activation, transposed=transposed)
+        gate_up, down = (FloatWeight(master.detach()) for master in masters)
+        self.weights = for_both_passes(kernels, MlpWeights((gate_up,), down, activation), allocate)
         self._sample = self._sample or _Sample(masters)
         self._sample.keep(masters)
         self._sources = [(p, address_of(p), m.dtype) for p, m in zip(parameters, masters, strict=True)]

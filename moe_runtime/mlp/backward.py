@@ -56,10 +56,14 @@ def _transpose(kernels: Kernels, weight: Weight, out: Quantized) -> None:
     return None
 
 
-def _transposed(kernels: Kernels, parts: list[Weight], allocate: AllocateWeight) -> Fp8Weight:
+def _transposed_shape(part: Weight, parts: int = 1) -> tuple[int, int, int]:
     """[E, K, N] for weights [E, N, K], with the parts side by side. Zeros fill each up to whole blocks."""
-    experts, width, height = parts[0].shape[0], blocks(parts[0].shape[1]), blocks(parts[0].shape[2])
-    out = allocate((experts, height * BLOCK, len(parts) * width * BLOCK))
+    experts, rows, columns = part.shape
+    return experts, blocks(columns) * BLOCK, parts * blocks(rows) * BLOCK
+
+
+def _transposed(kernels: Kernels, parts: list[Weight], allocate: AllocateWeight) -> Fp8Weight:
+    out, width = allocate(_transposed_shape(parts[0], len(parts))), blocks(parts[0].shape[1])
     for index, part in enumerate(parts):
         target = out[0].narrow(2, index * width * BLOCK, width * BLOCK), out[1].narrow(2, index * width, width)
         _transpose(kernels, part, target)
@@ -85,6 +89,22 @@ def transposed_gate_up(kernels: Kernels, weights: MlpWeights, allocate: Allocate
 
 def transposed_down(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
     return weights.transposed[1] if weights.transposed else _transposed(kernels, [weights.down], allocate)
+
+
+def for_both_passes(kernels: Kernels, masters: MlpWeights, allocate: AllocateWeight) -> MlpWeights:
+    """Float weights in FP8, plain and transposed. It allocates gate_up's two forms, and then down's."""
+
+    def both_forms(weight: Weight, are_halves_apart: bool = False) -> tuple[Fp8Weight, Fp8Weight]:
+        assert isinstance(weight, FloatWeight)
+        plain = allocate(weight.shape)
+        if are_halves_apart:
+            return weight.as_fp8(kernels, plain), transposed_gate_up(kernels, masters, allocate)
+        kernels.transpose_blocks(weight.values, transposed := allocate(_transposed_shape(weight)), plain)
+        return Fp8Weight(*plain), Fp8Weight(*transposed)
+
+    # Where the up rows start inside a block, the two forms have different blocks, and so different scales.
+    gate_up, down = both_forms(masters.gate_up[0], masters.kind.up_offset > 0), both_forms(masters.down)
+    return masters._replace(gate_up=gate_up[:1], down=down[0], transposed=(gate_up[1], down[1]))
 
 
 def _unpadded(weight: Fp8Weight, axis: int, size: int) -> Quantized:

@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from torch.func import functional_call
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from gradients import all_same, backend, close, gradients, problem
-from helpers import CUDA, capture, same_bits
-from moe_kernels.formats import FloatWeight
+from gradients import all_same, backend, close, gradients, problem, weight_reads
+from helpers import CUDA, capture, float_weights, same_bits, strided, tokens
 from moe_runtime import Experts
 
 cached = partial(problem, count=20, experts=3, hidden=128, top_k=2, cache_weights=True)
@@ -82,7 +80,7 @@ def test_a_write_to_data_is_followed_on_the_cpu_and_reported_on_a_gpu(device, dt
 def test_nan_weights_are_not_taken_for_a_change(device):
     layer, batch = cached(device)
     layer.down.data.fill_(torch.nan)
-    with counting() as quantised:
+    with weight_reads(device) as quantised:
         for _ in range(3):
             layer(*batch[:3])
     layer.check()
@@ -110,9 +108,23 @@ def test_a_parametrisation_is_followed(device):
             assert same_bits(layer(*batch[:3]), uncached(layer)(*batch[:3]))
 
 
-def counting():
-    """Each filling of the cache calls it twice."""
-    return mock.patch.object(FloatWeight, "as_fp8", autospec=True, side_effect=FloatWeight.as_fp8)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "hidden, intermediate, activation, reads",
+    [(256, 384, "swiglu", 2), (200, 128, "swiglu", 2), (144, 72, "relu2", 2), (144, 192, "swiglu", 4)],
+)
+def test_the_cache_gives_the_uncached_bits_at_any_size(device, dtype, hidden, intermediate, activation, reads):
+    gate_up, down = (weight.to(dtype) for weight in float_weights(3, hidden, intermediate, device))
+    weights = strided(gate_up[:, : intermediate if activation == "relu2" else None]), down
+    options = {"top_k": 2, "trainable": True, "activation": activation}
+    layer, plain = (Experts.from_weights(*weights, cache_weights=on, **options) for on in (True, False))
+    batch = *tokens(40, hidden, 3, 2, device), torch.randn(40, hidden, device=device).bfloat16()
+    for _ in range(2):  # the second filling is in place
+        for parameter in (*layer.parameters(), *plain.parameters()):
+            parameter.detach().mul_(0.9)
+        with weight_reads(device) as counted:
+            got = gradients(layer, *batch)
+        assert counted.call_count == reads and all_same(got, gradients(plain, *batch))
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -139,7 +151,7 @@ def test_each_step_quantises_once_and_trains_as_without_a_cache(device, way, by_
                 layer.refresh_weights()
 
     torch._dynamo.reset()
-    with counting() as quantised:
+    with weight_reads(device) as quantised:
         train(call, layer)
     train(plain, plain)
     layer.check()
@@ -178,7 +190,7 @@ def test_replays_follow_an_optimiser_outside_the_graph(by_hand):
     layer, batch = cached(CUDA)
     graph, got = captured(layer, lambda: gradients(layer, *batch))
     for step in range(3):
-        with counting() as quantised:
+        with weight_reads(CUDA) as quantised:
             stepping(torch.optim.AdamW, fused=True)(layer)
             if by_hand:
                 layer.refresh_weights()

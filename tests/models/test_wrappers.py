@@ -6,7 +6,6 @@ Starting ranks takes longer than the cases, so each test runs many on one group.
 import copy
 import io
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +17,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
+from gradients import weight_reads
 from helpers import error, float_weights, same_bits
 from hugging_face import as_torchrun_would
-from moe_kernels.formats import FloatWeight
 from moe_runtime import Experts, data_parallel, parallelize, select_experts
 from moe_runtime.models.parallelize import layers_of
 from ranks import run_ranks
@@ -199,7 +198,7 @@ def the_cache_follows_steps_under_fsdp(group, device):
         fully_shard(model.experts, mesh=mesh, shard_placement_fn=lambda _: Shard(1))
         fully_shard(model, mesh=mesh)
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
-        with mock.patch.object(FloatWeight, "as_fp8", autospec=True, side_effect=FloatWeight.as_fp8) as quantised:
+        with weight_reads(device) as quantised:
             for step in range(4):
                 for _ in range(2):
                     model(group.rank()).backward()

@@ -1,8 +1,12 @@
 """Gradients of a layer, and of its FP32 oracle."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 
 from helpers import error, float_weights, layer_oracle, tokens
+from moe_kernels.backend import kernels_for
 from moe_runtime import Experts
 from moe_runtime.testing.accuracy import all_same
 from moe_runtime.testing.calls import gradients, leaves
@@ -19,6 +23,19 @@ def problem(device, count=150, experts=E, hidden=H, width=WIDTH, top_k=K, dtype=
     layer = Experts.from_weights(*weights, top_k=top_k, trainable=True, **options)
     x, ids, routed = tokens(count, hidden, max(experts - 1, 1), top_k, device, dtype)
     return layer, (x, ids, routed, torch.randn_like(x))
+
+
+@contextmanager
+def weight_reads(device):
+    """Counts the launches that quantise or transpose weights. A filling of the cache takes one for each weight."""
+    kernels, reads = kernels_for(device), mock.Mock()
+
+    def counted(name):
+        launch = getattr(kernels, name)
+        return mock.patch.object(kernels, name, lambda *arguments: (reads(), launch(*arguments)))
+
+    with counted("quantize_blocks"), counted("transpose_blocks"):
+        yield reads
 
 
 def backend(device):

@@ -264,6 +264,13 @@ def transpose_blocks(t):
 
 
 @case()
+def transpose_blocks_and_keep(t):
+    plain = t.fp8("plain", "plain_scales", 5, 200, 300, block_rows=128)
+    native.transpose_blocks(t("x", 5, 200, 300, dtype=torch.float32), t.fp8("out", "out_scales", 5, 384, 256), plain)
+    return "rows=200 columns=300 x_type=2"
+
+
+@case()
 def activation_gradient(t):
     columns, activations = (
         t.fp8(f"{name}.values", f"{name}.scales", n, 768) for name, n in (("columns", 200), ("activations", 100))

@@ -63,12 +63,20 @@ def transpose_rows(
     loaded(table.get_device()).launch("transpose", "transpose_rows", params, ctas, _THREADS)
 
 
-def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
+def transpose_blocks(x: Tensor | Quantized, out: Quantized, plain: Quantized | None = None) -> None:
     if ctas := out[1].numel():
         values, scales = (x, None) if isinstance(x, Tensor) else (with_aligned_rows(x[0]), x[1])
-        _, rows, columns = values.shape
+        (_, rows, columns), (plain_values, plain_scales) = values.shape, plain or (None, None)
         params = TransposeBlocksParams(
-            x=values, x_scales=scales, out=out[0], out_scales=out[1], rows=rows, columns=columns, x_type=values.dtype
+            x=values,
+            x_scales=scales,
+            out=out[0],
+            out_scales=out[1],
+            plain=plain_values,
+            plain_scales=plain_scales,
+            rows=rows,
+            columns=columns,
+            x_type=values.dtype,
         )
         loaded(values.get_device()).launch("transpose", "transpose_blocks", params, ctas, _THREADS)
 

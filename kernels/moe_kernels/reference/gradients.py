@@ -58,12 +58,17 @@ def transpose_rows(
 
 
 @torch.no_grad()
-def transpose_blocks(x: Tensor | Quantized, out: Quantized) -> None:
-    """Transposes weights [E, N, K], quantised first if they are floats, into whole blocks. Zeros fill those up."""
+def transpose_blocks(x: Tensor | Quantized, out: Quantized, plain: Quantized | None = None) -> None:
+    """Transposes weights [E, N, K], quantised first if they are floats, into whole blocks. Zeros fill those up.
+
+    `plain` gets the FP8 weights [E, N, K] too, which saves `quantize_blocks` reading them again.
+    """
     for expert, target in enumerate(out[0].view(torch.uint8).zero_()):
         values, scales = encode(x[expert], BLOCK) if isinstance(x, Tensor) else (x[0][expert], x[1][expert])
         target[: values.shape[1], : len(values)] = values.view(torch.uint8).T
         out[1][expert] = scales.T
+        if plain:
+            plain[0][expert], plain[1][expert] = values, scales
 
 
 @torch.no_grad()

@@ -30,3 +30,12 @@ DEVICE float quantize_block(const View<const u8>& x, Type type, int rows, int co
   for (int i = 0; i < 4; ++i) bits[i] = encode_run(block, v[i]);
   return block.scale;
 }
+
+// `out` has aligned rows, into whose padding a row's last run may reach.
+DEVICE void store_block(const View<u8>& out, const View<float>& out_scales, int rows, int columns, const BlockPlace& at,
+                        const uint4 (&bits)[4], float scale) {
+  if (threadIdx.x == 0) *out_scales.at(at.group, at.block_row, at.block_column) = scale;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (at.row(i) < rows && at.column < columns) *reinterpret_cast<uint4*>(out.at(at.group, at.row(i)) + at.column) = bits[i];
+}

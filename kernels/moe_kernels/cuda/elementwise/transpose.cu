@@ -107,6 +107,8 @@ struct TransposeBlocksParams {
   View<const float> x_scales;  // only beside FP8
   View<u8> out;  // in whole blocks
   View<float> out_scales;
+  View<u8> plain;  // optional: gets the FP8 weights as they are before the transposition
+  View<float> plain_scales;
   int rows, columns;
   Type x_type;
 };
@@ -128,6 +130,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) transpose_blocks(const __
   } else {
     scale = quantize_block(p.x, p.x_type, p.rows, p.columns, at, bits);
   }
+  if (p.plain.data) store_block(p.plain, p.plain_scales, p.rows, p.columns, at, bits, scale);
   if (threadIdx.x == 0) *p.out_scales.at(at.group, at.block_column, at.block_row) = scale;
 #pragma unroll
   for (int i = 0; i < 4; ++i) *reinterpret_cast<uint4*>(square.run(at.row(i) % kScaleGroup, threadIdx.x % 8)) = bits[i];

@@ -65,10 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) quantize_blocks(const __g
   pdl_wait();
   uint4 bits[4];
   const float scale = quantize_block(p.x, p.x_type, p.rows, p.columns, at, bits);
-  if (threadIdx.x == 0) *p.out_scales.at(at.group, at.block_row, at.block_column) = scale;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (at.row(i) < p.rows && at.column < p.columns) *reinterpret_cast<uint4*>(p.out.at(at.group, at.row(i)) + at.column) = bits[i];
+  store_block(p.out, p.out_scales, p.rows, p.columns, at, bits, scale);
 }
 
 struct CombineParams {

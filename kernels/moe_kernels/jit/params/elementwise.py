@@ -38,6 +38,8 @@ class TransposeBlocksParams(Struct):
     x_scales: View
     out: ByteView
     out_scales: View
+    plain: ByteView
+    plain_scales: View
     rows: Int
     columns: Int
     x_type: DType
