@@ -17,6 +17,7 @@ from moe_kernels.peer_layout import HEADER_BYTES
 
 _OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 _node_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+_rendezvous_count = 0  # of this process, on any group
 
 
 class NoSharedMemoryError(RuntimeError):
@@ -65,27 +66,41 @@ def node_group_name(group: dist.ProcessGroup, ranks: Sequence[int]) -> Any:
     return name
 
 
+def _check_rendezvous_counts(counts: dict[int, int]) -> None:
+    """Before 2.15, torch's keys in the store hold the process's count, so ranks with different ones wait for ever."""
+    if len(set(counts.values())) > 1 and torch.__version__ < "2.15":
+        least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+        raise RuntimeError(
+            f"rank {most} has made more symmetric buffers than rank {least}, as when a new rank joins older ones. "
+            "That takes torch 2.15 or later, or dispatcher='collective'"
+        )
+
+
 def _on_gpus(communicator: Communicator, device: torch.device, nbytes: int, ranks: Sequence[int]) -> list[Tensor]:
     from torch.distributed._symmetric_memory import rendezvous
 
     own: list[Tensor] = []
     blocks: list[Tensor] = []
 
-    def allocate() -> None:
+    def allocate() -> int:
         # Outside torch's pool for such tensors, a block starts where its allocation does on every rank.
         own.append(_SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device))
         own[0][:HEADER_BYTES].zero_()
         torch.cuda.current_stream(device).synchronize()
+        return _rendezvous_count
 
     def connect() -> None:
+        global _rendezvous_count
         if len(ranks) == 1:
             return blocks.extend(own)
+        _check_rendezvous_counts({rank: counts[rank] for rank in ranks})
+        _rendezvous_count += 1
         with _with_any_device_indices(), torch.cuda.device(device):
             handle = rendezvous(own[0], node_group_name(communicator.group, ranks))
         blocks.extend(handle.get_buffer(index, (nbytes,), torch.uint8) for index in range(len(ranks)))
         blocks[ranks.index(communicator.rank)] = own[0]  # keeps the others mapped
 
-    _on_every_rank(communicator, device, allocate)
+    counts = _on_every_rank(communicator, device, allocate)
     _on_every_rank(communicator, device, connect)
     return blocks
 
