@@ -10,6 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from moe_dispatch.communicator import Communicator
+from moe_dispatch.missing import MissingRanks
 from moe_dispatch.topology import Topology, discover_topology
 
 Made = TypeVar("Made")
@@ -45,6 +46,18 @@ class EPGroup:
             self._resources[key] = make()
         return self._resources[key]
 
+    def new_missing_ranks(self, device: torch.device) -> MissingRanks:
+        """For the barriers of a buffer, so that `break_off_barriers` reaches them."""
+        made: list[MissingRanks] = self.shared(MissingRanks, list)
+        made.append(MissingRanks(device))
+        return made[-1]
+
     def topology(self, device: torch.device) -> Topology:
         """All ranks call it together."""
         return self.shared((Topology, device), lambda: discover_topology(self.communicator, device))
+
+
+def break_off_barriers(group: ProcessGroup) -> None:
+    """Ends this rank's waits in shared memory, as aborting the process group does not. The group is then unusable."""
+    for missing in _resources.get(group, {}).get(MissingRanks, ()):
+        missing.break_off()

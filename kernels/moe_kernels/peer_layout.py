@@ -88,7 +88,7 @@ class PhaseEnd(NamedTuple):
     most_tokens: int  # its capacity for arrivals
     most_rows: int
     timeout: float
-    missing: Tensor  # an int64 on the host: gets a mask of the ranks that missed the barrier
+    missing: Tensor  # an int64 on the host: gets a mask of the ranks that missed the barrier. If set, it ends a wait.
     report: Tensor  # likewise: gets `flag << 40 | rank << 32 | rows` from a header that reports an error
     tag: int = 0  # what the exchange is, which has to be the same on every rank
     sequence: Tensor | None = None  # an int32 on the device, whose low bits are added to the tag

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from moe_dispatch.ep_group import break_off_barriers
 from moe_runtime.cluster.here import JOINING, join_group, join_local_group, take_device
 
 Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
@@ -27,6 +28,7 @@ def _interface_of(address: str) -> str | None:
 
 def _break_off(group: dist.ProcessGroup, device: torch.device) -> None:
     """Makes this rank's exchanges fail, those that are waiting too."""
+    break_off_barriers(group)  # first: NCCL's abort waits for the stream, on which a barrier may be running
     with contextlib.suppress(RuntimeError):
         if device.type == "cuda":
             group.abort()

@@ -18,7 +18,7 @@ from moe_runtime.serving.settings import ServerSettings
 from moe_scheduling import plan_placement
 
 _POLL_SECONDS, _TIDY_SECONDS = 0.25, 2.0
-_DISPATCHER = "collective"  # for recovery in place: its waits can be broken off, and those of `peer` cannot
+_DISPATCHER = "collective"  # for recovery in place. On GPUs a replacement cannot join `peer` before torch 2.15
 
 
 @dataclass

@@ -1,12 +1,15 @@
 """`Cluster.recover` and `Cluster.refill`, with a user's own worker on real Ray nodes."""
 
 import gc
+import itertools
 import os
 import re
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -30,16 +33,23 @@ def worker_class():
     class Worker:
         """Each expert has two copies, so one rank can be lost without a checkpoint."""
 
-        def __init__(self, weights, group, device):
+        def __init__(self, weights, group, device, **options):
             gc.freeze()
-            placement = group and [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]]
-            self.layer = Experts.from_weights(*weights, group, placement=placement, batch_invariant=True, max_tokens=8)
+            options["placement"] = group and [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]]
+            self.layer = Experts.from_weights(*weights, group, batch_invariant=True, max_tokens=8, **options)
 
         def regroup(self, group, joining):
             regroup(self.layer, group, spare_slots=5 * bool(group), joining=joining)
 
         def run(self, batch, fails=False):
             return self.layer(*batch) if not fails else 1 / 0
+
+        def run_to_a_barrier(self, batch, layout, fails):
+            with mock.patch("moe_kernels.reference.barrier", side_effect=MemoryError) if fails else nullcontext():
+                return self.layer(*batch, layout=layout)
+
+        def transport(self):
+            return self.layer.dispatcher
 
         def hang(self):
             threading.Event().wait()
@@ -56,6 +66,11 @@ def fails(cluster, method, args, **options):
 def usage(cluster):
     processes = [psutil.Process(pid) for _, pid in cluster.processes]
     return torch.tensor([[p.memory_info().rss / 2**20, p.num_fds(), p.num_threads()] for p in processes])
+
+
+def mapped_buffers(cluster):
+    maps = [entry for _, pid in cluster.processes for entry in psutil.Process(pid).memory_maps()]
+    return sum(Path(entry.path).name.startswith("moe-runtime-") for entry in maps)
 
 
 def test_a_cluster_survives_errors_and_a_lost_node_in_place_and_restarts_if_a_survivor_is_stuck():
@@ -99,6 +114,36 @@ def test_a_cluster_survives_errors_and_a_lost_node_in_place_and_restarts_if_a_su
             cluster.recover()
         cluster.reform()
         assert set(first).isdisjoint(cluster.processes) and is_right()
+
+
+@pytest.mark.parametrize("dispatcher, cpus", [("peer", [3]), ("hierarchical", [2, 1])])
+def test_survivors_that_wait_in_shared_memory_are_freed_long_before_their_timeout(dispatcher, cpus):
+    weights, batch = float_weights(5, 128, 128), tokens(6, 128, 5, 2)
+    want = Experts.from_weights(*weights, batch_invariant=True)(*batch)
+    worker = partial(worker_class(), weights, dispatcher=dispatcher, timeout=300)
+
+    def recovers(ranks):
+        start = time.monotonic()
+        cluster.recover()
+        print(f"{dispatcher}: {ranks} ranks after {time.monotonic() - start:.2f} s")
+        is_right = all(same_bits(got, want) for got in cluster.call("run", batch))
+        return is_right and cluster.call("transport") == [dispatcher] * ranks
+
+    with local_cluster(nodes=1, cpus=cpus[0]) as nodes:
+        for count in cpus[1:]:
+            nodes.add_node(count)
+        with Cluster(worker, 3, nodes.address, timeout=10) as cluster:
+            cluster.call("run", batch)  # the first call makes the buffers
+            first, mapped = cluster.processes, mapped_buffers(cluster)
+            for rank, layout in itertools.product(range(3), ("contiguous", "masked")):
+                arguments = [(batch, layout, other == rank) for other in range(3)]
+                assert fails(cluster, "run_to_a_barrier", arguments) == (rank, False)
+                assert recovers(3) and cluster.processes == first
+            assert mapped_buffers(cluster) == mapped > 0  # the old groups' are freed
+            victim = next(rank for rank in range(3) if nodes.node_of(cluster, rank) == 0)  # it has a neighbour
+            nodes.kill(cluster, victim)
+            assert fails(cluster, "run", [(batch,)] * 3)[1]
+            assert recovers(2) and set(cluster.processes) == set(first) - {first[victim]}
 
 
 def test_ray_keeps_no_record_of_the_ranks_calls():

@@ -2,11 +2,14 @@
 
 import itertools
 import random
+import threading
+import time
 
 import pytest
 import torch
 
 from helpers import CUDA, error, same_bits, strided
+from moe_dispatch.missing import MissingRanks
 from moe_kernels import quantize, reference
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import PROGRESS_WORDS
@@ -71,6 +74,21 @@ def test_a_barrier_stops_every_rank_if_one_has_another_sequence_number(device, r
         assert int(buffers.state[1]) == (2 * ranks if odd is None and rank == 0 else 0)  # the tokens that it takes
         assert bool(buffers.missing) == bool(end.missing) == (odd is not None)
         assert end.mismatch.tolist() == [0 if odd is None else tag + 6 + (r == odd) for r in range(ranks)]
+
+
+def test_the_host_breaks_off_a_barrier_that_waits_for_a_silent_rank(device):
+    kernels, x = group_kernels_for(device), torch.ones(2, 40, device=device)
+    batch = x, torch.zeros(2, 1, dtype=torch.int32, device=device), x[:, :1].clone()
+    buffers, missing = Rehearsal(BufferSizes(2, 2, 40, 1, False), 1, [batch] * 2).all_buffers[0], MissingRanks(device)
+    end = PhaseEnd(DISPATCH, Flag.FIXED, 2, batch[1].new_empty(2, 2), 64, 64, 20.0, missing.word, host_words(1, device))
+    out, start = x.bfloat16(), time.monotonic()
+    threading.Timer(0.3, missing.break_off).start()
+    kernels.send_rows(buffers, *batch, 1, end.reply_rows)
+    kernels.barrier(buffers, end)
+    kernels.barrier(buffers, end._replace(phase=COMBINE))
+    kernels.combine_rows(buffers.replies, end.reply_rows, out)
+    assert out.isnan().all() and 0.3 < time.monotonic() - start < 10
+    assert missing.describe([4, 5]) == ": nothing came from rank 5"
 
 
 @pytest.mark.parametrize("ranks, odd, tokens", [(1, None, 9), (40, None, 9), (2, 0, 9), (40, 39, 9), (3, 1, 0)])

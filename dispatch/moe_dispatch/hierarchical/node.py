@@ -16,11 +16,9 @@ from moe_dispatch.communicator import PeerError
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.hierarchical.routes import Routes
 from moe_dispatch.interface import Arrived, Outgoing, Setup
-from moe_dispatch.peer.buffers import silence_of
 from moe_dispatch.peer.symmetric import share
 from moe_dispatch.tags import Mismatch
 from moe_kernels.backend import group_kernels_for
-from moe_kernels.checks import Fault
 from moe_kernels.formats import FP8, Quantized
 from moe_kernels.launch_cache import host_step
 from moe_kernels.peer_layout import (
@@ -60,7 +58,8 @@ class _NodeBuffer:
     def __init__(self, ep_group: EPGroup, routes: Routes, device: torch.device, capacity: tuple[int, int, int]) -> None:
         self.capacity, self.order = capacity, StreamOrder(device)
         self.state, self.missing = (torch.zeros(size, dtype=torch.int32, device=device) for size in (STATE_WORDS, 1))
-        self.missing_on_host, self.mismatch = Fault(device), Mismatch(len(routes.neighbours), device)
+        self.missing_on_host = ep_group.new_missing_ranks(device)
+        self.mismatch = Mismatch(len(routes.neighbours), device)
         self.memory = share(ep_group.communicator, device, HEADER_BYTES + sum(capacity), routes.neighbours)
 
 
@@ -142,7 +141,7 @@ class NodeLevel:
     def failure(self) -> PeerError | None:
         """The communicator's, if a neighbour has missed a barrier. The next header names one that is out of step."""
         if self._buffer.missing_on_host and not self._buffer.mismatch:
-            return self._communicator.fail(silence_of(self._buffer.missing_on_host.take(), self._routes.neighbours))
+            return self._communicator.fail(self._buffer.missing_on_host.describe(self._routes.neighbours))
         return None
 
     def dispatch(

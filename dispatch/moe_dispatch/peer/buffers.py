@@ -1,22 +1,14 @@
 """A group's symmetric buffers. Each exchange in flight holds one, and all of the group's layers share them."""
 
-from collections.abc import Sequence
-
 import torch
 
 from moe_dispatch.communicator import Communicator, PeerError, is_capturing
+from moe_dispatch.missing import MissingRanks
 from moe_dispatch.peer.symmetric import share
-from moe_kernels.checks import Fault
 from moe_kernels.peer_layout import COMBINE, DISPATCH, HEADER_BYTES, STATE_WORDS, BufferLayout, BufferSizes
 from moe_scheduling.streams import StreamOrder
 
 MOST_IN_FLIGHT = 4
-
-
-def silence_of(mask: int, ranks: Sequence[int]) -> str:
-    """For `Communicator.fail`. The mask has a bit for each of the ranks, which is set if that one missed a barrier."""
-    *others, last = (str(rank) for bit, rank in enumerate(ranks) if mask >> bit & 1)
-    return f": nothing came from rank{'s' * bool(others)} {', '.join([*others, last])}"
 
 
 class SymmetricBuffer:
@@ -47,12 +39,11 @@ class SymmetricBuffer:
 class BufferPool:
     """Buffers last as long as the process group. So no graph outlives one, and all ranks always pick the same."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, missing_on_host: MissingRanks) -> None:
         self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.missing_on_host = Fault(device)
+        self.missing_on_host = missing_on_host
         self._missing = torch.zeros(1, dtype=torch.int32, device=device)
         self._buffers: list[SymmetricBuffer] = []
-        self._failure: str | None = None
 
     def number_of(self, buffer: SymmetricBuffer) -> int:
         return self._buffers.index(buffer)
@@ -75,7 +66,7 @@ class BufferPool:
         return self._buffers[-1]
 
     def failure(self, communicator: Communicator) -> PeerError | None:
-        """The communicator's failure, if any. A barrier that has timed out or met another tag fails it too."""
-        if mask := self.missing_on_host.take():
-            self._failure = silence_of(mask, range(communicator.size))
-        return communicator.fail(self._failure) if self._failure else communicator.failure
+        """The communicator's failure, if any. A barrier that has given up or met another tag fails it too."""
+        if self.missing_on_host:
+            return communicator.fail(self.missing_on_host.describe(range(communicator.size)))
+        return communicator.failure

@@ -51,7 +51,9 @@ class PeerDispatcher(Dispatcher):
         self._sizes = BufferSizes(self._communicator.size, capacity, setup.hidden, setup.slots, setup.batch_invariant)
         self._summing = self._sizes._replace(by_slot=False)  # a gradient's replies are always sums
         self._largest = max(self._sizes, self._summing, key=lambda sizes: sizes.replies_a_token)
-        self._pool = self._ep_group.shared((BufferPool, setup.device), lambda: BufferPool(setup.device))
+        self._pool = self._ep_group.shared(
+            (BufferPool, setup.device), lambda: BufferPool(setup.device, self._ep_group.new_missing_ranks(setup.device))
+        )
         self._pool.idle_buffer(self._communicator, self._largest)
         self._first = self._pool.first_buffer(self._largest)  # saves a warm call the search
         self._report, self._mismatch = Fault(setup.device), StepCheck(self._ep_group, setup.device).mismatch

@@ -65,7 +65,7 @@ def _await(buffers: BufferLayout, phase_end: PhaseEnd) -> None:
     epochs = buffers.headers_of(buffers.rank)[1][phase_end.phase, : buffers.sizes.ranks]
     deadline = time.monotonic() + phase_end.timeout
     while True:
-        late = time.monotonic() > deadline
+        late = time.monotonic() > deadline or bool(phase_end.missing)
         missing = sum(1 << rank for rank in (epochs != buffers.state[0]).nonzero()[:, 0].tolist())
         if not missing:
             return

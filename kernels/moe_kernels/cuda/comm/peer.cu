@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) send_rows(const __grid
 struct BarrierParams {
   BufferLayout buffers;
   u64 timeout_ns;
-  volatile i64* missing_on_host;
+  volatile i64* missing_on_host;  // the host may also set it, to break off a wait
   volatile i64* report;  // on the host
   volatile i64* mismatch;  // on the host, and optional: gets each rank's tag if they differ
   const u32* sequence;     // optional
@@ -101,9 +101,11 @@ DEVICE void signal(const BarrierParams& p, int to, u32 epoch, i64 tag) {
   asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&all.epochs[p.phase][p.buffers.rank]), "r"(epoch) : "memory");
 }
 
-DEVICE bool await(const u32* word, u32 epoch, u64 timeout_ns) {
+DEVICE bool await(const BarrierParams& p, const u32* word, u32 epoch) {
+  constexpr u64 kUsualWaitNs = 10000000;  // only a longer wait asks the host, which takes a trip over PCIe
   for (const u64 start = nanoseconds();;) {
-    const bool late = nanoseconds() - start > timeout_ns;  // first: the process may be suspended between the two
+    const u64 waited = nanoseconds() - start;  // first: the process may be suspended before the load below
+    const bool late = waited > p.timeout_ns || (waited > kUsualWaitNs && *p.missing_on_host);
     u32 seen;
     asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
     if (seen == epoch || late) return seen == epoch;
@@ -162,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_const
   if (!p.waits) return;
   __syncwarp();
   const Headers& all = *buffers.in<Headers>(buffers.rank, 0);
-  u32 missing = __ballot_sync(kAllLanes, takes_part && !await(&all.epochs[p.phase][rank], epoch, p.timeout_ns));
+  u32 missing = __ballot_sync(kAllLanes, takes_part && !await(p, &all.epochs[p.phase][rank], epoch));
   asm volatile("griddepcontrol.launch_dependents;");
   const bool has_header = takes_part && !missing;
   Header header = has_header ? all.headers[p.phase][rank] : Header{};
