@@ -168,7 +168,7 @@ class WeightCache:
         was_stale, self.is_stale = self.is_stale, True  # in case this fails half-way
         kernels, activation = expert_kernels_for(device, self._config.kind, training=True), self._config.activation
         gate_up, down = (FloatWeight(master.detach()) for master in masters)
-        self.weights = for_both_passes(kernels, MlpWeights((gate_up,), down, activation), allocate)
+        self.weights = for_both_passes(kernels, gate_up, down, activation, allocate)
         self._sample = self._sample or _Sample(masters)
         self._sample.keep(masters)
         self._sources = [(p, address_of(p), m.dtype) for p, m in zip(parameters, masters, strict=True)]

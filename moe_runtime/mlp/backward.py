@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_kernels.activations import Activation
 from moe_kernels.backend import Kernels
 from moe_kernels.formats import BLOCK, FP8, FloatWeight, Fp8Weight, Quantized, Weight, blocks, part_of, split_gate_up
 from moe_kernels.launch_cache import mark_not_replayable
@@ -83,28 +84,31 @@ def _gate_and_up(weights: MlpWeights) -> list[Weight]:
     return [gate, FloatWeight(both.dequantize()[:, half:])]
 
 
-def transposed_gate_up(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
+def _transposed_gate_up(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
     return weights.transposed[0] if weights.transposed else _transposed(kernels, _gate_and_up(weights), allocate)
 
 
-def transposed_down(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
+def _transposed_down(kernels: Kernels, weights: MlpWeights, allocate: AllocateWeight) -> Fp8Weight:
     return weights.transposed[1] if weights.transposed else _transposed(kernels, [weights.down], allocate)
 
 
-def for_both_passes(kernels: Kernels, masters: MlpWeights, allocate: AllocateWeight) -> MlpWeights:
-    """Float weights in FP8, plain and transposed. It allocates gate_up's two forms, and then down's."""
+def _both_forms(kernels: Kernels, weight: FloatWeight, allocate: AllocateWeight) -> tuple[Fp8Weight, Fp8Weight]:
+    plain, transposed = allocate(weight.shape), allocate(_transposed_shape(weight))
+    kernels.transpose_blocks(weight.values, transposed, plain)
+    return Fp8Weight(*plain), Fp8Weight(*transposed)
 
-    def both_forms(weight: Weight, are_halves_apart: bool = False) -> tuple[Fp8Weight, Fp8Weight]:
-        assert isinstance(weight, FloatWeight)
-        plain = allocate(weight.shape)
-        if are_halves_apart:
-            return weight.as_fp8(kernels, plain), transposed_gate_up(kernels, masters, allocate)
-        kernels.transpose_blocks(weight.values, transposed := allocate(_transposed_shape(weight)), plain)
-        return Fp8Weight(*plain), Fp8Weight(*transposed)
 
-    # Where the up rows start inside a block, the two forms have different blocks, and so different scales.
-    gate_up, down = both_forms(masters.gate_up[0], masters.kind.up_offset > 0), both_forms(masters.down)
-    return masters._replace(gate_up=gate_up[:1], down=down[0], transposed=(gate_up[1], down[1]))
+def for_both_passes(
+    kernels: Kernels, gate_up: FloatWeight, down: FloatWeight, activation: Activation, allocate: AllocateWeight
+) -> MlpWeights:
+    """The weights in FP8, plain and transposed. It allocates gate_up's two forms, and then down's."""
+    masters = MlpWeights((gate_up,), down, activation)
+    if masters.kind.up_offset:  # the up rows start inside a block, so the two forms have different scales
+        first = gate_up.as_fp8(kernels, allocate(gate_up.shape)), _transposed_gate_up(kernels, masters, allocate)
+    else:
+        first = _both_forms(kernels, gate_up, allocate)
+    second = _both_forms(kernels, down, allocate)
+    return MlpWeights((first[0],), second[0], activation, transposed=(first[1], second[1]))
 
 
 def _unpadded(weight: Fp8Weight, axis: int, size: int) -> Quantized:
@@ -168,7 +172,7 @@ class ExpertsBackward:
     def grad_rows(self, grad_gate_up: Quantized | None, out: Tensor) -> Tensor:
         """Writes the gradients of the live rows to `out`, BF16 [R, H]."""
         if grad_gate_up is not None:
-            weight = transposed_gate_up(self._kernels, self._weights, self._arena.weight)
+            weight = _transposed_gate_up(self._kernels, self._weights, self._arena.weight)
             self._multiply(grad_gate_up, _unpadded(weight, 1, self._sizes.hidden), out)
         return out
 
@@ -178,7 +182,7 @@ class ExpertsBackward:
             grad_activations = arena.rows((sizes.rows, blocks(sizes.intermediate) * BLOCK), torch.bfloat16)
             self._multiply(
                 rows_of_tokens(kernels, grad_output, saved, arena) if sizes.slots else grad_output,
-                _unpadded(transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
+                _unpadded(_transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
                 grad_activations,
             )
             self._add_to_grad_activations(grad_output, grad_activations)
