@@ -33,13 +33,15 @@ def worker_class():
     class Worker:
         """Each expert has two copies, so one rank can be lost without a checkpoint."""
 
-        def __init__(self, weights, group, device, **options):
+        def __init__(self, weights, group, device, dispatcher="auto", **options):
             gc.freeze()
-            options["placement"] = group and [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]]
+            self.dispatcher = dispatcher
+            if group:
+                options |= {"placement": [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]], "dispatcher": dispatcher}
             self.layer = Experts.from_weights(*weights, group, batch_invariant=True, max_tokens=8, **options)
 
         def regroup(self, group, joining):
-            regroup(self.layer, group, spare_slots=5 * bool(group), joining=joining)
+            regroup(self.layer, group, spare_slots=5 * bool(group), joining=joining, dispatcher=self.dispatcher)
 
         def run(self, batch, fails=False):
             return self.layer(*batch) if not fails else 1 / 0
@@ -122,12 +124,15 @@ def test_survivors_that_wait_in_shared_memory_are_freed_long_before_their_timeou
     want = Experts.from_weights(*weights, batch_invariant=True)(*batch)
     worker = partial(worker_class(), weights, dispatcher=dispatcher, timeout=300)
 
+    def is_right(ranks):
+        has_bits = all(same_bits(got, want) for got in cluster.call("run", batch))
+        return has_bits and cluster.call("transport") == [dispatcher] * ranks
+
     def recovers(ranks):
         start = time.monotonic()
         cluster.recover()
         print(f"{dispatcher}: {ranks} ranks after {time.monotonic() - start:.2f} s")
-        is_right = all(same_bits(got, want) for got in cluster.call("run", batch))
-        return is_right and cluster.call("transport") == [dispatcher] * ranks
+        return is_right(ranks)
 
     with local_cluster(nodes=1, cpus=cpus[0]) as nodes:
         for count in cpus[1:]:
@@ -144,6 +149,9 @@ def test_survivors_that_wait_in_shared_memory_are_freed_long_before_their_timeou
             nodes.kill(cluster, victim)
             assert fails(cluster, "run", [(batch,)] * 3)[1]
             assert recovers(2) and set(cluster.processes) == set(first) - {first[victim]}
+            while not cluster.refill():
+                time.sleep(0.1)
+            assert is_right(3)
 
 
 def test_ray_keeps_no_record_of_the_ranks_calls():

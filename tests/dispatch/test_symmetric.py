@@ -54,10 +54,11 @@ def _after_a_subgroup(world, device):
     options, is_old = {"batch_invariant": True, "max_tokens": 16}, torch.__version__ < "2.15"
     want = Experts.from_weights(*weights, **options)(*batch)
     if world.rank():
-        Experts.from_weights(*weights, pair, dispatcher="peer", **options)
+        Experts.from_weights(*weights, pair, dispatcher="peer", **options)(*batch)  # the first call makes the buffers
+    layer = Experts.from_weights(*weights, world, **options)
     with mock.patch.object(logging.getLogger("moe_runtime"), "log") as log:
-        layer = Experts.from_weights(*weights, world, **options)
-    assert same_bits(layer(*batch), want) and layer.dispatcher == ("collective" if is_old else "peer")
+        got = layer(*batch)
+    assert same_bits(got, want) and layer.dispatcher == ("collective" if is_old else "peer")
     assert log.call_args.args[0] == (logging.WARNING if is_old else logging.INFO)
 
 
