@@ -30,24 +30,29 @@ def activate(activation: Activation, halves: Sequence[Tensor]) -> Tensor:
     return gelu(gate, approximate="tanh" if activation.name == "geglu_tanh" else "none") * up
 
 
+def _transpose_pairs(values: Tensor, rows: int, columns: int) -> Tensor:
+    """Each 64 values are a matrix of pairs. 8 x 4 gives the order of the kernels' `saved_place`; 4 x 8 undoes it."""
+    return values.unflatten(1, (-1, rows, columns, 2)).transpose(2, 3).flatten(1)
+
+
 def to_saved(activation: Activation, halves: Sequence[Tensor]) -> Quantized:
-    """The halves side by side, each filled with zeros to whole blocks."""
+    """The halves side by side, each filled with zeros to whole blocks, and in the kernels' order within a block."""
     padded = [pad(half, (0, -half.shape[1] % BLOCK)) for half in halves]
     sums = torch.cat(padded, 1)
-    if not _is_gate(activation):
-        return encode(sums)
-    values, scales = encode(sums, largest=_LARGEST_UNCLAMPED)
-    clamped = torch.cat([padded[0], padded[1].abs()], 1) > activation.limit
-    return torch.where(clamped, sums.sign() * LARGEST, values.float()).to(FP8), scales
+    values, scales = encode(sums, largest=_LARGEST_UNCLAMPED if _is_gate(activation) else LARGEST)
+    if _is_gate(activation):
+        clamped = torch.cat([padded[0], padded[1].abs()], 1) > activation.limit
+        values = torch.where(clamped, sums.sign() * LARGEST, values.float()).to(FP8)
+    return _transpose_pairs(values, 8, 4), scales
 
 
 def _clamped(activation: Activation, saved: Quantized) -> Tensor:
-    return (saved[0].float().abs() == LARGEST) & _is_gate(activation)
+    return (_transpose_pairs(saved[0], 4, 8).float().abs() == LARGEST) & _is_gate(activation)
 
 
 def from_saved(activation: Activation, saved: Quantized) -> Sequence[Tensor]:
     """Undoes `to_saved`, but for its zeros. A value that was clamped is at the limit."""
-    sums = decode(saved)
+    sums = decode((_transpose_pairs(saved[0], 4, 8), saved[1]))
     if _is_gate(activation):
         sums = torch.where(_clamped(activation, saved), sums.sign() * activation.limit, sums)
     return sums.chunk(activation.halves, 1)

@@ -94,8 +94,7 @@ def first_gemm(
 ) -> None:
     """Writes the live rows of `out`. It is the activation times the rows' weights, in 1x128 blocks.
 
-    `row_to_token` gathers x's rows. `saved` gets the activation's inputs as `to_saved` gives them, but the order within
-    a block is not fixed.
+    `row_to_token` gathers x's rows. `saved` gets the activation's inputs as `to_saved` gives them.
     """
     if not out[0].numel() or not len(counts):
         return
