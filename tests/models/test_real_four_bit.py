@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from transformers import AutoTokenizer
 
 import granite
 from moe_runtime import load_model
@@ -31,9 +33,21 @@ def round_experts(model, function):
     return tensors
 
 
-def logits_of(model, tokens):
-    with granite.QuickBf16() if model.device.type == "cpu" else contextlib.nullcontext():
-        return model(tokens.to(model.device)).logits[0].float().cpu()
+def long_text():
+    """Python's reference manual, in 32 rows. On one short passage, rounding alone moves a perplexity by up to 1%."""
+    tokens = AutoTokenizer.from_pretrained(granite.NAME)("".join(topics.values())[:200_000], return_tensors="pt")
+    return tokens.input_ids[0, : 32 * 1024].view(32, -1)
+
+
+def predictions(model, rows):
+    """The perplexity, and the likeliest token at each place."""
+    losses, likeliest = [], []
+    for row in rows.to(model.device):
+        with granite.QuickBf16() if model.device.type == "cpu" else contextlib.nullcontext():
+            logits = model(row[None]).logits[0].float()
+        losses.append(cross_entropy(logits[:-1], row[1:]))
+        likeliest.append(logits.argmax(1))
+    return float(torch.stack(losses).mean().exp()), torch.cat(likeliest)
 
 
 @pytest.mark.parametrize(
@@ -42,15 +56,15 @@ def logits_of(model, tokens):
 @torch.no_grad()
 def test_perplexity_is_that_of_transformers_on_the_same_rounded_weights(name, kept, device, tmp_path):
     (model, tokens), (function, config) = granite.load(), FORMATS[name]
+    tokens = tokens if device.type == "cpu" else long_text()
     model.config.save_pretrained(tmp_path)
-    write(tmp_path, round_experts(model, function), config)
-    want = logits_of(model.to(device), tokens)
+    write(tmp_path, round_experts(model.to(device), function), config)
+    theirs, want = predictions(model, tokens)
     model = load_model(tmp_path, device=device)
     (tmp_path / "model.safetensors").unlink()  # pytest keeps its last runs' folders
     assert {layer.weight_format for layer in layers_of(model)} == {kept}
-    got = logits_of(model, tokens)
-    ours, theirs = (float(cross_entropy(logits[:-1], tokens[0, 1:]).exp()) for logits in (got, want))
-    agreement = float((got.argmax(1) == want.argmax(1)).float().mean())
+    ours, got = predictions(model, tokens)
+    agreement = float((got == want).float().mean())
     print(
         f"{kept} on {device}, {tokens.numel()} tokens: perplexity {ours:.3f} against {theirs:.3f} "
         f"({ours / theirs - 1:+.2%}), top-1 agreement {agreement:.1%}"

@@ -28,8 +28,9 @@ def _words(codes):
 
 
 def _e2m1(groups, scales):
-    sizes = torch.bucketize((groups / scales).abs(), (_E2M1[1:] + _E2M1[:-1]) / 2, out_int32=True)
-    return _bytes((sizes + 8 * (groups < 0)).flatten(-2)), (_E2M1[sizes].copysign(groups) * scales).flatten(-2)
+    levels = _E2M1.to(groups.device)
+    sizes = torch.bucketize((groups / scales).abs(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    return _bytes((sizes + 8 * (groups < 0)).flatten(-2)), (levels[sizes].copysign(groups) * scales).flatten(-2)
 
 
 def mxfp4(weight, names=("weight_packed", "weight_scale")):
