@@ -22,8 +22,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM, Qwen3MoeConfi
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe_kernels.backend import unsupported_reason
+from moe_kernels.formats import round_up
 from moe_runtime import parallelize
-from moe_runtime.generation import decoding, graphs
+from moe_runtime.generation import graphs
 from moe_runtime.generation.forward import cache_name
 from moe_runtime.models.parallelize import experts_modules, layers_of
 
@@ -124,9 +125,19 @@ def logit_error(baseline: Any, step: Step, logits: Tensor, routing: list[tuple[T
 
 def decode_step(model: Any, prompts: list[list[int]], steps: int, tokens: Tensor) -> Step:
     """All sides start from the same tokens, so that their first steps can be compared."""
-    batch = decoding.StaticBatch(model, prompts, steps=(ROUNDS + 1) * steps + 3)
-    batch.tokens.copy_(tokens)
-    return batch.step
+    ids, newest = torch.tensor(prompts, device=model.device), tokens.to(model.device, copy=True)
+    length = round_up(ids.shape[1] + (ROUNDS + 1) * steps + 3, 16)  # or torch pads the mask in every layer
+    inputs = {cache_name(model): StaticCache(model.config, max_cache_len=length), "logits_to_keep": 1}
+    model(ids, **inputs)
+    positions, mask = torch.full_like(newest, ids.shape[1]), ids.new_ones(len(ids), length, dtype=torch.bool)
+
+    def step() -> Tensor:
+        logits = model(newest, attention_mask=mask, position_ids=positions, **inputs).logits
+        newest.copy_(logits.argmax(-1))
+        positions.add_(1)
+        return logits
+
+    return step
 
 
 def row(label: str, ours: Any, baseline: Any, start: Callable[[Any], Step], tokens: int, steps: int) -> tuple[str, str]:

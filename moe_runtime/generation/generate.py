@@ -3,10 +3,13 @@
 from functools import partial
 from typing import Any
 
+from moe_kernels.formats import round_up
 from moe_runtime.cluster.commands import Report, started_ranks
 from moe_runtime.generation.rank import PREFILL_TOKENS, Rank, RankResult
 from moe_runtime.generation.sequence import NON_FINITE
 from moe_runtime.loading.checkpoint import Checkpoint
+
+_ALIGNMENT = 16  # of the cache's length; torch would pad the attention mask in every layer
 
 
 def _run_ranks(
@@ -19,8 +22,10 @@ def _run_ranks(
 ) -> list[RankResult]:
     prefill = min(max(len(share) * max(map(len, share), default=0) for share in shares), PREFILL_TOKENS)
     worker = partial(Rank, folder, {"max_tokens": prefill, "max_decode_tokens": len(shares[0])})
+    length = max(len(prompt) for share in shares for prompt in share) + max_new_tokens
+    request = max_new_tokens, end_tokens, (len(shares[0]), round_up(length, _ALIGNMENT))
     with started_ranks(worker, len(shares), report, address) as cluster:
-        return cluster.stage("Generating", "generate", [(share, max_new_tokens, end_tokens) for share in shares])
+        return cluster.stage("Generating", "generate", [(share, *request) for share in shares])
 
 
 def generate(

@@ -57,3 +57,7 @@ class Replay:
     def __call__(self) -> Tensor:
         self._graph.replay()
         return self._results[0]
+
+    def close(self) -> None:
+        """Frees the graph, also while the traceback of a failed step still refers to this object."""
+        self._graph = None

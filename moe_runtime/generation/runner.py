@@ -85,7 +85,17 @@ class Runner:
 
     def leave_group(self) -> None:
         """Forgets all that the ranks have agreed on. A group cannot be destroyed while a graph holds its work."""
+        self._close_graphs()
         self._replays, self._captured_for, self._was_prefill = {}, (0, 0), False
+
+    def drop_graphs_if_broken(self) -> None:
+        """For another thread. NCCL's abort waits until the graphs are gone, and blocks any step that calls NCCL."""
+        if (communicator := self._communicator()) and communicator.failure:
+            self._close_graphs()
+
+    def _close_graphs(self) -> None:
+        for replay in list(self._replays.values()):
+            replay.close()
 
     def plan(self, *numbers: int) -> tuple[Plan, list[int]]:
         """All ranks call it together. It also returns the largest of each of their further numbers."""
@@ -113,12 +123,13 @@ class Runner:
                 self._sample(cohort.sequences, self._advance(cohort, 1))
             self._idle(plan.decode_passes - len(cohorts))
 
-    def run(self, sequences: list[Sequence]) -> None:
-        """Steps until no rank has an unfinished sequence."""
+    def run(self, sequences: list[Sequence]) -> Plan:
+        """Steps until no rank has an unfinished sequence. Returns the last plan."""
         self._waiting += sequences
         while (plan := self.plan()[0]).has_work:
             self.step(plan)
             self._tokens.clear()
+        return plan
 
     def _communicator(self) -> Communicator | None:
         layers = self._forward.layers

@@ -17,14 +17,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_runtime import parallelize
-from moe_runtime.generation import decoding, graphs
 from moe_runtime.generation.forward import Forward
 from moe_runtime.generation.rank import Rank
 from moe_runtime.generation.runner import Runner
 from moe_runtime.generation.sequence import NON_FINITE, Sequence
 from moe_runtime.loading.checkpoint import Checkpoint
 from overflowing import TILDE, overflowing_model, save_overflowing
-from replays import stand_in
+from replays import allow_replay
 from tiny_models import save_checkpoint
 
 pytest.importorskip("ray")
@@ -89,7 +88,7 @@ def test_json_has_each_prompts_greedy_completion(folder, device, ranks, tmp_path
 
 def test_a_prompt_with_non_finite_logits_is_an_error_and_the_others_are_printed(tmp_path, monkeypatch, capsys):
     def run_here(folder, shares, max_new_tokens, end_tokens, *_):
-        return [Rank(folder, {}, None, torch.device("cpu")).generate(shares[0], max_new_tokens, end_tokens)]
+        return [Rank(folder, {}, None, torch.device("cpu")).generate(shares[0], max_new_tokens, end_tokens, (2, 8))]
 
     command = pytest.importorskip("moe_runtime.cli.generate")
     monkeypatch.setattr("moe_runtime.generation.generate._run_ranks", run_here)
@@ -106,15 +105,14 @@ def test_non_finite_logits_give_a_null_text_and_exit_code_1(tmp_path):
 
 
 @pytest.mark.parametrize("replays", [False, True])
-def test_both_loops_end_a_sequence_at_its_first_non_finite_logits(device, replays, monkeypatch):
+def test_a_sequence_ends_at_its_first_non_finite_logits(device, replays, monkeypatch):
     model, prompts = parallelize(overflowing_model().to(device), max_decode_tokens=3), [[5, 6], [5, TILDE], [200]]
-    if device.type == "cpu":
-        monkeypatch.setattr(graphs, "capture", stand_in)
+    allow_replay(monkeypatch, device)
 
     def run():
-        if replays:
-            return decoding.Decoder(Forward(model), None).run(prompts, 8, [])
-        Runner(Forward(model), (3, 10), 64).run(sequences := [Sequence(i, p, 8) for i, p in enumerate(prompts)])
+        runner = Runner(Forward(model), (3, 10), 64, graphs=replays)
+        runner.run(sequences := [Sequence(i, p, 8) for i, p in enumerate(prompts)])
+        assert bool(runner.replayed_steps) == replays
         return [sequence.new for sequence in sequences]
 
     first, broken, last = run()

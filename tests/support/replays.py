@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_runtime.generation import decoding, graphs, trials
+from moe_runtime.generation import graphs, trials
 
 aten = torch.ops.aten
 
@@ -33,7 +33,6 @@ def stand_in(step, pool=None):
 
 def allow_replay(patch, device):
     if device.type == "cpu":
-        for module in (decoding, trials):
-            patch.setattr(module, "unsupported_reason", lambda device: None)
+        patch.setattr(trials, "unsupported_reason", lambda device: None)
         patch.setattr(graphs, "no_host_waits", NoHostWaits)
         patch.setattr(graphs, "capture", stand_in)
