@@ -7,7 +7,6 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from moe_dispatch.collective.dispatcher import CollectiveDispatcher
 from moe_runtime import Experts
 from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.bench.timing import host_microseconds, microseconds
@@ -36,7 +35,6 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("it times the CUDA kernels, and there is no GPU")
     torch.manual_seed(0)
-    CollectiveDispatcher._replays_on_gpus = True
     with tempfile.TemporaryDirectory() as folder:
         device = join_local_group(0, 1, f"{folder}/rendezvous", gpus=1)
         print("Microseconds on the device, and in brackets on the host for a warm eager call")

@@ -49,18 +49,17 @@ def unsupported_reason(wanted: Wanted, setup: Setup) -> str | None:
 
 
 def _best(setup: Setup) -> tuple[str, str]:
-    """What "auto" tries, and why. On GPUs that is never a transport that has not run on one, nor DeepEP."""
+    """What "auto" tries, and why. That is never DeepEP."""
     topology = EPGroup.of(setup.group, setup.timeout).topology(setup.device)
     if not (reason := unsupported_reason("peer", setup) or topology.no_nvlink_reason):
         return "peer", "all ranks are on one node, and their GPUs are linked"
     has_levels = 1 < len(set(topology.nodes)) < len(topology.nodes)
-    if not has_levels or unsupported_reason("hierarchical", setup):
+    # With max_rows, "hierarchical" pads contiguous calls, and refuses large ones that "collective" takes in chunks.
+    if not has_levels or setup.max_rows or unsupported_reason("hierarchical", setup):
         return "collective", reason
-    if setup.device.type == "cpu" and not setup.max_rows:  # with it, contiguous calls would be padded for no gain
-        return "hierarchical", f"{reason}, and those of a node share memory"
-    if not topology.no_node_nvlink_reason:
-        reason += ". 'hierarchical' would send less, but has never run on a GPU, so you have to name it"
-    return "collective", reason
+    if setup.device.type == "cuda" and topology.no_node_nvlink_reason:
+        return "collective", f"{reason}, and {topology.no_node_nvlink_reason}"
+    return "hierarchical", f"{reason}, and those of a node share memory"
 
 
 def _choose(setup: Setup) -> tuple[str, Dispatcher]:

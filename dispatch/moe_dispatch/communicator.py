@@ -45,6 +45,8 @@ class Communicator:
         self.group, self._timeout = group, timeout
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._watchdog: Watchdog | None = None
+        self._in_stream_order = dist.AllToAllOptions()
+        self._in_stream_order.asyncOp = False
         self.mismatches: dict[torch.device, Mismatch] = {}  # where ranks that are out of step are recorded
 
     def is_nccl(self, device: torch.device) -> bool:
@@ -106,8 +108,11 @@ class Communicator:
         return wait
 
     def _on_the_stream(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
+        if self.failure:  # an abort may be under way, and would block this call
+            raise self.failure
         try:
-            dist.all_to_all_single(inbox, outbox, received, sent, self.group)
+            if work := self.group.alltoall_base(inbox, outbox, received, sent, self._in_stream_order):
+                work.wait()
         except RuntimeError as error:  # a replay has no `_failing` around it
             raise self.fail(f": {error}") from error
 

@@ -23,7 +23,7 @@ from moe_dispatch import choice, ep_group, topology
 from moe_dispatch.communicator import Communicator
 from moe_dispatch.hierarchical.routes import Routes
 from moe_dispatch.peer.symmetric import node_group_name
-from moe_kernels import operators
+from moe_kernels import launch_cache, operators
 from moe_runtime import Experts, PeerError
 from moe_runtime.bench.model_inputs import mild_routing
 from moe_runtime.layer.runner import runner_of
@@ -210,6 +210,7 @@ def _lost_peer(group, device, number, layout, backend):
     layer(*batch)
     layer.check()
     if s.rank == 2:
+        launch_cache.clear()  # a warm call would not get there
         pipeline.run_experts = lambda *_: (time.sleep(0.5), os.kill(os.getpid(), number))
     start, is_named = time.monotonic(), s.rank and backend == "nccl" and device.type == "cpu"
     with pytest.raises(PeerError, match=r"nothing came from rank 2$" if is_named else "a peer of rank"):
@@ -257,8 +258,11 @@ def _choice(group, device):
             patch.setattr(tempfile, "tempdir", "/missing")
         name, message = picked(dist.new_group())
         assert name == "collective" and "rank 2 cannot share its memory" in message
-        name, why = choice._best(SimpleNamespace(group=group, device=CUDA, experts_per_rank=3, timeout=1))
-        assert name == "collective" and "'hierarchical' would send less, but has never run on a GPU" in why
+        on_gpus = SimpleNamespace(group=group, device=CUDA, experts_per_rank=3, timeout=1, max_rows=None)
+        assert choice._best(on_gpus)[0] == "hierarchical"
+        unlinked = topology.Topology([0, 1, 1], "apart", "apart", no_node_nvlink_reason="no NVLink")
+        patch.setattr(ep_group.EPGroup, "topology", lambda *_: unlinked)
+        assert choice._best(on_gpus) == ("collective", "apart, and no NVLink")
 
     # On GPUs torch finds a node's ranks by this name, and exchanges the handles of their memory through its store.
     ranks = [1, 2] if s.rank else [0]
@@ -267,8 +271,20 @@ def _choice(group, device):
     assert [int(node.get_group_store().get(str(index))) for index in range(node.size())] == ranks
 
 
-def test_auto_picks_it_on_the_cpu_where_a_nodes_ranks_share_memory():
+def test_auto_picks_it_where_a_nodes_ranks_share_memory():
     run_ranks(_choice, "abb", CPU)
+
+
+def _choice_on_a_gpu(group, device):
+    s = Subject(group, device, "auto")
+    weights, batch = s.weights(), s.tokens((9, 20))
+    want, layer = Subject(group, device, "collective").layer(weights)(*batch), s.layer(weights)
+    assert error(layer(*batch), want) < ROUNDING and layer.dispatcher == "hierarchical"
+
+
+@pytest.mark.gpu
+def test_auto_picks_it_on_gpus():
+    run_ranks(_choice_on_a_gpu, "aabb", CUDA)
 
 
 def _capture_without_a_capacity(group, device):

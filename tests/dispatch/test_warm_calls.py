@@ -15,7 +15,6 @@ import torch
 from helpers import same_bits
 from moe_dispatch import PeerError
 from moe_dispatch.collective import sorting
-from moe_dispatch.collective.dispatcher import CollectiveDispatcher
 from moe_kernels import backend, launch_cache, reference
 from moe_runtime import Workspace
 from moe_runtime.layer.runner import Runner
@@ -58,7 +57,6 @@ class Warm:
 
 
 def _prepare(group, device, dispatcher):
-    CollectiveDispatcher._replays_on_gpus = True
     if device.type == "cpu":
         as_on_nccl()
         recordable_reference()

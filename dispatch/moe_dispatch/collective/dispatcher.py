@@ -53,7 +53,6 @@ class _Handle:
 
 class CollectiveDispatcher(Dispatcher):
     _compares_tags = True
-    _replays_on_gpus = False  # it has never done so. The tests and the benchmark turn it on
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -167,8 +166,6 @@ class CollectiveDispatcher(Dispatcher):
 
     def _replay_key(self, masked: bool) -> Hashable:
         if type(self) is not CollectiveDispatcher or not masked or self._steps.host_waits:  # a subclass may do more
-            return None
-        if self.setup.device.type == "cuda" and not self._replays_on_gpus:
             return None
         return None if self._refusing_peer or self._steps.failure() else "collective"
 
