@@ -47,7 +47,7 @@ class EPGroup:
         return self._resources[key]
 
     def new_missing_ranks(self, device: torch.device) -> MissingRanks:
-        """For the barriers of a buffer, so that `break_off_barriers` reaches them."""
+        """For the barriers of a buffer, so that `break_off` reaches them."""
         made: list[MissingRanks] = self.shared(MissingRanks, list)
         made.append(MissingRanks(device))
         return made[-1]
@@ -57,7 +57,10 @@ class EPGroup:
         return self.shared((Topology, device), lambda: discover_topology(self.communicator, device))
 
 
-def break_off_barriers(group: ProcessGroup) -> None:
-    """Ends this rank's waits in shared memory, as aborting the process group does not. The group is then unusable."""
+def break_off(group: ProcessGroup) -> None:
+    """Refuses further exchanges, and ends this rank's waits in shared memory, as aborting the group does not."""
+    for ep_group in list(_in_use.values()):
+        if (communicator := ep_group.communicator).group is group:
+            communicator.fail()
     for missing in _resources.get(group, {}).get(MissingRanks, ()):
         missing.break_off()

@@ -13,7 +13,7 @@ from moe_runtime.serving.settings import ServerSettings as Settings
 
 _KEY = typer.Option(envvar="MOE_RUNTIME_API_KEY", help="The key that clients must send. Needed beyond loopback.")
 _PREFILL = "Prompt tokens that a rank takes between two decode steps."
-_RECOVERY = "After a fault: in-place, restart, or auto, which is in-place on the CPU."
+_RECOVERY = "After a fault: in-place, where the surviving ranks go on, or restart."
 
 
 def serve(
@@ -34,7 +34,7 @@ def serve(
     spare_slots: Annotated[int, typer.Option(min=0, help="Replicas of hot experts in each layer.")] = 0,
     grace: Annotated[float, typer.Option(help="Seconds for accepted requests after SIGTERM.")] = Settings.grace,
     prefill_tokens: Annotated[int, typer.Option(min=1, help=_PREFILL)] = Settings.prefill_tokens,
-    graphs: Annotated[bool, typer.Option(help="Replay decode steps from CUDA graphs. Untested on a GPU.")] = False,
+    graphs: Annotated[bool, typer.Option(help="Replay decode steps from CUDA graphs.")] = Settings.graphs,
     recovery: Annotated[str, typer.Option(help=_RECOVERY)] = Settings.recovery,
 ) -> None:
     """Answer OpenAI's completion and chat requests, with the model's experts spread over Ray actors."""

@@ -12,11 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_dispatch.ep_group import break_off_barriers
+from moe_dispatch.ep_group import break_off
 from moe_runtime.cluster.here import JOINING, join_group, join_local_group, take_device
 
 Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
 _UNUSED_TAG = 0x6D6F65
+# The cluster watches its ranks. After an NCCL error torch would hold a survivor for a minute, and then end it.
+_SURVIVING = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
 
 
 def _interface_of(address: str) -> str | None:
@@ -28,7 +35,7 @@ def _interface_of(address: str) -> str | None:
 
 def _break_off(group: dist.ProcessGroup, device: torch.device) -> None:
     """Makes this rank's exchanges fail, those that are waiting too."""
-    break_off_barriers(group)  # first: NCCL's abort waits for the stream, on which a barrier may be running
+    break_off(group)  # first: NCCL's abort waits for the stream, on which a barrier may be running
     with contextlib.suppress(RuntimeError):
         if device.type == "cuda":
             group.abort()
@@ -42,6 +49,9 @@ class RankActor:
     _store: dist.Store | None = None
     _group: dist.ProcessGroup | None = None
     _breaking: threading.Thread | None = None
+
+    def __init__(self) -> None:
+        os.environ.update(_SURVIVING | dict(os.environ))
 
     def where(self) -> tuple[str, str, int]:
         """Its node's id and address, and its process id."""

@@ -17,7 +17,7 @@ from moe_runtime.serving.heap import freeze_heap
 from moe_runtime.serving.settings import ServerSettings
 from moe_scheduling import plan_placement
 
-_POLL_SECONDS, _TIDY_SECONDS = 0.25, 2.0
+_POLL_SECONDS, _LEAVING_SECONDS, _TIDY_SECONDS = 0.25, 0.05, 2.0
 _DISPATCHER = "collective"  # for recovery in place. On GPUs a replacement cannot join `peer` before torch 2.15
 
 
@@ -54,7 +54,7 @@ class ServingRank:
         self._model, self._experts, self._settings, self._group = model, experts, settings, group
         limits: dict[str, Any] = {"max_tokens": settings.prefill_tokens, "max_decode_tokens": settings.max_batch}
         limits["timeout"] = settings.step_timeout
-        resumable = settings.ranks > 1 and settings.recovers_in_place(device.type)
+        resumable = settings.ranks > 1 and settings.recovery == "in-place"
         if resumable and group is not None:
             limits["dispatcher"] = _DISPATCHER
         if group is not None and (spare_slots := self._spare_slots()):
@@ -111,8 +111,11 @@ class ServingRank:
         with self._changed:
             self._is_leaving = True
             self._changed.notify_all()
-            if not self._changed.wait_for(lambda: not self._is_stepping, self._settings.step_timeout):
-                raise TimeoutError(f"a step has taken over {self._settings.step_timeout:g} s")
+            deadline = time.monotonic() + self._settings.step_timeout
+            while not self._changed.wait_for(lambda: not self._is_stepping, _LEAVING_SECONDS):
+                self._runner.drop_graphs_if_broken()
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"a step has taken over {self._settings.step_timeout:g} s")
 
     def regroup(self, group: ProcessGroup | None, joining: bool) -> None:
         self._group = group

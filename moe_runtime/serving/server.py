@@ -79,7 +79,7 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
         worker = partial(ServingRank, model, checkpoint.experts, for_ranks, length)
         with started_ranks(worker, settings.ranks, report, settings.address, timeout=settings.timeout) as cluster:
             metrics, (device, no_slots_reason, eager_reason) = Metrics(), cluster.call("describe")[0]
-            joiner = partial(worker, joining=True) if settings.recovers_in_place(device) else None
+            joiner = partial(worker, joining=True) if settings.recovery == "in-place" else None
             engine = Engine(cluster, Recovery(cluster, joiner, model, settings.min_ranks), settings, metrics)
             service = Service(settings, checkpoint, length, engine, metrics)
             connections = Connections(make_app(service), listener, settings.max_body_bytes)
@@ -87,7 +87,7 @@ def started_server(settings: ServerSettings, report: Report) -> Iterator[tuple[s
             def run() -> None:
                 if no_slots_reason:
                     _log.info("only sequences that arrive together decode in one pass: %s", no_slots_reason)
-                if settings.graphs and eager_reason:
+                if settings.graphs and device == "cuda" and eager_reason:
                     _log.warning("no step is replayed from a CUDA graph: %s", eager_reason)
                 freeze_heap()  # or a body with many lists has the collector walk all of torch and transformers
                 sys.setswitchinterval(_SWITCH_SECONDS)

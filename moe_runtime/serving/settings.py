@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-RECOVERIES = "auto", "in-place", "restart"
+RECOVERIES = "in-place", "restart"
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,5 @@ class ServerSettings:
     spare_slots: int = 0
     grace: float = 20.0
     prefill_tokens: int = 2048
-    graphs: bool = False
-    recovery: str = "auto"
-
-    def recovers_in_place(self, device_type: str) -> bool:
-        """On a GPU that has never run, so it has to be asked for."""
-        return self.recovery == "in-place" or (self.recovery == "auto" and device_type == "cpu")
+    graphs: bool = True
+    recovery: str = "in-place"

@@ -40,8 +40,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(folder, request):
     options = f"--ranks={RANKS}", f"--max-batch={BATCH}", f"--timeout={TIMEOUT}", "--spare-slots=2"
-    on_gpu = ("--recovery=in-place", "--graphs") if request.param == "cuda" else ()
-    with serving(folder, *options, "--rebalance-every=1", *on_gpu, gpu=bool(on_gpu)) as server:
+    with serving(folder, *options, "--rebalance-every=1", gpu=request.param == "cuda") as server:
         yield server
 
 
@@ -106,7 +105,8 @@ def megabytes(pids):
 
 
 @pytest.mark.timeout(180 + 90 * FAULTS)
-def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
+def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder, request):
+    pause = 3 if request.node.callspec.params["server"] == "cpu" else 10  # NCCL has to abort, and to connect anew
     rng, seconds, sizes = random.Random(0), {signal.SIGKILL: [], signal.SIGSTOP: []}, []
     (head,) = [child.pid for child in psutil.Process(server.process.pid).children() if child.name() == "gcs_server"]
     with under_load(server, folder) as load:
@@ -116,12 +116,12 @@ def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
             survivors, start = server.ranks(), time.monotonic()
             os.kill(victim := survivors.pop(rank), number)
             until(lambda gone=victim: gone not in server.ranks(), 60)
-            assert server.ranks() == survivors, server.log[-5:]
+            assert server.ranks() == survivors, "".join(server.log[-9:])
             load.wait_for_all()
             seconds[number].append(time.monotonic() - start)
             until(lambda gone=victim: len(server.ranks()) == RANKS and not psutil.pid_exists(gone), 120)
             load.wait_for_all()
-            assert set(survivors) < set(server.ranks()), server.log[-5:]
+            assert set(survivors) < set(server.ranks()), "".join(server.log[-9:])
             sizes.append(megabytes([server.process.pid, head, *server.ranks()]))
             took = f"tokens after {seconds[number][-1]:.2f} s, whole after {time.monotonic() - start:.1f} s"
             print(f"{number.name} to rank {rank}: {took}; MiB {sizes[-1]}; load {os.getloadavg()[0]:.1f}", flush=True)
@@ -130,7 +130,7 @@ def test_survivors_go_on_in_place_and_a_replacement_joins(server, folder):
     print(f"{load.prefilled_again:.0f} tokens were prefilled again")
     assert server.metric("moe_recoveries_total") == FAULTS and server.metric("moe_restarts_total") == 0
     assert load.prefilled_again <= FAULTS * BATCH * (PROMPT + NEW) < FAULTS * CLIENTS * PROMPT
-    assert max(seconds[signal.SIGKILL]) < 3 and max(seconds[signal.SIGSTOP]) < TIMEOUT + 3
+    assert max(seconds[signal.SIGKILL]) < pause and max(seconds[signal.SIGSTOP]) < TIMEOUT + pause
     first, last = sizes[0], sizes[-1]
     assert last[0] - first[0] < 10 and last[1] - first[1] < 20 and max(last[2:]) - max(first[2:]) < 30
 
