@@ -150,6 +150,7 @@ def test_accumulation_into_fp32_buffers(device):
 def test_forward_and_backward_replay_with_new_routing_and_weights(cached):
     layer, batch = problem(CUDA, 700, cache_weights=cached)
     layer.warmup()
+    torch.cuda.synchronize()
     with torch.cuda.stream(side := torch.cuda.Stream()):
         gradients(layer, *batch)
     side.synchronize()

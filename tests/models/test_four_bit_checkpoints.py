@@ -186,7 +186,7 @@ def test_generates_options_leave_a_shared_expert_its_own_weights(device, tmp_pat
     assert_same_model(load_model(folder, device=device, fuse_shared=True), theirs, KEPT_AS[name])
     prompt = [5, 10, 15, 20]
     want = load_model(folder, device=device).generate(torch.tensor([prompt], device=device), max_new_tokens=3)
-    assert Rank(folder, {}, None, device).generate([prompt], 3, []).tokens == want[:, 4:].tolist()
+    assert Rank(folder, {}, None, device).generate([prompt], 3, [], (1, 32)).tokens == want[:, 4:].tolist()
 
 
 @pytest.mark.slow
