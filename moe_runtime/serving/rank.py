@@ -18,7 +18,6 @@ from moe_runtime.serving.settings import ServerSettings
 from moe_scheduling import plan_placement
 
 _POLL_SECONDS, _LEAVING_SECONDS, _TIDY_SECONDS = 0.25, 0.05, 2.0
-_DISPATCHER = "collective"  # for recovery in place. On GPUs a replacement cannot join `peer` before torch 2.15
 
 
 @dataclass
@@ -55,8 +54,6 @@ class ServingRank:
         limits: dict[str, Any] = {"max_tokens": settings.prefill_tokens, "max_decode_tokens": settings.max_batch}
         limits["timeout"] = settings.step_timeout
         resumable = settings.ranks > 1 and settings.recovery == "in-place"
-        if resumable and group is not None:
-            limits["dispatcher"] = _DISPATCHER
         if group is not None and (spare_slots := self._spare_slots()):
             limits["placement"] = plan_placement([1] * experts, group.size(), spare_slots)
         loaded = load_model(model, group, device=device, fuse_shared=True, without_experts=joining, **limits)
@@ -120,7 +117,7 @@ class ServingRank:
     def regroup(self, group: ProcessGroup | None, joining: bool) -> None:
         self._group = group
         model, spare_slots = self._forward.model, self._spare_slots()
-        regroup(model, group, self._model, spare_slots=spare_slots, joining=joining, dispatcher=_DISPATCHER)
+        regroup(model, group, self._model, spare_slots=spare_slots, joining=joining)
         self._begin()
 
     def _spare_slots(self) -> int:

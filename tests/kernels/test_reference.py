@@ -1,11 +1,16 @@
 """A CPU's matmul sums in an order that depends on its operands' strides, for some shapes on some processors."""
 
+import re
+from importlib import resources
+
 import pytest
 import torch
 
 from helpers import random_fp8, same_bits
 from kernel_checks import random_indexer
-from moe_kernels import dense_gemm, mqa_logits, weight_gradient
+from moe_kernels import dense_gemm, dequantize, mqa_logits, quantize, weight_gradient
+from moe_kernels.activations import SWIGLU
+from moe_kernels.reference.activations import from_saved, to_saved
 
 sizes = pytest.mark.parametrize("m, n", [(1, 2000), (2, 2000), (9, 1000), (140, 272), (300, 1), (300, 5)])
 
@@ -33,3 +38,14 @@ def test_column_major_queries_and_keys_give_the_same_bits(count):
     want = mqa_logits(q, (keys, scales), *rest)
     q, keys = column_major(q, keys)
     assert same_bits(mqa_logits(q, (keys, scales), *rest), want)
+
+
+def test_activations_are_saved_in_the_order_that_the_kernels_read():
+    """With LoRA, PyTorch code saves them on a GPU too, and a kernel reads them."""
+    header = (resources.files("moe_kernels") / "cuda/common/saved.cuh").read_text()
+    formula = re.search(r"saved_place\(int column\) { return (.*); }", header)[1].replace("/", "//")
+    places = [eval(formula, {"column": column}) for column in range(256)]
+    gate, up = torch.randn(2, 3, 128)
+    (values, scales), want = to_saved(SWIGLU, (gate, up)), quantize(torch.cat([gate, up], 1))
+    assert torch.equal(values.float()[:, places], want[0].float()) and torch.equal(scales, want[1])
+    assert torch.equal(torch.cat(from_saved(SWIGLU, (values, scales)), 1), dequantize(want))

@@ -34,7 +34,7 @@ def round_experts(model, function):
 
 
 def long_text():
-    """Python's reference manual, in 32 rows. On one short passage, rounding alone moves a perplexity by up to 1%."""
+    """Python's reference manual, in 32 rows. On one short passage, rounding alone can move a perplexity by 1%."""
     tokens = AutoTokenizer.from_pretrained(granite.NAME)("".join(topics.values())[:200_000], return_tensors="pt")
     return tokens.input_ids[0, : 32 * 1024].view(32, -1)
 
