@@ -43,7 +43,7 @@ class CudaDevice(Device):
     def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
         self.load([program])
         function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
-        if shared_bytes:
+        if shared_bytes:  # a kernel has to ask for the same amount each time, since this replaces its limit
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         return function
