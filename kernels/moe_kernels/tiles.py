@@ -12,6 +12,8 @@ SKINNY_KERNELS = ((16, 4), (32, 4), (32, 2), (48, 2), (64, 2), (64, 1), (96, 1),
 
 _MLP_MEAN_ROWS = 80  # of an expert, at most
 _MLP_CAPACITY = 1 << 16  # keeps fused_mlp.cu's sums within 32 bits, whatever the counts
+_MEMORY_BOUND_ROWS = 192  # of an expert, on average
+_STAGING_BYTES, _STAGED_READERS = 14 * 1024 - 256, 5  # staging.cuh's; the fewest tiles of a row for which it pays
 _SKINNY_ROWS = 256  # at most
 _RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny_gemm.cu's
 _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
@@ -59,6 +61,11 @@ def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: i
     return fits and mean <= _MLP_MEAN_ROWS
 
 
+def relays(experts: int, intermediate: int, weight_format: str, bias: bool) -> bool:
+    """Whether the second of grouped_gemm.cu's two launches can start before the first has ended."""
+    return 0 < experts < PROGRESS_WORDS and intermediate > 0 and weight_format in ("fp8", "fp8_rows") and not bias
+
+
 def fused_reads_ahead(mean: float, pitch: int, packed: bool) -> bool:
     """As `reads_ahead`, for fused_mlp.cu and weight rows that are `pitch` bytes apart.
 
@@ -84,7 +91,33 @@ def gathers(mean: float, hidden: int, intermediate: int, halves: int) -> bool:
 
     That slows tall tiles by 9%, so it pays only while memory sets the pace, or a row meets few weights.
     """
-    return is_aligned(hidden, intermediate) and (mean <= 192 or halves * intermediate <= 2048)
+    return is_aligned(hidden, intermediate) and (mean <= _MEMORY_BOUND_ROWS or halves * intermediate <= 2048)
+
+
+class Copies(NamedTuple):
+    """How a first GEMM that gathers copies its rows ahead of their tiles. The fields are those of staging.cuh."""
+
+    batch: int
+    span_bits: int
+    first_row: int
+    ahead: int
+
+
+def plan_copies(
+    mean: float, rows: int, tokens: int, experts: int, hidden: int, intermediate: int, sms: int
+) -> Copies | None:
+    """None where that does not pay: while memory sets the pace, or if few tiles read each row.
+
+    The tokens lie in the place of the first rows, which so stay gathered, as do those of each CTA's first two tiles.
+    """
+    readers, spans = column_tiles(intermediate, 2), PROGRESS_WORDS - 1 - experts
+    if mean <= _MEMORY_BOUND_ROWS or readers < _STAGED_READERS or hidden > _STAGING_BYTES or spans < 64:
+        return None
+    wave, span_bits = sms * BLOCK // readers, max((rows - 1) // spans, BLOCK - 1).bit_length()
+    first_row = round_up(max(tokens, 2 * wave), 1 << span_bits)
+    if 2 * first_row > min(rows, mean * experts):
+        return None
+    return Copies(min(_STAGING_BYTES // hidden, 32), span_bits, first_row, 3 * wave)
 
 
 class Skinny(NamedTuple):

@@ -284,8 +284,10 @@ class LocalPipeline(Pipeline):
             rows, slot_to_row = saved.permuted_rows(arena), saved.slot_to_row
         else:
             gathers = tokens < tokens * slots and self._gathers(tokens * slots, expected)
-            quantized = arena.quantized((tokens, self.config.hidden)) if gathers else None
-            rows, slot_to_row = self._new_rows(tokens * slots, quantized, arena, expected), arena.dense((tokens, slots))
+            rows, slot_to_row = self._new_rows(tokens * slots, None, arena, expected), arena.dense((tokens, slots))
+            if gathers:  # the tokens take the place of the first rows
+                (room, scales), row_to_token = rows.rows, arena.dense((tokens * slots,))
+                rows = rows._replace(rows=(room[:tokens], scales[:tokens]), row_to_token=row_to_token, room=room)
         routing = Routing(ids, batch.weights, shared, batch.shared_weights)
         load = self._load if batch.counted else None
         self.kernels.permute(batch.x, routing, rows, slot_to_row, self._bad_id.word, load)

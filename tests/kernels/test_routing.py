@@ -84,6 +84,35 @@ def test_permute_gives_each_slot_its_row(device, tokens, slots, groups, shared, 
         assert same_bits(got.view(torch.uint8)[out.row_to_token[used] if gathers else used], want)
 
 
+@pytest.mark.parametrize(
+    "tokens, slots, groups, hidden, id_type, x_type",
+    [
+        (777, 5, 37, 208, torch.int64, torch.float32),
+        (3001, 1, 500, 400, torch.int32, torch.bfloat16),
+        (20001, 10, 512, 128, torch.int64, None),
+        (32768, 8, 1, 16, torch.int32, torch.float16),
+    ],
+)
+def test_permute_of_many_gathered_slots_counts_and_reports(device, tokens, slots, groups, hidden, id_type, x_type):
+    x = torch.randn(tokens, hidden, device=device).to(x_type or torch.float32)
+    ids = torch.randint(-1, groups, (tokens, slots), dtype=id_type, device=device)
+    ids[-1, 0] = groups
+    weights, new = torch.rand(tokens, slots, device=device), torch.empty(0, device=device).int().new_zeros
+    values, slot_to_row = empty_quantized((tokens, hidden), device), new((tokens, slots))
+    tables = new(groups), new(ids.numel()).float(), new(PROGRESS_WORDS) + 1
+    out, fault, load = PermutedRows(values, *tables, row_to_token=new(ids.numel())), new(1).long(), new(groups).long()
+    kernels_for(device).permute(x if x_type else quantize(x), Routing(ids, weights), out, slot_to_row, fault, load)
+
+    ids[-1, 0] = -1
+    want_rows, want_counts = sort_by_expert(ids, groups)
+    assert torch.equal(slot_to_row, want_rows) and fault.item() == groups and not out.progress.any()
+    assert out.counts.tolist() == load.tolist() == want_counts.tolist()
+    used = slot_to_row >= 0
+    assert torch.equal(out.row_weights[slot_to_row[used]], weights[used])
+    assert torch.equal(out.row_to_token[slot_to_row[used]].long(), used.nonzero()[:, 0])
+    assert all(same_bits(got, want) for got, want in zip(values, quantize(x), strict=True))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("slots, hidden", [(1, 5), (8, 1024), (19, 100)])
 def test_combine_sums_in_fp32_in_slot_order(device, slots, hidden, dtype):

@@ -58,12 +58,31 @@ def test_a_token_has_the_same_bits_on_every_path(shared):
     assert paths == {
         ("permute", programs.both_gemms(ExpertKind()), "rows"),
         ("permute", gathering, programs.bf16_gemm(), "rows"),
-        ("routing", "rows", gathering, programs.bf16_gemm(), "rows"),
+        ("permute_many", gathering, programs.bf16_gemm(), "rows"),
         ("routing", "rows", first, programs.bf16_gemm(), "rows"),
     }
 
 
-@pytest.mark.parametrize("count", [1, 5, 64, 700, 2500])
+@pytest.mark.parametrize("routing", ["even", "skewed", "half_unused"])
+@pytest.mark.parametrize("experts, hidden, intermediate", [(16, 128, 768), (40, 400, 656), (70, 2048, 1024)])
+def test_rows_that_are_copied_ahead_of_their_tiles_keep_their_bits(experts, hidden, intermediate, routing):
+    """The large batch's first GEMM copies its rows, and its second starts early. The small ones take one launch."""
+    weights, (x, ids, router_weights) = (
+        fp8_weights(experts, hidden, intermediate, CUDA),
+        tokens(7001, hidden, experts, 8, CUDA),
+    )
+    if routing == "skewed":
+        ids = ids * ids // experts
+    elif routing == "half_unused":
+        ids = ids.where(torch.rand(ids.shape, device=CUDA) < 0.5, -1)
+    layer, batch = Experts.from_local(*weights, max_tokens=len(x)), (x, ids, router_weights)
+    want = torch.cat([layer(*part) for part in zip(*(t.split(128) for t in batch), strict=True)])
+    for _ in range(5):
+        poison(layer.workspace, CUDA)
+        assert same_bits(layer(*batch), want)
+
+
+@pytest.mark.parametrize("count", [1, 5, 64, 700, 2500, 8192])
 def test_hundreds_of_calls_on_two_streams_at_once_keep_their_bits(count):
     """The two launches compete for the SMs, so neither has all its CTAs running."""
     weights, streams = fp8_weights(128, 2048, 768, CUDA), [torch.cuda.Stream() for _ in range(2)]

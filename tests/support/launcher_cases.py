@@ -9,6 +9,7 @@ from moe_kernels import native, tiles
 from moe_kernels.activations import Activation
 from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp
 from moe_kernels.four_bit import Int4
+from moe_kernels.native.gemm import relayed_gemms as relayed
 from moe_kernels.native.rows import launch_scatter
 from moe_kernels.peer_layout import (
     COMBINE,
@@ -90,6 +91,22 @@ def permute(t, quantized):
     shared_weights = t("scatter.weights.1", 7, dtype=torch.bfloat16 if quantized else torch.float32)
     native.permute(x, Routing(ids, weights, 2, shared_weights), out, t("slot_to_row", 7, 6), fault, t("load", 25))
     return id_numbers + numbers + f"scatter.weights_types.1={2 - 2 * quantized} counting_ctas=4 pieces=1"
+
+
+@case((0,), (1,))
+def permute_many(t, quantized):
+    x = t.fp8("scatter.x", "scatter.x_scales", 700, 300) if quantized else t("scatter.x", 700, 300)
+    rows, tables = t.fp8("scatter.out", "scatter.out_scales", 700, 300), (t("counts", 25), t("scatter.row_weights", 9))
+    out = PermutedRows(rows, *tables, t("progress", 513), row_to_token=t("scatter.row_to_token", 4200))
+    ids = t("ids.data", 700, 4, dtype=torch.int64 if quantized else torch.int32)
+    shared_weights = t("scatter.weights.1", 700, dtype=BF16 if quantized else torch.float32)
+    routing = Routing(ids, t("scatter.weights.0", 700, 4, dtype=torch.float16), 2, shared_weights)
+    native.permute(x, routing, out, t("slot_to_row", 700, 6), t("ids.fault", 1), t("load", 25))
+    return (
+        f"ids.size=2800 ids.limit=23 ids.are_64_bit={quantized} ids.tokens=700 ids.slots=4 ids.shared=2 sorting_ctas=3 "
+        f"scatter.rows=700 scatter.columns=300 scatter.slots=6 scatter.routed_slots=4 scatter.x_type={2 + quantized} "
+        f"scatter.weights_types.0=1 scatter.weights_types.1={2 - 2 * quantized}"
+    )
 
 
 @case()
@@ -343,6 +360,20 @@ def second_gemm(t):
     down = Down(Fp8RowWeight(values, scales), t("terms.0.bias terms.1.bias", 2, 800))
     native.second_gemm(x, down, t("counts", 2), t("row_weights", 50), t("out out_map", 50, 800, dtype=BF16))
     return GEMM + "runs=2 capacity=50"
+
+
+@case()
+def relayed_gemms(t):
+    """Only the first launch, since the second has other tensors in the same fields."""
+    room, progress = t("x_map x_slab_map staging.rows x.data", 16000, 384, dtype=FP8), t("relay.progress", 513)
+    x, t["staging.arrived"] = (room[:4000], t("x_scales", 4000, 3)), progress[3:]
+    halves = [Fp8Weight(*t.fp8(f"w_map.{i}", f"w_scales.{i}", 2, 800, 384)) for i in (0, 1)]
+    weights = GateUp(halves), Down(Fp8Weight(torch.empty(2, 384, 800, dtype=FP8), torch.empty(2, 3, 7)))
+    tables = t("counts", 2), t("row_weights", 16000), progress
+    rows = PermutedRows(x, *tables, row_to_token=t("x.row_to_token", 16000), room=room)
+    relayed(rows, weights, t.fp8("out out_map", "out_scales", 16000, 800), torch.empty(0, 384, dtype=BF16), 8000)
+    return f"""{GEMM} runs=2 capacity=16000 x.pitch=384 relay.column_tiles=7 staging.pitch=384 staging.batch=32
+        staging.span_bits=7 staging.first_row=4864 staging.ahead=7239"""
 
 
 @case()

@@ -7,7 +7,7 @@ from moe_kernels.formats import BLOCK, Down, GateUp, Quantized, blocks, has_alig
 from moe_kernels.jit import programs
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import ClearParams, MlpGemm, MlpParams, Rows
-from moe_kernels.native.gemm import first_gemm, second_gemm
+from moe_kernels.native.gemm import first_gemm, relayed_gemms, second_gemm
 from moe_kernels.native.terms import Terms, gate_of
 from moe_kernels.native.weight_maps import WeightMaps
 from moe_kernels.records import PermutedRows
@@ -64,6 +64,9 @@ def both_gemms(
     mean = tiles.mean_rows(capacity * experts if masked else capacity, experts, permuted.expected_rows)
     writable = out.numel() and has_aligned_rows(out) and not permuted.in_place
     if not (writable and tiles.fuses(mean, capacity, experts, hidden, intermediate)):
+        relays = tiles.relays(experts, intermediate, down.weight.format, down.bias is not None)
+        if relays and writable and permuted.cleared:
+            return relayed_gemms(permuted, weights, activations, out, mean)
         first_gemm(permuted.rows, gate_up, counts, row_weights, activations, row_to_token=permuted.row_to_token)
         second_gemm(activations, down, counts, row_weights, out)
         return

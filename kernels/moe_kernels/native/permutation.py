@@ -1,10 +1,10 @@
-"""Launches cuda/permute/permute.cu, or for many slots `sort_by_expert` and `quantize_scatter`."""
+"""Launches cuda/permute/permute.cu or permute_many.cu, or else `sort_by_expert` and `quantize_scatter`."""
 
 from torch import Tensor
 
-from moe_kernels.formats import Quantized, contiguous
+from moe_kernels.formats import Quantized, blocks, contiguous
 from moe_kernels.jit.launch import loaded
-from moe_kernels.jit.params.permute import PermuteParams
+from moe_kernels.jit.params.permute import PermuteManyParams, PermuteParams
 from moe_kernels.native.routing import launch_sort, pack_ids
 from moe_kernels.native.rows import launch_scatter, pack_scatter
 from moe_kernels.records import PermutedRows, Routing
@@ -12,6 +12,9 @@ from moe_kernels.records import PermutedRows, Routing
 _THREADS, _WARPS = 256, 8
 _MOST_SLOTS = 2048
 _LIMIT = 1 << 20  # of an id, which shares 31 bits with its slot's index, and of what `small_quotient` divides
+
+_MANY_THREADS, _CHUNK = 512, 1024  # permute_many.cu's threads, and the ids that a CTA numbers
+_MOST_IDS, _MOST_GROUPS = 1 << 18, 512  # each of its sorting CTAs reads all ids, and has counters for all groups
 
 
 def permute(
@@ -22,23 +25,40 @@ def permute(
     fault: Tensor | None,
     load: Tensor | None,
 ) -> None:
-    (tokens, each), experts = slot_to_row.shape, len(out.counts)
+    (tokens, each), experts, hidden = slot_to_row.shape, len(out.counts), out.rows[0].shape[1]
     weights = None if out.row_weights is None else (slots.weights, out.row_weights)
-    counting_ctas, pieces = -(-experts // _WARPS), -(-out.rows[0].shape[1] // (16 * _THREADS))
-    few = 0 < tokens * each <= _MOST_SLOTS and each <= _THREADS
-    if not (few and experts and max(experts, tokens * pieces) < _LIMIT):
+    counting_ctas, pieces = -(-experts // _WARPS), -(-hidden // (16 * _THREADS))
+    few = 0 < tokens * each <= _MOST_SLOTS and each <= _THREADS and experts and max(experts, tokens * pieces) < _LIMIT
+    groups, threads = experts - slots.shared, tokens * blocks(hidden) * 8
+    fits = 0 < slots.ids.numel() <= _MOST_IDS and 0 < groups <= _MOST_GROUPS and 0 < threads < 1 << 31
+    if not (few or (fits and weights and out.row_to_token is not None)):
         launch_sort(slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress, slots.shared)
         launch_scatter(x, out.rows, slot_to_row, weights, None, slots.shared_weights, out.row_to_token)
         return
     ids = contiguous(slots.ids)
-    params = PermuteParams(
-        ids=pack_ids(ids, experts - slots.shared, fault, slots.shared),
-        scatter=pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token),
+    device, packed_ids = loaded(ids.get_device()), pack_ids(ids, groups, fault, slots.shared)
+    scatter = pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token)
+    if few:
+        params = PermuteParams(
+            ids=packed_ids,
+            scatter=scatter,
+            slot_to_row=slot_to_row,
+            counts=out.counts,
+            load=load,
+            progress=out.progress,
+            counting_ctas=counting_ctas,
+            pieces=pieces,
+        )
+        device.launch("permute", "permute", params, counting_ctas + tokens * pieces, _THREADS)
+        return
+    sorting_ctas = -(-ids.numel() // _CHUNK)
+    many = PermuteManyParams(
+        ids=packed_ids,
+        scatter=scatter,
         slot_to_row=slot_to_row,
         counts=out.counts,
         load=load,
         progress=out.progress,
-        counting_ctas=counting_ctas,
-        pieces=pieces,
+        sorting_ctas=sorting_ctas,
     )
-    loaded(ids.get_device()).launch("permute", "permute", params, counting_ctas + tokens * pieces, _THREADS)
+    device.launch("permute_many", "permute_many", many, sorting_ctas + -(-threads // _MANY_THREADS), _MANY_THREADS)

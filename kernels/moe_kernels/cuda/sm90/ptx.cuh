@@ -104,6 +104,9 @@ DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 // Returns once TMA has read the source of all but the last PENDING commits.
 template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+// Returns once all that this thread has committed is in global memory, so that a release covers it.
+DEVICE void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); fence_async_proxy_global(); }
 
 // Predicated, since the loops around it are too short to afford a branch.
 DEVICE void cp_async_float_if(bool wanted, u32 to, const float* from) {

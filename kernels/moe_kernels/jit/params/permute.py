@@ -98,6 +98,16 @@ class PermuteParams(Struct):
     pieces: Int
 
 
+class PermuteManyParams(Struct):
+    ids: Ids
+    scatter: Scatter
+    slot_to_row: Pointer
+    counts: Pointer
+    load: Pointer
+    progress: Pointer
+    sorting_ctas: Int
+
+
 class QuantizeBlocksParams(Struct):
     x: ByteView
     out: ByteView

@@ -36,6 +36,21 @@ class Rows(Struct):
     depth: Int
 
 
+class Staging(Struct):
+    rows: Pointer
+    arrived: Pointer
+    pitch: UInt
+    batch: UInt
+    span_bits: UInt
+    first_row: UInt
+    ahead: UInt
+
+
+class Relay(Struct):
+    progress: Pointer
+    column_tiles: UInt
+
+
 class Gate(Struct):
     alpha: Float
     limit: Float
@@ -82,6 +97,8 @@ class GemmParams(Struct):
     tile_costs: Annotated[Sequence[float], (FLOAT,) * len(WIDTHS)]
     short_tile_cost: Float
     x: Rows
+    staging: Staging
+    relay: Relay
     saved: ByteView
     saved_scales: View
     terms: TwoTerms

@@ -14,7 +14,7 @@
 #include "sm90/gemm/stores.cuh"
 
 using Epilogue = EPILOGUE;
-constexpr bool kGathers = GATHERS_ROWS;
+constexpr bool kGathers = GATHERS_ROWS, kStages = kGathers && kMayLead<Epilogue> && Epilogue::kGateAndUp;
 using Units = ExpertUnits<(UP_OFFSET < 0 || Operand::kScalesEachRow ? kShortRows : kTileRows), Epilogue>;
 constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (kFirstExpandingWarp + kExpandingWarps);
 
@@ -36,13 +36,13 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
     shared().stage_barriers.init(warp, 0, 1 + 32 * (1 + kGathers) + kExpandingWarps, 2 * kMathWarps);  // 1: TMA
     shared().tile_barriers.init(warp, 2, 1, kMathWarps + 3 + kExpandingWarps);
     shared().strip_barriers.init(warp, 4, kMathWarps, 1);
-    if (Operand::kPacked) init_barriers(shared().landed, warp, 6, 1);
+    if (Operand::kPacked || kStages || follows<Epilogue>(p)) init_barriers(shared().landed, warp, 6, 1);
   }
   __syncwarp();
   cluster_arrive();  // each warp waits as late as it can: just before its first barrier
   if (warp == 7 && elect_one()) prefetch_operands<Epilogue>(p);  // L2 stays coherent, so this need not wait
   __syncwarp();
-  pdl_wait();
+  await_inputs<Epilogue>(p);
 
   // Weights push this code out of L2 between launches, and only straight-line code is fetched ahead. So what leads to
   // the first copy follows here, before the math warps' long branch: that starts a cold launch 3 us sooner. Each
@@ -57,10 +57,11 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
     }
   }
   if (warp >= kMathWarps) dealloc_registers<kOtherRegisters>();
-  if (warp == kScheduleWarp) schedule_tiles<Units>(p);
-  else cluster_wait();
-  if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers>(p);
-  if (uniform(warp) == kTmaWarp) load_operands<Epilogue, kGathers>(p);
+  if (warp != kScheduleWarp) cluster_wait();
+  else if (!follows<Epilogue>(p)) schedule_tiles<Units, RoundDealer<Epilogue, kStages>>(p);
+  else schedule_tiles<Units, TicketDealer>(p);
+  if (uniform(warp) == kScaleWarp) load_scales<Epilogue, kGathers, kStages>(p);
+  if (uniform(warp) == kTmaWarp) load_operands<Epilogue, kGathers, kStages>(p);
   if (uniform(warp) < kMathWarps) {
     alloc_registers<kMathRegisters>();
     MathWarp<Epilogue, UP_OFFSET>{warp}.run(p);

@@ -25,7 +25,7 @@ template <class Epilogue> DEVICE void prefetch_operands(const GemmParams& p) {
 
 // Narrow tiles wait for their weights, so the time from a free stage to its copy counts. The whole warp runs the loop,
 // which lets the compiler keep it in the uniform registers that TMA reads.
-template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmParams& p) {
+template <class Epilogue, bool GATHERS, bool STAGES> DEVICE void load_operands(const GemmParams& p) {
   Pipeline stage;
   for (TileQueue queue; uniform(queue.await_front().kind); queue.pop()) {
     const Tile tile = uniform(queue.front());
@@ -39,12 +39,12 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
       while (other.index != stage.index);
     }
     stage.fit(narrow);
-    const bool tall = tile.rows > kShortRows;
+    const bool tall = tile.rows > kShortRows, gathers = GATHERS && !(STAGES && tile.staged);
     const u32 weight_bytes = !Operand::kPacked ? tile.width * Operand::kRowBytes : tile.shares_weights ? kPairedBytes : 0;
-    const u32 bytes = weight_bytes + (GATHERS ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows) * Operand::kRowBytes;
+    const u32 bytes = weight_bytes + (gathers ? 0 : tall ? kTileRows : (tile.rows + kSlabRows - 1) & -kSlabRows) * Operand::kRowBytes;
     const u64 x_policy = cache_policy(false), w_policy = cache_policy(tile.weights_read_once);
     // This warp gathers a tile's lower rows, and the one that copies scales its upper ones.
-    const int lower_rows = tile.rows - kShortRows;
+    const int lower_rows = gathers ? tile.rows - kShortRows : 0;
     auto source = [&](int row) { return GATHERS ? p.x.source_row(tile.row + kShortRows, lower_rows, row + lane_index()) : 0; };
     Gather<8, GATHERS> lower(p.x.data, p.x.depth, lower_rows, source(0), source(32), fresh_lane_index());
 #pragma unroll 1
@@ -60,9 +60,9 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
         if (tile.shares_weights) load_half(tma_load_multicast, blockIdx.x % 2);
         else load_half(tma_load, 0), load_half(tma_load, 1);
         if (Operand::kPacked) stage.landed().arrive_expect_tx(tile.shares_weights ? kLandingBytes : 2 * kLandingBytes);
-        if (tall && !GATHERS) {
+        if (tall && !gathers) {
           tma_load(stage.x(), p.x_map, {byte, tile.row, tile.group}, stage.full(), x_policy);
-        } else if (!GATHERS) {
+        } else if (!gathers) {
 #pragma unroll 1
           for (int row = 0; row < tile.rows; row += kSlabRows)
             tma_load(stage.x(row), p.x_slab_map, {byte, tile.row + row, tile.group}, stage.full(), x_policy);
@@ -76,7 +76,7 @@ template <class Epilogue, bool GATHERS> DEVICE void load_operands(const GemmPara
 }
 
 // Copies of single floats take scales of any strides, so callers need no transpose.
-template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams& p) {
+template <class Epilogue, bool GATHERS, bool STAGES> DEVICE void load_scales(const GemmParams& p) {
   constexpr int kRows = kTileRows / 32;  // of each lane
   const int w_index = min(lane_index(), 2);
   Pipeline stage;
@@ -91,7 +91,8 @@ template <class Epilogue, bool GATHERS> DEVICE void load_scales(const GemmParams
       source_rows[i] = GATHERS ? p.x.source_row(tile.row, tile.rows, row) : tile.row + min(row, max(tile.rows - 1, 0));
       x[i] = p.x_scales.at(tile.group, source_rows[i]);
     }
-    Gather<8, GATHERS> upper(p.x.data, p.x.depth, GATHERS ? uniform(tile.rows) : 0, source_rows[0], source_rows[1], fresh_lane_index());
+    const int gathered = GATHERS ? uniform(STAGES && tile.staged ? 0 : tile.rows) : 0;
+    Gather<8, GATHERS> upper(p.x.data, p.x.depth, gathered, source_rows[0], source_rows[1], fresh_lane_index());
     const float* w = Epilogue::weight_scale(p, tile, w_index);
     const i64 x_step = p.x_scales.column_stride, w_step = p.w_scales[w_index > 0].column_stride;
 #pragma unroll 1

@@ -1,6 +1,6 @@
 // The grouped GEMM's main loops.
 #pragma once
-#include "sm90/gemm/epilogues.cuh"
+#include "sm90/gemm/gated_tiles.cuh"
 
 // UP is grouped_gemm.cu's UP_OFFSET.
 template <class Epilogue, int UP> struct MathWarp {
@@ -19,6 +19,7 @@ template <class Epilogue, int UP> struct MathWarp {
       else if constexpr (Epilogue::kQuantizesOutput) {
         if (kind == 64 || UP < 0) multiply_tile<Swapped<64, kStraddles>>(p);
         else if (!Epilogue::kGateAndUp && kind == kHalfWidth) multiply_half_tile(p);
+        else if constexpr (GatedTiles<Epilogue>::kApplies && UP == 0) GatedTiles<Epilogue>{}.run(p, *this);
         else multiply_tile<Wide<128, 2, false, (UP > 0 ? UP : 0)>>(p);
       } else {
         if (kind == 64) multiply_tile<Wide<128, 1, true>>(p);

@@ -1,5 +1,6 @@
 // The grouped GEMM's arguments, its unit of work and its shared memory.
 #pragma once
+#include "common/progress.cuh"
 #include "sm90/gather.cuh"
 #include "sm90/swapped.cuh"
 
@@ -7,6 +8,20 @@
 constexpr int kWidths = 4, kFullWidth = 2 * kHalfWidth;
 DEVICE u32 width_at(u32 index) { return index ? 224 - 32 * index : kFullWidth; }
 DEVICE u32 index_of_width(u32 width) { return width == kFullWidth ? 0 : (224 - width) / 32; }
+
+// Where staging.cuh copies the tokens to.
+struct Staging {
+  u8* rows;      // which the maps of x describe; null: every tile gathers
+  u32* arrived;  // zeros, one for each span of rows
+  u32 pitch, batch, span_bits;
+  u32 first_row, ahead;  // the rows that are copied: from here, to so many past the last queued tile's first
+};
+
+// What joins the two GEMMs; see relay.cuh.
+struct Relay {
+  Progress* progress;  // zeros; may be null
+  u32 column_tiles;    // of the first GEMM
+};
 
 // In the contiguous layout the row tensors have one group.
 struct GemmParams {
@@ -32,6 +47,8 @@ struct GemmParams {
   u32 column_tiles[kWidths];  // that cover the output, at each width
   float tile_costs[kWidths], short_tile_cost;  // in any one unit
   Rows x;  // in place of the maps, if the kernel gathers
+  Staging staging;
+  Relay relay;
   View<u8> saved;  // SaveAndStoreActivated only
   View<float> saved_scales;
   ColumnTerms terms[2];  // of gate and up, or twice the same
@@ -53,6 +70,7 @@ struct alignas(16) Tile {
   bool shares_weights;  // the pair's CTAs each load one half, for both
   bool weights_read_once;
   bool narrow_stages;  // the same in both CTAs
+  bool staged;         // its rows need no gathering
 };
 
 // The output from a tile's row `first_row` on.
@@ -62,7 +80,8 @@ DEVICE Window window_of(const GemmParams& p, const Tile& tile, int first_row, in
 
 DEVICE Tile uniform(const Tile& t) {
   return {uniform(t.kind), uniform(t.expert), uniform(t.row), uniform(t.rows), uniform(t.column), uniform(t.width),
-          uniform(t.group), bool(uniform(t.shares_weights)), bool(uniform(t.weights_read_once)), bool(uniform(t.narrow_stages))};
+          uniform(t.group), bool(uniform(t.shares_weights)), bool(uniform(t.weights_read_once)), bool(uniform(t.narrow_stages)),
+          bool(uniform(t.staged))};
 }
 
 // A stage holds a block of K: a tile's rows, then its weight rows. A narrow tile is through with one sooner, so it needs
@@ -79,7 +98,8 @@ struct Shared {
   RingBarriers<kNarrowStages> stage_barriers;
   RingBarriers<kQueuedTiles> tile_barriers;
   RingBarriers<2> strip_barriers;
-  u64 landed[kWideStages];  // a stage's 4-bit weights
+  u64 landed[kWideStages];  // a stage's 4-bit weights; or else staged rows, or tickets
   float unused;
+  u32 ticket;
 };
 DEVICE Shared& shared() { return shared_as<Shared>(); }

@@ -4,6 +4,11 @@
 
 using TileQueue = Queue<Shared>;
 
+// The place of a CTA's tile with this number. The scheduling warp has too few registers to keep places.
+DEVICE TileQueue place_of_tile(u32 number) { return {{number % kQueuedTiles, number / kQueuedTiles % 2}}; }
+// Waits until all warps have taken that tile off the queue. The numbers before 0 count as taken.
+DEVICE void await_taken(u32 number) { place_of_tile(number + kQueuedTiles).await_empty(); }
+
 // Carries one block of K at a time from the loading warps to the math warps, in wide stages or narrow ones.
 struct Pipeline {
   u32 index = 0, parity = 0;

@@ -4,7 +4,7 @@
 // number of steps. Empty experts have no units. Every other warp waits for the first tile, so the path to it
 // is kept short.
 #pragma once
-#include "sm90/gemm/rings.cuh"
+#include "sm90/gemm/relay.cuh"
 #include "sm90/gemm/widths.cuh"
 
 // One expert's units in some columns.
@@ -25,6 +25,7 @@ template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
   // Fills in all of a tile but its expert, its group and how L2 keeps it; the row counts from the expert's first.
   DEVICE Tile tile(u32 unit, u32 side, int end_column) const {
     Tile t;
+    t.staged = false;
     u32 row_tile, column;
     bool idle = false;
     const Columns columns = unit < paired_units() ? paired : single;
@@ -52,10 +53,10 @@ template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
   }
 };
 
-template <class Units> DEVICE void schedule_tiles(const GemmParams& p) {
-  constexpr int kAhead = 4;  // loads of 32 counts in flight: one latency covers most models
+template <class Units, class Dealer> DEVICE void schedule_tiles(const GemmParams& p) {
+  constexpr int kAhead = Dealer::kInRounds ? 4 : 1;  // loads of 32 counts in flight: with 4, one latency covers most models
   auto load_count = [&](int first) {
-    return first + lane_index() >= p.runs ? 0 : p.counts ? p.counts[first + lane_index()] : p.capacity;
+    return first + lane_index() >= p.runs ? 0 : p.counts ? __ldcg(p.counts + first + lane_index()) : p.capacity;
   };
   int ahead[kAhead];
 #pragma unroll
@@ -63,10 +64,10 @@ template <class Units> DEVICE void schedule_tiles(const GemmParams& p) {
 
   const Columns full{0, full_width_tiles<Units::kGateAndUp>(p), kFullWidth};
   Widths widths{{}, full, full};
-  if (Units::kChoosesWidths && p.runs <= 32 * kAhead) widths = choose_widths(p, ahead);
-  TileQueue queue;
+  if (Units::kChoosesWidths && Dealer::kInRounds && p.runs <= 32 * kAhead) widths = choose_widths(p, ahead);
+  Dealer dealer;
   cluster_wait();
-  u32 unit = blockIdx.x / 2;  // the next one, counted from the first of those now being dealt
+  u32 unit = dealer.first_unit(p);  // the next one, counted from the first of those now being dealt
   u32 rows_before = 0;
   for (int first = 0; first < p.runs; first += 32) {
     const int lanes = min(p.runs - first, 32);
@@ -90,15 +91,15 @@ template <class Units> DEVICE void schedule_tiles(const GemmParams& p) {
       // Each lane works out the tile as if it were its own expert's. That is quicker than finding the lane first.
       const Units units(rows, usual, of_short_singles);
       const u32 size = units.size(), end = scan_lanes(size, ~0u, lanes), total = __shfl_sync(kAllLanes, end, lanes - 1);
-      for (; unit < total; unit += gridDim.x / 2) {
+      for (; unit < total; unit += dealer.step(p)) {
         const u32 own = unit - (end - size);
         Tile tile = units.tile(own < size ? own : 0, blockIdx.x % 2, p.columns);
         tile.expert = expert, tile.group = p.masked ? run : 0, tile.row += start;
         tile.weights_read_once = rows <= p.rows_read_once;
-        queue.push(tile, own < size);
+        dealer.push(p, tile, own < size, rows);
       }
       unit -= total;
     }
   }
-  queue.push(Tile{});
+  dealer.finish(p);
 }

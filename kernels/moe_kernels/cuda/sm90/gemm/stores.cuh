@@ -1,7 +1,7 @@
 // The warp that takes the grouped GEMM's results from shared memory to the output. The fence before a copy and the copy's
 // start take longer than rounding the results does, and a math warp would spend that time with the tensor cores idle.
 #pragma once
-#include "sm90/gemm/rings.cuh"
+#include "sm90/gemm/relay.cuh"
 
 // One lane runs this. Nothing past a tile's rows may be written, so the last box overlaps the one before.
 template <class Outbox> DEVICE void send_tile(const GemmParams& p, Outbox strip, const Span& span, const Window& to) {
@@ -56,6 +56,7 @@ template <class Epilogue> DEVICE void store_results(const GemmParams& p) {
     const Window to = window_of(p, tile, 0, span.end_byte);
     if (!to.takes_tma()) copy_tile(strip, span, to);
     else if (elect_one()) send_tile(p, strip, span, to);
+    if (leads<Epilogue>(p)) await_bulk_stores();
     for (int i = 0; i < span.strips; ++i) strip.advance();
   }
   if (kHasTerms) cp_async_wait_all();
