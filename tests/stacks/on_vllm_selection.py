@@ -337,8 +337,9 @@ def linear_layer(hopper, monkeypatch):
     linear.install()
     assert candidates[platform].count(linear.MoeRuntimeLinearKernel) == 1
 
-    def make(weights):
-        layer = ReplicatedLinear(H, 200, quant_config=block_fp8(), params_dtype=torch.bfloat16, return_bias=False)
+    def make(weights, prefix=""):
+        options = {"quant_config": block_fp8(), "params_dtype": torch.bfloat16, "return_bias": False}
+        layer = ReplicatedLinear(H, 200, prefix=prefix, **options)
         layer.weight.data, layer.weight_scale_inv.data = weights
         layer.bias.normal_()
         layer.quant_method.process_weights_after_loading(layer)
@@ -358,6 +359,19 @@ def test_linear_layers_run_on_our_gemm_also_when_compiled(linear_layer, lines, s
     want = x.float() @ numbers((values, floats.to(scales).float()), 128).T + layer.bias
     assert error(layer(x), want) < 0.03 and lines == ["moe-runtime runs the block-FP8 linear layers"]
     assert error(torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)(x), want) < 0.03
+
+
+@pytest.mark.parametrize("name", ["o_proj", "qkv_proj"])
+def test_only_the_layer_after_attention_takes_our_quantiser(linear_layer, name):
+    values, scales = random_fp8(200, H, block_rows=128)
+    weights = values, scales.float()
+    layer, x, graphs = linear_layer(weights, f"layers.0.self_attn.{name}"), torch.randn(3, 7, H), []
+    want = x.float() @ numbers(weights, 128).T + layer.bias
+    compiled = torch.compile(
+        layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+    )
+    assert error(layer(x), want) < 0.03 and error(compiled(x), want) < 0.03
+    assert ("moe_runtime.quantize_rows" in graphs[0].code) == (name == "o_proj")
 
 
 def test_linear_layers_that_are_not_ours_give_the_reason(lines):
