@@ -175,11 +175,13 @@ class Kernels(Protocol):
         self,
         gradient: Quantized,
         row_to_token: Tensor | None,
-        row_weights: Tensor | None,
+        row_weights: Tensor,
         k_blocks: KBlocks,
-        bias: Tensor | None,
+        bias: Tensor,
         out: BiasGradients,
     ) -> None: ...
+
+    def sum_k_blocks(self, sums: Tensor, k_blocks: KBlocks, out: Tensor, accumulate: bool, factor: float) -> None: ...
 
     def find_changes(self, values: Sequence[Tensor], kept: Sequence[Tensor], changed: Tensor) -> None: ...
 

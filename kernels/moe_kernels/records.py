@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_kernels.formats import Quantized
+from moe_kernels.formats import BLOCK, Quantized
+
+BAND = 4 * BLOCK  # columns that one CTA transposes
 
 
 class Routing(NamedTuple):
@@ -37,6 +39,7 @@ class KBlocks(NamedTuple):
 
     table: Tensor  # int32 [K blocks, 4]: first row and rows, then the expert's first K block and their number; or zeros
     sizes: Tensor  # int32 [E]: 128 times each expert's K blocks
+    owners: Tensor  # int32 [K blocks]: each one's expert, or 0
 
 
 class ActivationGradients(NamedTuple):
@@ -46,15 +49,16 @@ class ActivationGradients(NamedTuple):
     rows: Quantized | None  # [R, halves * W]: of gate, then of up, with zeros past each one's I columns
     columns: Quantized | None  # the same halves * I columns, as a weight gradient's flat operand
     activations: Quantized | None  # the activation times the row's weight, likewise
+    sums: Tensor | None = None  # FP32 [K blocks, halves * I]: of each of `columns` in each live K block
 
 
 class BiasGradients(NamedTuple):
-    """What `bias_gradient` writes, all FP32. None is left out."""
+    """What `bias_gradient` writes. None is left out."""
 
-    bias: Tensor | None  # [E, columns]
-    accumulate: bool = False  # adds to `bias`
-    factor: float = 1.0  # multiplies what goes to `bias`
-    row_weights: Tensor | None = None  # [blocks of columns, R]: summed over its first axis, each row's weight's
+    row_weights: Tensor  # FP32 [bands of columns, R]: summed over its first axis, the gradient of each row's weight
+    sums: Tensor | None  # FP32 [K blocks, columns]: of the weighted rows in each live K block
+    columns: Quantized | None  # as from `transpose_rows`
+    factor: float = 1.0  # multiplies `columns`
 
 
 class Runs(NamedTuple):

@@ -10,7 +10,7 @@ from moe_kernels.activations import Activation
 from moe_kernels.backend import Kernels
 from moe_kernels.formats import BLOCK, FP8, FloatWeight, Fp8Weight, Quantized, Weight, blocks, part_of, split_gate_up
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
+from moe_kernels.records import BAND, ActivationGradients, BiasGradients, KBlocks
 from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
@@ -127,7 +127,7 @@ class ExpertsBackward:
     def partial_sums_shape(self) -> tuple[int, int]:
         """Of the FP32 table that, summed over its first axis, is the gradient of each row's weight."""
         sizes = self._sizes
-        return blocks(sizes.intermediate) + (blocks(sizes.hidden) if self._weights.biases else 0), sizes.rows
+        return blocks(sizes.intermediate) + (-(-sizes.hidden // BAND) if self._weights.biases else 0), sizes.rows
 
     def through_first_gemm(
         self, grad_output: Quantized, grad_row_weights: Tensor, targets: WeightGradients, wants_rows: bool
@@ -146,24 +146,22 @@ class ExpertsBackward:
             return None
 
         k_blocks, width = self._find_k_blocks(), blocks(sizes.intermediate) * BLOCK
-        grad_gate_up = (
-            arena.quantized((sizes.rows, sizes.halves * width)) if wants_rows or targets.gate_up_bias else None
-        )
+        grad_gate_up = arena.quantized((sizes.rows, sizes.halves * width)) if wants_rows else None
         with arena.temporaries():
             inner = ActivationGradients(
                 row_weights=grad_row_weights[: width // BLOCK],
                 rows=grad_gate_up,
                 columns=self._new_columns(sizes.halves * sizes.intermediate, k_blocks) if targets.gate_up else None,
                 activations=self._new_columns(sizes.intermediate, k_blocks) if targets.down else None,
+                sums=self._new_sums(targets.gate_up_bias, k_blocks),
             )
             self._through_activation(grad_output, k_blocks, inner)
-            if self._weights.biases:
-                self._through_biases(grad_output, grad_gate_up, k_blocks, grad_row_weights[width // BLOCK :], targets)
-            if targets.down and inner.activations:
-                with arena.temporaries():
-                    columns = self._columns_of(grad_output, k_blocks, targets.scale)
+            self._write_bias(targets.gate_up_bias, inner.sums, k_blocks, targets.scale)
+            with arena.temporaries():
+                columns = self._output_columns(grad_output, k_blocks, grad_row_weights[width // BLOCK :], targets)
+                if targets.down and columns and inner.activations:
                     kernels.weight_gradient(columns, inner.activations, k_blocks.sizes, *targets.down)
-                    del columns
+                del columns
             if targets.gate_up and inner.columns:
                 columns = self._columns_of(saved.tokens, k_blocks, targets.scale)
                 kernels.weight_gradient(inner.columns, columns, k_blocks.sizes, *targets.gate_up)
@@ -194,28 +192,24 @@ class ExpertsBackward:
     def _add_to_grad_activations(self, grad_output: Quantized, grad_activations: Tensor) -> None:
         """For a subclass in which they reach the output by a further way."""
 
-    def _through_biases(
-        self,
-        grad_output: Quantized,
-        grad_gate_up: Quantized | None,
-        k_blocks: KBlocks,
-        grad_row_weights: Tensor,
-        targets: WeightGradients,
-    ) -> None:
-        """Writes the biases' gradients, and the part of the row weights' gradient that the second bias gives."""
-        kernels, intermediate = self._kernels, self._sizes.intermediate
-        second, accumulate = targets.down_bias or (None, False)
-        out = BiasGradients(second, accumulate, targets.scale, grad_row_weights)
-        kernels.bias_gradient(
-            grad_output, self._row_to_token, self._saved.row_weights, k_blocks, self._weights.bias(1), out
-        )
-        if targets.gate_up_bias and grad_gate_up:
-            bias, accumulate = targets.gate_up_bias
-            for values, scales, half in zip(
-                *(t.chunk(self._sizes.halves, 1) for t in (*grad_gate_up, bias)), strict=True
-            ):
-                out = BiasGradients(half, accumulate, targets.scale)
-                kernels.bias_gradient((values[:, :intermediate], scales), None, None, k_blocks, None, out)
+    def _output_columns(
+        self, grad_output: Quantized, k_blocks: KBlocks, grad_row_weights: Tensor, targets: WeightGradients
+    ) -> Quantized | None:
+        """The operand for down's gradient. The same pass gives its bias's, and that bias's part of the row weights'."""
+        if (bias := self._weights.bias(1)) is None:
+            return self._columns_of(grad_output, k_blocks, targets.scale) if targets.down else None
+        columns = self._new_columns(self._sizes.hidden, k_blocks) if targets.down else None
+        out = BiasGradients(grad_row_weights, self._new_sums(targets.down_bias, k_blocks), columns, targets.scale)
+        self._kernels.bias_gradient(grad_output, self._row_to_token, self._saved.row_weights, k_blocks, bias, out)
+        self._write_bias(targets.down_bias, out.sums, k_blocks, targets.scale)
+        return columns
+
+    def _new_sums(self, bias: GradientTarget | None, k_blocks: KBlocks) -> Tensor | None:
+        return self._arena.dense((len(k_blocks.table), bias.out.shape[1]), torch.float32) if bias else None
+
+    def _write_bias(self, bias: GradientTarget | None, sums: Tensor | None, k_blocks: KBlocks, scale: float) -> None:
+        if bias and sums is not None:
+            self._kernels.sum_k_blocks(sums, k_blocks, *bias, scale)
 
     def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor) -> None:
         saved = self._saved
@@ -224,7 +218,7 @@ class ExpertsBackward:
     def _find_k_blocks(self) -> KBlocks:
         rows, experts, capacity = self._sizes.rows, self._sizes.experts, self._saved.capacity
         most = (rows + min(rows, experts) * (BLOCK - 1)) // BLOCK  # for any split of the rows
-        k_blocks = KBlocks(self._arena.dense((most, 4)), self._arena.dense((experts,)))
+        k_blocks = KBlocks(*map(self._arena.dense, ((most, 4), (experts,), (most,))))
         self._kernels.find_k_blocks(
             self._saved.counts, rows if capacity is None else capacity, capacity is not None, k_blocks
         )

@@ -23,6 +23,8 @@ from accuracy import (
 from expert_kinds import ACTIVATIONS, GATE, random_experts
 from gradients import all_same, backend, gradients
 from helpers import CUDA, capture, error, same_bits, tokens
+from moe_kernels.formats import BLOCK
+from moe_kernels.records import BAND
 from moe_runtime import Experts, clip_grad_norm_, data_parallel, sync_weights
 from moe_runtime.testing.calls import in_steps
 from ranks import run_ranks
@@ -77,6 +79,13 @@ def test_gradients_are_the_oracles_however_the_layer_is_run(device, name, bias, 
         assert same_bits(served[0], want[0]) and error(served[1], want[1]) < 0.06
     else:
         assert all_same(served, want[:3])
+
+
+def test_biases_sum_over_several_k_blocks_and_bands_of_columns(device):
+    problem = Problem(device, count=256, hidden=BAND + 200, width=136)
+    ids = problem.batch[1]
+    assert ids[ids >= 0].bincount().max() > BLOCK
+    assert_all_accurate(gradients(problem.layer(), *problem.batch), problem.oracle())
 
 
 @pytest.mark.parametrize("index", [5, 6], ids=NAMES[2:])

@@ -106,7 +106,10 @@ PROGRAMS = {
     **LAYER_PROGRAMS,
     **TRAINING_PROGRAMS,
     **GROUP_PROGRAMS,
-    "bias_gradient": Program("elementwise/bias_gradient.cu", {"bias_gradient": elementwise.BiasGradientParams}),
+    "bias_gradient": Program(
+        "elementwise/bias_gradient.cu",
+        {"bias_gradient": elementwise.BiasGradientParams, "sum_k_blocks": elementwise.SumKBlocksParams},
+    ),
     "skinny": Program(
         "sm90/gemm/skinny_gemm.cu",
         {f"skinny_{n}x{blocks}": sm90.SkinnyParams for n, blocks in tiles.SKINNY_KERNELS},

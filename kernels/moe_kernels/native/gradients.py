@@ -14,22 +14,22 @@ from moe_kernels.jit.params.elementwise import (
     FindChangesParams,
     FindKBlocksParams,
     Sample,
+    SumKBlocksParams,
     SumSlotsParams,
     TransposeBlocksParams,
     TransposeRowsParams,
     WgradOperand,
 )
 from moe_kernels.native.terms import gate_of
-from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
+from moe_kernels.records import BAND, ActivationGradients, BiasGradients, KBlocks
 
 _THREADS, _WARPS = 256, 8
-_BAND = 4
 _SQUARE_BYTES = BLOCK * BLOCK * 2
 
 
-def _wgrad_operand(out: Quantized | None, factor: float = 1.0) -> WgradOperand:
+def _wgrad_operand(out: Quantized | None, columns: int, factor: float = 1.0) -> WgradOperand:
     values, scales = out or (None, None)
-    return WgradOperand(values=values, scales=scales, columns=0 if scales is None else scales.shape[0], factor=factor)
+    return WgradOperand(values=values, scales=scales, columns=columns, factor=factor)
 
 
 def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> None:
@@ -38,6 +38,7 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
         counts=counts,
         table=out.table,
         sizes=out.sizes,
+        owners=out.owners,
         experts=counts.shape[0],
         capacity=capacity,
         masked=masked,
@@ -46,21 +47,28 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
     loaded(counts.get_device()).launch("transpose", "find_k_blocks", params, -(-most // _WARPS), _THREADS)
 
 
-def transpose_rows(
-    x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
-) -> None:
-    table, most = k_blocks.table, k_blocks.table.shape[0]
+def _bands(
+    x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized | None, factor: float
+) -> tuple[TransposeRowsParams, int]:
+    """With the number of CTAs."""
+    most, columns = k_blocks.table.shape[0], x[0].shape[1]
     params = TransposeRowsParams(
         x=x[0],
         x_scales=x[1],
         row_to_token=row_to_token,
-        table=table,
-        out=_wgrad_operand(out, factor),
+        table=k_blocks.table,
+        out=_wgrad_operand(out, columns, factor),
         k_blocks=most,
-        band=_BAND,
+        band=BAND // BLOCK,
     )
-    ctas = most * -(-x[1].shape[1] // _BAND)
-    loaded(table.get_device()).launch("transpose", "transpose_rows", params, ctas, _THREADS)
+    return params, most * -(-columns // BAND)
+
+
+def transpose_rows(
+    x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
+) -> None:
+    params, ctas = _bands(x, row_to_token, k_blocks, out, factor)
+    loaded(x[0].get_device()).launch("transpose", "transpose_rows", params, ctas, _THREADS)
 
 
 def transpose_blocks(x: Tensor | Quantized, out: Quantized, plain: Quantized | None = None) -> None:
@@ -98,8 +106,9 @@ def activation_gradient(
         grad_row_weights=out.row_weights,
         rows=rows,
         row_scales=row_scales,
-        columns=_wgrad_operand(out.columns),
-        activations=_wgrad_operand(out.activations),
+        columns=_wgrad_operand(out.columns, activation.halves * intermediate),
+        activations=_wgrad_operand(out.activations, intermediate),
+        sums=out.sums,
         row_weights=row_weights,
         table=k_blocks.table,
         intermediate=intermediate,
@@ -113,28 +122,30 @@ def activation_gradient(
 def bias_gradient(
     gradient: Quantized,
     row_to_token: Tensor | None,
-    row_weights: Tensor | None,
+    row_weights: Tensor,
     k_blocks: KBlocks,
-    bias: Tensor | None,
+    bias: Tensor,
     out: BiasGradients,
 ) -> None:
-    values, scales = gradient
+    rows, ctas = _bands(gradient, row_to_token, k_blocks, out.columns, out.factor)
     params = BiasGradientParams(
-        gradient=values,
-        scales=scales,
+        gradient=rows,
         bias=bias,
-        grad_bias=out.bias,
+        sums=out.sums,
         grad_row_weights=out.row_weights,
-        row_to_token=row_to_token,
         row_weights=row_weights,
-        table=k_blocks.table,
-        sizes=k_blocks.sizes,
-        columns=values.shape[1],
-        accumulate=out.accumulate,
-        factor=out.factor,
+        owners=k_blocks.owners,
     )
-    ctas = k_blocks.sizes.shape[0] * blocks(values.shape[1])
-    loaded(values.get_device()).launch("bias_gradient", "bias_gradient", params, ctas, _THREADS)
+    loaded(bias.get_device()).launch("bias_gradient", "bias_gradient", params, ctas, _THREADS)
+
+
+def sum_k_blocks(sums: Tensor, k_blocks: KBlocks, out: Tensor, accumulate: bool, factor: float) -> None:
+    experts, columns = out.shape
+    params = SumKBlocksParams(
+        sums=sums, out=out, sizes=k_blocks.sizes, columns=columns, accumulate=accumulate, factor=factor
+    )
+    ctas = experts * -(-columns // _THREADS)
+    loaded(out.get_device()).launch("bias_gradient", "sum_k_blocks", params, ctas, _THREADS)
 
 
 def sum_slots(parts: Tensor, slot_to_row: Tensor, out: Tensor) -> None:

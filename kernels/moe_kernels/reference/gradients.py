@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from moe_kernels.activations import Activation
 from moe_kernels.formats import BLOCK, FP8, Quantized, blocks
-from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks
+from moe_kernels.records import BAND, ActivationGradients, BiasGradients, KBlocks
 from moe_kernels.reference.activations import differentiate
 from moe_kernels.reference.quantization import decode, encode
 
@@ -27,6 +27,8 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
         start += capacity if masked else rows
     out.table.copy_(torch.tensor(table + [[0] * 4] * (len(out.table) - len(table))))
     out.sizes.copy_(torch.tensor(sizes))
+    owners = [expert for expert, size in enumerate(sizes) for _ in range(size // BLOCK)]
+    out.owners.copy_(torch.tensor(owners + [0] * (len(out.table) - len(owners))))
 
 
 def _experts(k_blocks: KBlocks) -> Iterator[tuple[slice, int]]:
@@ -46,6 +48,10 @@ def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0
     start = first * BLOCK * len(values)
     out[0][start : start + values.numel()] = values.flatten()
     out[1][:, first : first + scales.shape[1]] = scales * factor
+
+
+def _store_sums(rows: Tensor, first: int, out: Tensor) -> None:
+    out[first : first + blocks(len(rows))] = torch.stack([part.float().sum(0) for part in rows.split(BLOCK)])
 
 
 @torch.no_grad()
@@ -93,8 +99,11 @@ def activation_gradient(
         if out.rows is not None:
             out.rows[0][rows], out.rows[1][rows] = encode(torch.cat(halves, 1))
         # The kernel transposes through shared memory, in BF16.
+        columns = torch.cat([half[:, :intermediate] for half in halves], 1).bfloat16()
         if out.columns is not None:
-            _store_columns(torch.cat([half[:, :intermediate] for half in halves], 1).bfloat16(), first, out.columns)
+            _store_columns(columns, first, out.columns)
+        if out.sums is not None:
+            _store_sums(columns, first, out.sums)
         if out.activations is not None:
             _store_columns((curve * up * weights)[:, :intermediate].bfloat16(), first, out.activations)
 
@@ -103,27 +112,31 @@ def activation_gradient(
 def bias_gradient(
     gradient: Quantized,
     row_to_token: Tensor | None,
-    row_weights: Tensor | None,
+    row_weights: Tensor,
     k_blocks: KBlocks,
-    bias: Tensor | None,
+    bias: Tensor,
     out: BiasGradients,
 ) -> None:
-    """The backward pass of adding `row_weights * bias` to each expert's rows.
+    """`transpose_rows`, and in the same pass the backward pass of adding `row_weights * bias` to each expert's rows.
 
-    The sums' gradient is `gradient[row_to_token]`, in aligned rows. `bias` is needed only for `out.row_weights`, of
-    which the live rows are written.
+    The sums' gradient is `gradient[row_to_token]`, in aligned rows. Only the live rows of `out` are written.
     """
-    if out.bias is not None and not out.accumulate:
-        out.bias.zero_()
-    for expert, (rows, _) in zip(k_blocks.sizes.nonzero()[:, 0].tolist(), _experts(k_blocks), strict=True):
+    for rows, first in _experts(k_blocks):
         numbers = _decoded(gradient, rows if row_to_token is None else row_to_token[rows])
-        if out.bias is not None:
-            out.bias[expert] += out.factor * (
-                numbers if row_weights is None else numbers * row_weights[rows, None]
-            ).sum(0)
-        if out.row_weights is not None and bias is not None:
-            products = pad(numbers * bias[expert], (0, -numbers.shape[1] % BLOCK))
-            out.row_weights[:, rows] = products.unflatten(1, (-1, BLOCK)).sum(2).T
+        products = pad(numbers * bias[k_blocks.owners[first]], (0, -numbers.shape[1] % BAND))
+        out.row_weights[:, rows] = products.unflatten(1, (-1, BAND)).sum(2).T
+        if out.sums is not None:
+            _store_sums(numbers * row_weights[rows, None], first, out.sums)
+        if out.columns is not None:
+            _store_columns(numbers, first, out.columns, out.factor)
+
+
+@torch.no_grad()
+def sum_k_blocks(sums: Tensor, k_blocks: KBlocks, out: Tensor, accumulate: bool, factor: float) -> None:
+    """Writes or adds to `out`, FP32 [E, columns], `factor` times the sum of each expert's K blocks in `sums`."""
+    counts = (k_blocks.sizes // BLOCK).tolist()
+    totals = factor * torch.stack([part.sum(0) for part in sums[: sum(counts)].split(counts)])
+    out.copy_(out + totals if accumulate else totals)
 
 
 @torch.no_grad()

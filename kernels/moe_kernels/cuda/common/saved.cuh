@@ -20,4 +20,12 @@ template <class Activation> DEVICE float to_save(const Gate& numbers, int half, 
   return __fmul_rn(value, clamped ? __int_as_float(0x7f800000) : inverse_scale);
 }
 
+// Makes a clamped value infinite, which leaves its activation as it is.
+template <class Activation> DEVICE void mark_clamped(const Gate& numbers, int half, float& value) { value = to_save<Activation>(numbers, half, value, 1.f); }
+
+// False only if no value with this scale was clamped.
+template <class Activation> DEVICE bool may_be_clamped(const Gate& numbers, float scale) {
+  return Activation::kClamps && !(scale * kClampedCode <= numbers.limit);
+}
+
 template <class Activation> DEVICE bool was_clamped(float code) { return Activation::kClamps && fabsf(code) == kClampedCode; }

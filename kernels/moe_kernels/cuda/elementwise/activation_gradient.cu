@@ -18,6 +18,7 @@ struct ActivationGradientParams {
   View<u8> rows;  // null: not wanted
   View<float> row_scales;
   WgradOperand columns, activations;
+  View<float> sums;  // [K blocks, columns] of `columns`; null: not wanted
   const float* row_weights;
   const KBlock* table;
   int intermediate;
@@ -70,7 +71,7 @@ struct Inputs {
   }
 
   // Returns this run's share of the weight's gradient.
-  template <class A> DEVICE float differentiate(const Gate& numbers, float (&out)[kHalves + 1][16]) const {
+  template <class A, bool CLAMPED> DEVICE float differentiate(const Gate& numbers, float (&out)[kHalves + 1][16]) const {
     float grad_output[16], sum = 0.f;
     widen_bf16(gradient[0], grad_output), widen_bf16(gradient[1], grad_output + 8);
 #pragma unroll
@@ -84,7 +85,7 @@ struct Inputs {
         const float weighted = grad_output[i] * weight;
         float activation;
         if constexpr (A::kHalves == 2) {
-          const bool clamped[2] = {was_clamped<A>(codes[0][j]), was_clamped<A>(codes[1][j])};
+          const bool clamped[2] = {CLAMPED && was_clamped<A>(codes[0][j]), CLAMPED && was_clamped<A>(codes[1][j])};
           const float half_gate = clamped[0] ? 0.5f * numbers.limit : codes[0][j] * (0.5f * scales[0]);
           const float up = clamped[1] ? copysignf(numbers.limit, codes[1][j]) : codes[1][j] * scales[1];
           float halves[2];
@@ -119,7 +120,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) activation_gradient(co
   for (int i = 0; i < 4; ++i) {
     const int own = threadIdx.x / 8 + 32 * i, row = k_block.first_row + own;
     const bool live = own < k_block.rows;
-    float v[kHalves + 1][16], sum = inputs[i].differentiate<Activation>(p.gate, v);
+    const float largest_scale = fmaxf(inputs[i].scales[0], inputs[i].scales[kHalves - 1]);
+    const bool clamped = Activation::kClamps && __any_sync(kAllLanes, may_be_clamped<Activation>(p.gate, largest_scale));
+    float v[kHalves + 1][16];
+    float sum = clamped ? inputs[i].differentiate<Activation, true>(p.gate, v) : inputs[i].differentiate<Activation, false>(p.gate, v);
 #pragma unroll
     for (int part = 0; part <= kHalves; ++part) squares[part].put(own, run, v[part]);
 #pragma unroll
@@ -140,9 +144,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) activation_gradient(co
 #pragma unroll 1
   for (int part = 0; part <= kHalves; ++part) {
     const WgradOperand& to = part < kHalves ? p.columns : p.activations;
-    if (!to.values) continue;
+    const bool wants_sums = part < kHalves && p.sums.data;
+    if (!to.values && !wants_sums) continue;
+    const int first = part % kHalves * p.intermediate + block * kScaleGroup, width = p.intermediate - block * kScaleGroup;
     float v[4][16];
     squares[part].take_share(v);
-    to.store(k_block, index, part % kHalves * p.intermediate + block * kScaleGroup, p.intermediate - block * kScaleGroup, v);
+    if (wants_sums) {
+      float sums[4] = {};
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[i % 4] += v[i % 4][i / 4];
+      store_column_sums(sums, p.sums.at(0, index) + first, width);
+    }
+    if (to.values) to.store(k_block, index, first, width, v);
   }
 }

@@ -1,94 +1,87 @@
 // The backward pass of adding a weighted bias to each expert's rows: the bias's gradient, and the row weights'.
-// A CTA takes all rows of one expert in a block of 128 columns, so its sums have a fixed order.
-#include "elementwise/wgrad_operand.cuh"
+// Each K block is summed by the CTA that transposes it, and then each expert's K blocks, so all sums have a fixed order.
+#include "elementwise/bands.cuh"
 
 struct BiasGradientParams {
-  View<const u8> gradient;  // FP8 in aligned rows
-  View<const float> scales;
-  View<const float> bias;        // only beside grad_row_weights
-  View<float> grad_bias;         // null: not wanted
-  View<float> grad_row_weights;  // [blocks, rows]; null: not wanted
-  const int* row_to_token;       // null: row r is token r
-  const float* row_weights;      // null: ones
-  const KBlock* table;
+  TransposeRowsParams gradient;  // its `out` may be unwanted
+  View<const float> bias;
+  View<float> sums;              // [K blocks, columns]; null: not wanted
+  View<float> grad_row_weights;  // [bands, rows]
+  const float* row_weights;
+  const int* owners;
+};
+
+constexpr int kWarps = kThreads / 32;
+
+// Adds up each row's `products` over all threads, and returns the sum in the thread whose number is the row's.
+DEVICE float sum_over_columns(float (&products)[16]) {
+  __shared__ float4 of_warps[kWarps][32];
+  fold<16, 16>(products), fold<8, 8>(products);
+  of_warps[threadIdx.x / 32][row_group() * 4 + lane_index() / 8] = {products[0], products[1], products[2], products[3]};
+  __syncthreads();
+  float sum = 0.f;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) sum += reinterpret_cast<const float*>(of_warps[warp])[threadIdx.x % kKBlockRows];
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) bias_gradient(const __grid_constant__ BiasGradientParams p) {
+  __shared__ alignas(16) float weights[8][20];  // as the scales in bands.cuh
+  const Band band(p.gradient);
+  const int expert = p.owners[band.index];
+  if (!band.k_block.rows) return;
+  const float weight = threadIdx.x < band.k_block.rows ? p.row_weights[band.k_block.first_row + threadIdx.x] : 0.f;
+  float bias[4], products[16] = {};
+  auto columns_from = [&](int block) { return p.gradient.out.columns - block * kScaleGroup; };
+
+  auto start = [&] { if (threadIdx.x < kKBlockRows) weights[threadIdx.x / 16][threadIdx.x % 16] = weight; };
+  auto load_bias = [&](int block) {
+    const float* from = p.bias.at(0, expert, block * kScaleGroup + first_own_column());
+#pragma unroll
+    for (int c = 0; c < 4; ++c) bias[c] = first_own_column() + c < columns_from(block) ? from[c * p.bias.column_stride] : 0.f;
+  };
+  band.for_each_block(p.gradient, start, load_bias, [&](int block, const float (&v)[4][16]) {
+    if (p.sums.data) {
+      float sums[4] = {};
+#pragma unroll
+      for (int i = 0; i < 64; ++i) sums[i % 4] = fmaf(v[i % 4][i / 4], weights[row_group()][i / 4], sums[i % 4]);
+      store_column_sums(sums, p.sums.at(0, band.index) + block * kScaleGroup, columns_from(block));
+    }
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      if (first_own_column() + c >= columns_from(block)) break;  // a row's padding may hold anything
+#pragma unroll
+      for (int i = 0; i < 16; ++i) products[i] = fmaf(v[c][i], bias[c], products[i]);
+    }
+    __syncwarp();
+    if (p.gradient.out.values) band.store(p.gradient, block, v);
+  });
+  const KBlock k_block = p.gradient.table[band.index];  // again, since the loop has no registers to keep it
+  const float product = sum_over_columns(products);
+  if (threadIdx.x < k_block.rows) *p.grad_row_weights.at(0, band.number, k_block.first_row + threadIdx.x) = product;
+}
+
+struct SumKBlocksParams {
+  View<const float> sums;  // [K blocks, columns]
+  View<float> out;         // [experts, columns]
   const int* sizes;
   int columns, accumulate;
   float factor;
 };
 
-constexpr int kWarps = kThreads / 32, kRowsAtOnce = kThreads / 8, kInFlight = 4;
-
-struct RowRange { int first, end; };
-
-DEVICE RowRange rows_of(const BiasGradientParams& p, int expert) {
-  u32 before = 0;
-  for (int other = lane_index(); other < expert; other += 32) before += p.sizes[other] / kKBlockRows;
-  const int first = __reduce_add_sync(kAllLanes, before), k_blocks = p.sizes[expert] / kKBlockRows;
-  if (!k_blocks) return {};
-  const KBlock last = p.table[first + k_blocks - 1];
-  return {p.table[first].first_row, last.first_row + last.rows};
-}
-
-// A run of 16 columns of one row. Zeros past the expert's rows.
-struct Run {
-  uint4 bits = {};
-  float scale = 0.f, weight = 0.f;
-
-  DEVICE void load(const BiasGradientParams& p, int row, int column) {
-    const int source = p.row_to_token ? p.row_to_token[row] : row;
-    bits = *reinterpret_cast<const uint4*>(p.gradient.at(0, source) + column);
-    scale = *p.scales.at(0, source, column / kScaleGroup), weight = p.row_weights ? p.row_weights[row] : 1.f;
-  }
-
-  // Adds to `sums`, and returns the product with `bias`. A row's padding may hold anything, so only `count` values do.
-  DEVICE float add_to(float (&sums)[16], const float (&bias)[16], int count) const {
-    float v[16], product = 0.f;
-    widen_fp8(bits.x, v), widen_fp8(bits.y, v + 4), widen_fp8(bits.z, v + 8), widen_fp8(bits.w, v + 12);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (i < count) sums[i] = fmaf(v[i], scale * weight, sums[i]), product = fmaf(v[i], bias[i], product);
-    }
-    return product * scale;
-  }
-};
-
-extern "C" __global__ void __launch_bounds__(kThreads) bias_gradient(const __grid_constant__ BiasGradientParams p) {
-  __shared__ float of_warps[kWarps][kScaleGroup];
-  const int blocks = ceil_div(p.columns, kScaleGroup), block = blockIdx.x % blocks, expert = blockIdx.x / blocks;
-  const int run = threadIdx.x % 8, column = block * kScaleGroup + run * 16, count = p.columns - column;
+// A thread for each column of each expert.
+extern "C" __global__ void __launch_bounds__(kThreads) sum_k_blocks(const __grid_constant__ SumKBlocksParams p) {
+  const int ctas = ceil_div(p.columns, kThreads), expert = blockIdx.x / ctas, column = blockIdx.x % ctas * kThreads + threadIdx.x;
   pdl_wait();
-  const RowRange rows = rows_of(p, expert);
-  float bias[16], sums[16] = {};
-#pragma unroll
-  for (int i = 0; i < 16; ++i) bias[i] = p.grad_row_weights.data && i < count ? *p.bias.at(0, expert, column + i) : 0.f;
-
-#pragma unroll 1
-  for (int first = rows.first; first < rows.end; first += kInFlight * kRowsAtOnce) {
-    auto row_of = [&](int i) { return int(first + i * kRowsAtOnce + threadIdx.x / 8); };
-    Run runs[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) if (row_of(i) < rows.end && count > 0) runs[i].load(p, row_of(i), column);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      float product = runs[i].add_to(sums, bias, count);
-#pragma unroll
-      for (int bit = 1; bit < 8; bit *= 2) product += __shfl_xor_sync(kAllLanes, product, bit);
-      if (p.grad_row_weights.data && run == 0 && row_of(i) < rows.end) *p.grad_row_weights.at(0, block, row_of(i)) = product;
-    }
-  }
-
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-#pragma unroll
-    for (int bit = 8; bit < 32; bit *= 2) sums[i] += __shfl_xor_sync(kAllLanes, sums[i], bit);
-    if (lane_index() < 8) of_warps[threadIdx.x / 32][run * 16 + i] = sums[i];
-  }
-  __syncthreads();
-  const int own = block * kScaleGroup + threadIdx.x;
-  if (!p.grad_bias.data || threadIdx.x >= kScaleGroup || own >= p.columns) return;
+  const int k_blocks = p.sizes[expert] / kKBlockRows;
+  u32 before = 0;
+#pragma unroll 4
+  for (int other = lane_index(); other < expert; other += 32) before += p.sizes[other] / kKBlockRows;
+  const float* from = p.sums.at(0, __reduce_add_sync(kAllLanes, before), column);
+  if (column >= p.columns) return;
   float sum = 0.f;
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][threadIdx.x];
-  float& out = *p.grad_bias.at(0, expert, own);
+#pragma unroll 8
+  for (int i = 0; i < k_blocks; ++i) sum += from[i * p.sums.row_stride];
+  float& out = *p.out.at(0, expert, column);
   out = fmaf(p.factor, sum, p.accumulate ? out : 0.f);
 }

@@ -1,12 +1,11 @@
 // The transposed operands of a backward pass: Hopper's tensor cores take FP8 only with K along the rows.
 #include "common/weight_blocks.cuh"
-#include "elementwise/wgrad_operand.cuh"
-#include "sm90/ptx.cuh"
+#include "elementwise/bands.cuh"
 
 struct FindKBlocksParams {
   const int* counts;
   KBlock* table;
-  int* sizes;
+  int *sizes, *owners;
   int experts, capacity, masked, k_blocks;
 };
 
@@ -26,80 +25,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) find_k_blocks(const __gri
     }
     const int k_blocks = ceil_div(rows, kKBlockRows), end = before + scan_lanes(k_blocks), first = end - k_blocks;
     const int skipped = (own - first) * kKBlockRows;
-    if (first <= own && own < end) p.table[own] = {start + skipped, min(kKBlockRows, rows - skipped), first, k_blocks};
+    if (first <= own && own < end) p.table[own] = {start + skipped, min(kKBlockRows, rows - skipped), first, k_blocks}, p.owners[own] = expert;
     if (own == 0 && expert < p.experts) p.sizes[expert] = k_blocks * kKBlockRows;
     before = __shfl_sync(kAllLanes, end, 31);
   }
-  if (own >= before && lane_index() == 0) p.table[own] = {};
+  if (own >= before && lane_index() == 0) p.table[own] = {}, p.owners[own] = 0;
 }
-
-// A block of bytes, swizzled so that rows go in and a thread's share comes out with no conflict between banks.
-struct alignas(16) Square {
-  u8 bytes[kScaleGroup][kScaleGroup];
-  DEVICE u8* run(int row, int index) { return bytes[row] + (index ^ row / 16) * 16; }
-  // The thread's four columns in one of its rows.
-  DEVICE u32 own_word(int i) {
-    return *reinterpret_cast<u32*>(run(row_group() * 16 + i, first_own_column() / 16) + first_own_column() % 16);
-  }
-};
-
-struct TransposeRowsParams {
-  View<const u8> x;  // FP8 in aligned rows
-  View<const float> x_scales;
-  const int* row_to_token;  // null: row r is token r
-  const KBlock* table;
-  WgradOperand out;
-  int k_blocks;
-  int band;  // blocks of columns that a CTA takes in turn. All K blocks take a band before the next, so L2 holds it.
-};
 
 // Gathers rows with 1x128 scales, and quantises them again with 128x1.
 extern "C" __global__ void __launch_bounds__(kThreads, 2) transpose_rows(const __grid_constant__ TransposeRowsParams p) {
-  __shared__ Square squares[2];
-  __shared__ alignas(16) float scales[2][8][20];  // by row group; the padding distributes them over the banks
-  const int index = blockIdx.x % p.k_blocks, first = blockIdx.x / p.k_blocks * p.band;
-  const int end = min(first + p.band, ceil_div(p.out.columns, kScaleGroup)), run = threadIdx.x % 8;
-  pdl_wait();
-  const KBlock k_block = p.table[index];
-  if (!k_block.rows) return;
-
-  // A thread copies a run of four rows, and the first 128 also a row's scale.
-  auto row_of = [&](int i) { return int(i < 4 ? threadIdx.x / 8 + 32 * i : threadIdx.x); };
-  int source_rows[5];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) {
-    const int row = k_block.first_row + row_of(i);
-    source_rows[i] = row_of(i) >= k_block.rows ? -1 : p.row_to_token ? p.row_to_token[row] : row;
-  }
-  auto fetch = [&](int block) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      u8* to = squares[block % 2].run(row_of(i), run);
-      const int column = block * kScaleGroup + run * 16;
-      if (source_rows[i] < 0 || column >= p.out.columns) *reinterpret_cast<uint4*>(to) = {};
-      else cp_async_16(__cvta_generic_to_shared(to), p.x.at(0, source_rows[i]) + column);
-    }
-    float* to = &scales[block % 2][threadIdx.x / 16 % 8][threadIdx.x % 16];
-    if (source_rows[4] >= 0) cp_async_float_if(true, __cvta_generic_to_shared(to), p.x_scales.at(0, source_rows[4], block));
-    else if (threadIdx.x < kKBlockRows) *to = 0.f;
-  };
-
-  fetch(first);
-#pragma unroll 1
-  for (int block = first; block < end; ++block) {
-    cp_async_wait_all();
-    __syncthreads();
-    if (block + 1 < end) fetch(block + 1);
-    float v[4][16];
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      float four[4];
-      widen_fp8(squares[block % 2].own_word(i), four);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) v[c][i] = __fmul_rn(four[c], scales[block % 2][row_group()][i]);
-    }
-    p.out.store(k_block, index, block * kScaleGroup, p.out.columns - block * kScaleGroup, v);
-  }
+  const Band band(p);
+  if (band.k_block.rows) band.for_each_block(p, [] {}, [](int) {}, [&](int block, const float (&v)[4][16]) { band.store(p, block, v); });
 }
 
 struct TransposeBlocksParams {

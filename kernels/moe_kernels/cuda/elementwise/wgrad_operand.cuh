@@ -19,6 +19,25 @@ DEVICE void widen_fp8(u32 bits, float* to) {
       : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(bits));
 }
 
+// Adds the first COUNT values to those of the lane whose number differs in BIT. The lane without that bit keeps the sums
+// of the first half, and the other those of the second, each at the front.
+template <int COUNT, int BIT, int N> DEVICE void fold(float (&v)[N]) {
+  const bool upper = lane_index() & BIT;
+#pragma unroll
+  for (int i = 0; i < COUNT / 2; ++i) {
+    const float low = v[i], high = v[i + COUNT / 2];
+    v[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, BIT);
+  }
+}
+
+// Adds up the threads' sums of their four columns, for a block of `width` columns.
+DEVICE void store_column_sums(float (&sums)[4], float* block, int width) {
+  fold<4, 4>(sums), fold<2, 2>(sums);
+  const float sum = sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 1);
+  const int column = first_own_column() + row_group() / 2;
+  if (row_group() % 2 == 0 && column < width) block[column] = sum;
+}
+
 // A weight gradient's flat operand: each expert's [columns, 128 * its K blocks] after the last.
 struct WgradOperand {
   u8* values;  // null: not wanted

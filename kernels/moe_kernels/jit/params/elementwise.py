@@ -17,6 +17,7 @@ class FindKBlocksParams(Struct):
     counts: Pointer
     table: Pointer
     sizes: Pointer
+    owners: Pointer
     experts: Int
     capacity: Int
     masked: Int
@@ -54,6 +55,7 @@ class ActivationGradientParams(Struct):
     row_scales: View
     columns: WgradOperand
     activations: WgradOperand
+    sums: View
     row_weights: Pointer
     table: Pointer
     intermediate: Int
@@ -61,14 +63,17 @@ class ActivationGradientParams(Struct):
 
 
 class BiasGradientParams(Struct):
-    gradient: ByteView
-    scales: View
+    gradient: TransposeRowsParams
     bias: View
-    grad_bias: View
+    sums: View
     grad_row_weights: View
-    row_to_token: Pointer
     row_weights: Pointer
-    table: Pointer
+    owners: Pointer
+
+
+class SumKBlocksParams(Struct):
+    sums: View
+    out: View
     sizes: Pointer
     columns: Int
     accumulate: Int
