@@ -11,6 +11,7 @@ from moe_kernels.jit.params.sm90 import GroupMaps
 
 _NO_GROUPS = GroupMaps(scales=b"", zeros=b"")
 _ROOM_ROWS, _LEAST_BOX = 32, 16  # mirror in_place.cuh and operands.cuh
+_STREAMED_BOX = 32  # mirrors kScaleBox in mlp/params.cuh
 
 
 class WeightMaps:
@@ -34,8 +35,7 @@ class WeightMaps:
 
     def _group_maps(self, weight: StoredWeight) -> GroupMaps:
         zeros = weight.zeros if isinstance(weight, Int4) else None
-        is_wide = self._streamed and weight.format.startswith("int4_g32")
-        scales = self._group_map(weight[1], 2 * _LEAST_BOX if is_wide else _LEAST_BOX)
+        scales = self._group_map(weight[1], _STREAMED_BOX if self._streamed else _LEAST_BOX)
         return GroupMaps(scales=scales, zeros=b"" if zeros is None else self._group_map(zeros))
 
     def _group_map(self, tensor: Tensor, box_bytes: int = _LEAST_BOX) -> bytes:

@@ -28,14 +28,18 @@ template <int ROWS, bool STRADDLES> struct Swapped {
 
   template <class Stage> DEVICE void load_scales(const Stage&, u32) {}  // add_block does
 
+  template <class Stage> DEVICE void load_row_scales(float2 (&x)[ROWS / 8], const Stage& stage) const {
+#pragma unroll
+    for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(row_of(4 * j)));
+  }
+
   // One block of K on its way through the tensor cores.
   struct Block {
     float partial[2][kValues], w[2][2];
     float2 x[ROWS / 8];
 
     template <class Gemm, class Stage> DEVICE void start(const Swapped& acc, const Gemm& p, Stage& stage, u32 warp) {
-#pragma unroll
-      for (int j = 0; j < ROWS / 8; ++j) x[j] = load_float2(stage.x_scale(acc.row_of(4 * j)));
+      acc.load_row_scales(x, stage);
       const float2 both = !Operand::kBlockScales ? float2{1.f, 1.f} : load_float2(stage.w_scale(0));
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -53,15 +57,14 @@ template <int ROWS, bool STRADDLES> struct Swapped {
     DEVICE void finish() { wgmma_wait(partial[0]), wgmma_wait(partial[1]); }
   };
 
+  DEVICE void add(int half, const float (&partial)[kValues], const float2 (&x)[ROWS / 8], const float (&w)[2]) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) sum[half][i] = __fmaf_rn(__fmul_rn(i % 2 ? x[i / 4].y : x[i / 4].x, w[i / 2 % 2]), partial[i], sum[half][i]);
+  }
+
   DEVICE void add(const Block& block) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const float scale = __fmul_rn(i % 2 ? block.x[i / 4].y : block.x[i / 4].x, block.w[half][i / 2 % 2]);
-        sum[half][i] = __fmaf_rn(scale, block.partial[half][i], sum[half][i]);
-      }
-    }
+    for (int half = 0; half < 2; ++half) add(half, block.partial[half], block.x, block.w[half]);
   }
 
   template <class Gemm, class Stage, class Work> DEVICE void add_block(const Gemm& p, const Stage& stage, u32 warp, Work meanwhile) {

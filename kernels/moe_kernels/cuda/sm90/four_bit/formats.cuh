@@ -23,6 +23,18 @@ DEVICE uint2 look_up_e2m1(u32 packed, uint2 table) {
           pick_bytes(table.x, table.y, magnitudes >> 16) ^ (pick_bytes(even, packed, 0x7362) & 0x80808080)};
 }
 
+// The table of `look_up_signed`, from the magnitudes of the positive values and those of the negative ones.
+DEVICE uint4 signed_table(uint2 positive, uint2 negative) {
+  return {positive.x + 0x80808080, positive.y + 0x80808080, 0xfefefefe - negative.x, 0xfefefefe - negative.y};
+}
+
+// Four values, in two instructions fewer than a look-up of their signs takes. Each is looked up as both signs, and has a
+// clear fourth bit only in the selectors of its own. The other look-up gives 255, as all of the table's bytes have a sign.
+DEVICE u32 look_up_signed(u32 as_positive, u32 as_negative, uint4 table) {
+  return pick_bytes(table.x, table.y, as_positive) - pick_bytes(table.z, table.w, as_negative) + 0x7f7f7f7f;
+}
+constexpr u32 kFourthBits = 0x88888888;
+
 // Eight values. The table holds all sixteen.
 DEVICE uint2 look_up_int4(u32 packed, uint4 table) {
   const u32 places = packed & 0x77777777, even = packed << 4;
@@ -64,6 +76,12 @@ DEVICE uint2 e2m1_table(u32 factor) {
   return {halves_to_fp8(times(0x38000000), times(0x3e003c00)), halves_to_fp8(times(0x42004000), times(0x46004400))};
 }
 
+// That of a group whose exponent is up to 31 steps below its block's largest.
+DEVICE uint2 mxfp4_table(u32 steps) {
+  const float factor = __uint_as_float(127 + 6 - steps << 23);
+  return e2m1_table(pack_halves(factor, factor));
+}
+
 // (0 to 15, less the zero) times a factor. The zero is 1024 more than it stands for, and both are in both halves.
 DEVICE uint4 int4_table(u32 zero, u32 factor) {
   auto pair = [&](u32 first) { return multiply_halves(subtract_halves(0x64016400 + first * 0x10001, zero), factor); };
@@ -101,10 +119,7 @@ template <int BATCHES> struct Converter<Mxfp4, BATCHES> {
   BatchBytes<BATCHES> exponents;
   u32 top;
 
-  DEVICE Converter() {
-    const float factor = __uint_as_float(127 + 6 - lane_index() << 23);
-    own_table = e2m1_table(pack_halves(factor, factor));
-  }
+  DEVICE Converter() : own_table(mxfp4_table(lane_index())) {}
   DEVICE u32 read_scales(u32 scales, u32 pitch, u32, u32 run, bool = true) { return power_below<6>(exponents.load(scales + run, pitch)); }
   DEVICE void rebase(u32 block_scale) { top = (block_scale >> 23) + 6; }
   DEVICE void prepare(int batch) {
@@ -112,10 +127,6 @@ template <int BATCHES> struct Converter<Mxfp4, BATCHES> {
     table = {__shfl_sync(kAllLanes, own_table.x, steps), __shfl_sync(kAllLanes, own_table.y, steps)};
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_e2m1(packed, table); }
-  DEVICE uint2 convert_in_quad(int run, const u32 (&fours)[2]) const {
-    const uint2 shared = of_run(table, run);
-    return {look_up_e2m1(fours[0], shared).x, look_up_e2m1(fours[1], shared).x};
-  }
 };
 
 // A value times its group's scale is rounded to E4M3. The row's scale is left to the epilogue.
@@ -197,5 +208,17 @@ template <bool ZEROS, int BATCHES> struct Converter<Int4<128, ZEROS>, BATCHES> {
     if (ZEROS) table = {of_zero(own_table.x), of_zero(own_table.y), of_zero(own_table.z), of_zero(own_table.w)};
   }
   DEVICE uint2 convert(u32 packed, int) const { return look_up_int4(packed, table); }
+  DEVICE uint2 convert_in_quad(int, const u32 (&fours)[2]) const { return {convert(fours[0], 0).x, convert(fours[1], 0).x}; }
+};
+
+// Without zeros, a value's fourth bit is its sign.
+template <int BATCHES> struct Converter<Int4<128, false>, BATCHES> {
+  static DEVICE u32 look_up(u32 packed, u32 flipped) {
+    return look_up_signed(flipped, packed, signed_table({0x44403800, 0x4e4c4a48}, {0x4a4c4e50, 0x38404448}));  // 0 to 7, and 8 to 1
+  }
+  DEVICE u32 read_scales(u32, u32, u32, u32, bool = true) { return 0; }
+  DEVICE void rebase(u32) {}
+  DEVICE void prepare(int) {}
+  DEVICE uint2 convert(u32 packed, int) const { return {look_up(packed, packed ^ kFourthBits), look_up(packed >> 16, (packed ^ kFourthBits) >> 16)}; }
   DEVICE uint2 convert_in_quad(int, const u32 (&fours)[2]) const { return {convert(fours[0], 0).x, convert(fours[1], 0).x}; }
 };

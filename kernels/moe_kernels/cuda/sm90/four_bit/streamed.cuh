@@ -1,23 +1,12 @@
 // For fused_mlp.cu: 4-bit weights stream through a ring of their own, and each math warp converts the rows that it
 // multiplies in its registers. So nearly the whole ring is in flight, and no warp waits for another's conversion.
 #pragma once
-#include "sm90/four_bit/formats.cuh"
-#include "sm90/mlp/params.cuh"
-
-// A stage has two blocks of K, so that TMA reads whole lines.
-struct PackedRing : Ring<Shared, &Shared::packed_barriers> {
-  DEVICE u32 start() const { return address_in(shared().packed, index); }
-  DEVICE u32 values(int row) const { return start() + row * Operand::kRowBytes; }
-  DEVICE u32 scales(int row, int block = 0) const { return values(Tile::width) + row * kScaleBox + block * Operand::kScaleBytes % kScaleBox; }
-  DEVICE u32 zeros(int row, int block = 0) const { return scales(Tile::width) + row * kLeastBox + block * Operand::kZeroBytes % kLeastBox; }
-  DEVICE u32 block_scale(int block, int half) const { return address_in(shared().block_scales, index) + block % 2 * 8 + half * 4; }
-  DEVICE Mbarrier scaled() const { return mbarrier(shared().scaled, index); }
-};
+#include "sm90/four_bit/packed_rows.cuh"
 
 // The whole warp calls this. `second_row` is the first of the second half.
 DEVICE void load_packed_tile(PackedRing& ring, const MlpGemm& g, int expert, int first_row, int second_row, u64 policy) {
 #pragma unroll 1
-  for (int block = 0; block < g.k_blocks; block += 2, ring.advance()) {
+  for (int block = 0; block < g.k_blocks; block += 2, ring.advance(block, g.k_blocks)) {
     ring.await_empty();
     if (elect_one()) {
 #pragma unroll
@@ -25,12 +14,14 @@ DEVICE void load_packed_tile(PackedRing& ring, const MlpGemm& g, int expert, int
         auto load = [&](u32 to, const TensorMap& map, int byte, u64 policy) {
           tma_load(to, map, {byte, half ? second_row : first_row, expert}, ring.full(), policy);
         };
-        const GroupMaps& groups = g.group_maps[half];
-        load(ring.scales(half * kHalfWidth), groups.scales, block * Operand::kScaleBytes & -kScaleBox, cache_policy(false));
-        if (Operand::kZeroBytes) load(ring.zeros(half * kHalfWidth), groups.zeros, block * Operand::kZeroBytes & -kLeastBox, cache_policy(false));
+        if (ring.starts_box(block)) {
+          const GroupMaps& groups = g.group_maps[half];
+          load(ring.scales(half * kHalfWidth), groups.scales, block * Operand::kScaleBytes & -kScaleBox, cache_policy(false));
+          if (Operand::kZeroBytes) load(ring.zeros(half * kHalfWidth), groups.zeros, block * Operand::kZeroBytes & -kLeastBox, cache_policy(false));
+        }
         load(ring.values(half * kHalfWidth), g.w_map[half], block * Operand::kBlockK / 2, policy);
       }
-      ring.full().arrive_expect_tx(kPackedStageBytes);
+      ring.full().arrive_expect_tx(ring.starts_box(block) ? kPackedStageBytes : Tile::width * Operand::kRowBytes);
     }
     __syncwarp();
   }
@@ -43,7 +34,7 @@ template <class Format> DEVICE void find_block_scales(const MlpParams& p, int ha
   for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop()) {
     const int k_blocks = p.gemms[uniform(queue.front().gemm)].k_blocks;
 #pragma unroll 1
-    for (int first = 0; first < k_blocks; first += 2, ring.advance()) {
+    for (int first = 0; first < k_blocks; first += 2, ring.advance(first, k_blocks)) {
       ring.await_full();
       u32 powers[2];
 #pragma unroll
@@ -60,67 +51,136 @@ template <class Format> DEVICE void find_block_scales(const MlpParams& p, int ha
 
 // A math warp's way through the ring.
 template <class Format> struct StreamedWeights {
+  // Only MXFP4's conversion is short enough to gain from waiting for each half's product on its own.
+  static constexpr bool kAlternates = RowTables<Format>::kInMemory;
   PackedRing ring;
-  Converter<Format, 2> converter;
 
-  // What `Swapped` reads for one block of K. The second half is converted while the tensor cores work on the first.
-  struct Operands {
-    const Pipeline& rows;
-    const PackedRing& ring;
-    int block;
-    Converter<Format, 2> converters[2];
-    u32 packed[2][2][4][2];  // four values each: by half, row, run of 32, and 16 of the run
+  DEVICE StreamedWeights() { RowTables<Format>::set_up(); }
+
+  DEVICE void await_stage() const { (Format::kBlockScales ? ring.scaled() : ring.full()).wait(ring.parity); }
+  DEVICE void leave_block(int block, int k_blocks) {
+    if (block % 2 || block + 1 == k_blocks) __syncwarp(), ring.release(), ring.advance(block + 1, k_blocks), __syncwarp();
+  }
+
+  template <class Accumulator> DEVICE void multiply(const MlpGemm&, int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
+    if constexpr (kSecondWarps > 0) multiply_half<0>(k_blocks, acc, rows, warp);
+    else if constexpr (kAlternates) multiply_in_turns(k_blocks, acc, rows, LanePlaces(warp));
+    else multiply_together(k_blocks, acc, rows, LanePlaces(warp));
+  }
+
+  // Converts each half while the tensor cores work on the one before.
+  template <class Accumulator> DEVICE void multiply_in_turns(int k_blocks, Accumulator& acc, Pipeline& rows, const LanePlaces& own) {
+    PackedRows<Format> halves[2] = {};
     Fragments fragments[2];
-
-    DEVICE void read(u32 warp) {
-      const u32 row = lane_index() / 4, in_quad = lane_index() % 4;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 first = half * kHalfWidth + warp * 16;
-        converters[half].read_scales(ring.scales(first + row, block), kScaleBox, ring.zeros(first + row, block), in_quad);
-        if (Format::kBlockScales) converters[half].rebase(load_unsigned<u32>(ring.block_scale(block, half)));
-#pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const u32 run = ring.values(first + i / 8 * 8) + swizzled(row, block % 2 * 4 + i / 2 % 4);
-          packed[half][i / 8][i / 2 % 4][i % 2] = load_unsigned<u16>(run + i % 2 * 8 + in_quad * 2);
-        }
-      }
+    float2 x[Accumulator::kValues / 4];
+    auto add_half = [&](int half, auto meanwhile) {
+      const float scales[2] = {halves[half].scales[0], halves[half].scales[1]};
+      float partial[Accumulator::kValues];
+      wgmma_start(partial, fragments[half], rows.x_matrix(0));
+      meanwhile();
+      wgmma_wait(partial), fragments[half].end_use();
+      if (half) rows.release();
+      acc.add(half, partial, x, scales);
+    };
+    auto begin_block = [&](int block) {
+      halves[0].read(ring, block, 0, own), halves[1].read(ring, block, 1, own);
+      halves[0].convert(fragments[0]);
+      leave_block(block, k_blocks);
+    };
+    await_stage(), begin_block(0);
+#pragma unroll 1
+    for (int next = 1; next <= k_blocks; ++next, rows.advance()) {
+      rows.await_full();
+      acc.load_row_scales(x, rows);
+      add_half(0, [&] {
+        halves[1].convert(fragments[1]);
+        if (next % 2 == 0 && next < k_blocks) await_stage();
+      });
+      add_half(1, [&] { if (next < k_blocks) begin_block(next); });
     }
+  }
 
-    DEVICE const Fragments& w_half(int half, u32) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        converters[half].prepare(row);
-#pragma unroll
-        for (int run = 0; run < 4; ++run) {
-          uint4& to = fragments[half].of[run];
-          const uint2 values = converters[half].convert_in_quad(run, packed[half][row][run]);
-          (row ? to.y : to.x) = values.x, (row ? to.w : to.z) = values.y;
-        }
-      }
-      return fragments[half];
-    }
-
-    DEVICE u32 x_scale(int row) const { return rows.x_scale(row); }
-    DEVICE MatrixDescriptor x_matrix(int row) const { return rows.x_matrix(row); }
-    DEVICE u32 w_scale(int half) const { return ring.block_scale(block, half); }
-    DEVICE u32 row_scale(int row) const { return ring.scales(row, block); }
-  };
-
-  template <class Accumulator> DEVICE void multiply(const MlpGemm& first, int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
+  // Waits once for both halves of a block.
+  template <class Accumulator> DEVICE void multiply_together(int k_blocks, Accumulator& acc, Pipeline& rows, const LanePlaces& own) {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, rows.advance()) {
-      if (block % 2 == 0) (Format::kBlockScales ? ring.scaled() : ring.full()).wait(ring.parity);
-      Operands operands{rows, ring, block, {converter, converter}};
-      operands.read(warp);
+      PackedRows<Format> halves[2];
+      Fragments fragments[2];
+      float partial[2][Accumulator::kValues];
+      float2 x[Accumulator::kValues / 4];
+      if (block % 2 == 0) await_stage();
+      halves[0].read(ring, block, 0, own), halves[1].read(ring, block, 1, own);
       rows.await_full();
-      typename Accumulator::Block product;
-      product.start(acc, first, operands, warp);
-      if (block % 2 || block + 1 == k_blocks) __syncwarp(), ring.release(), ring.advance();
-      __syncwarp();
-      product.finish(), operands.fragments[0].end_use(), operands.fragments[1].end_use();
+      acc.load_row_scales(x, rows);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) halves[half].convert(fragments[half]), wgmma_start(partial[half], fragments[half], rows.x_matrix(0));
+      leave_block(block, k_blocks);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) wgmma_wait(partial[half]), fragments[half].end_use();
       rows.release();
-      acc.add(product);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) acc.add(half, partial[half], x, halves[half].scales);
+    }
+  }
+
+  // One half, where eight more warps multiply the other.
+  template <int HALF, class Accumulator> DEVICE void multiply_half(int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
+    constexpr bool kHasRoom = Accumulator::kValues < 32;  // for the next block's weights and the rows' scales
+    const LanePlaces own(warp);
+    PackedRows<Format> weights = {};
+    auto read = [&](int block) {
+      if (block % 2 == 0) await_stage();
+      weights.read(ring, block, HALF, own), leave_block(block, k_blocks);
+    };
+    if (kHasRoom) read(0);
+#pragma unroll 1
+    for (int block = 0; block < k_blocks; ++block, rows.advance()) {
+      Fragments fragments;
+      float partial[Accumulator::kValues];
+      float2 x[Accumulator::kValues / 4];
+      if (!kHasRoom) read(block);
+      weights.convert(fragments);
+      const float scales[2] = {weights.scales[0], weights.scales[1]};
+      rows.await_full();
+      wgmma_start(partial, fragments, rows.x_matrix(0));
+      if (kHasRoom) acc.load_row_scales(x, rows);
+      if (kHasRoom && block + 1 < k_blocks) read(block + 1);
+      wgmma_wait(partial), fragments.end_use();
+      if (!kHasRoom) acc.load_row_scales(x, rows);
+      __syncwarp(), rows.release(), __syncwarp();
+      acc.add(HALF, partial, x, scales);
+    }
+    pass_second_half<HALF>(acc.sum[1], warp);
+  }
+
+  // From the warp that has multiplied it to the one that has the first half.
+  template <int HALF, int COUNT> static DEVICE void pass_second_half(float (&sums)[COUNT], u32 warp) {
+    auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(3 + warp) : "memory"); };
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; ++i) {
+      if (i % kPassedAtOnce == 0) {
+        meet();
+        if (!HALF) meet();
+      }
+      float4& place = shared_as<PackedShared>().passed[warp][i % kPassedAtOnce][lane_index()];
+      float* four = sums + 4 * i;
+      if (HALF) place = {four[0], four[1], four[2], four[3]};
+      else load_float4(four, address_of(&place));
+      if (HALF && ((i + 1) % kPassedAtOnce == 0 || i + 1 == COUNT / 4)) meet();
     }
   }
 };
+
+template <class Format> DEVICE void multiply_second_halves(const MlpParams& p, u32 warp) {
+  if constexpr (Format::kPacked) {
+    StreamedWeights<Format> weights;
+    Pipeline rows;
+    for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop()) {
+      const int height = uniform(queue.front().rows), k_blocks = p.gemms[uniform(queue.front().gemm)].k_blocks;
+      auto multiply = [&](auto acc) { weights.template multiply_half<1>(k_blocks, acc, rows, warp); };
+      if (height <= 16) multiply(Swapped<16, false>{});
+      else if (height <= 32) multiply(Swapped<32, false>{});
+      else multiply(Swapped<64, false>{});
+    }
+  }
+}

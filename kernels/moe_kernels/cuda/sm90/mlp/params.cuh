@@ -46,7 +46,7 @@ struct alignas(16) Tile {
 
 // An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
 // With 4-bit weights a stage has only the rows.
-constexpr int kScaleBox = 2 * Operand::kScaleBytes > kLeastBox ? 2 * Operand::kScaleBytes : kLeastBox;
+constexpr int kScaleBox = 32;
 constexpr int kStages = 4, kQueuedTiles = 4;
 constexpr int kStageWeights = Operand::kPacked ? 0 : Tile::width;  // rows
 
