@@ -53,3 +53,17 @@ template <int N> struct WeightScales {
     return scales;
   }
 };
+
+// Waits for a block's partial sums and adds them, where each of 128 weight rows has a scale of its own. The lane's four
+// of each 16 lie at `weight_scales`, 64 bytes apart.
+template <int COUNT> DEVICE void add_with_row_scales(float (&partial)[COUNT], const float (&rows)[2], u32 weight_scales, float (&sum)[COUNT]) {
+  float scales[2][4];
+  load_float4(scales[0], weight_scales);
+  wgmma_wait(partial);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const int next = i / 8 + 1;
+    if (i % 8 == 0 && next < COUNT / 8) load_float4(scales[next % 2], weight_scales + 64 * next);
+    sum[i] = __fmaf_rn(__fmul_rn(rows[i / 2 % 2], scales[i / 8 % 2][i / 4 % 2 * 2 + i % 2]), partial[i], sum[i]);
+  }
+}

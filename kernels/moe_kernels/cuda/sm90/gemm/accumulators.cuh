@@ -4,16 +4,24 @@
 #include "sm90/block_scales.cuh"
 #include "sm90/gemm/rings.cuh"
 
-// The terms of a lane's sums, which lie in the order of block_scales.cuh.
-struct LaneTerms {
-  TermsAt columns;
+// The terms of N columns of a warp's sums, which lie in the order of block_scales.cuh. Each lane keeps two of every 64
+// columns, which takes so few registers that they can be loaded long before they are needed.
+template <int N> struct LaneTerms {
+  static constexpr int kPairs = (N + 63) / 64;
+  float2 scales[kPairs], biases[kPairs];
   float weights[2];
 
   // `sum` holds COLUMNS of them, from `first` on.
   template <int COLUMNS> DEVICE void add(float* sum, int first) const {
+    const u32 in_quad = kHasTerms ? fresh_lane_index() % 4 : 0;
 #pragma unroll
     for (int j = 0; j < COLUMNS / 8 * kHasTerms; ++j) {
-      const float2 scale = columns.two_scales(first + 8 * j), bias = columns.two_biases(first + 8 * j);
+      const int column = first + 8 * j;
+      auto own = [&](bool wanted, const float2 (&pairs)[kPairs]) {
+        auto from_lane = [&](float value) { return wanted ? __shfl_sync(kAllLanes, value, column % 64 / 2 + in_quad) : 0.f; };
+        return float2{from_lane(pairs[column / 64].x), from_lane(pairs[column / 64].y)};
+      };
+      const float2 scale = own(Operand::kRowScales, scales), bias = own(kHasBias, biases);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         float* pair = sum + 4 * j + 2 * r;
@@ -22,6 +30,9 @@ struct LaneTerms {
     }
   }
 };
+
+// Else the registers cannot hold a tile's terms through its main loop.
+constexpr bool kLoadsTermsEarly = !Operand::kPacked && !(kHasBias && Operand::kRowScales);
 
 // Rows on the instruction's M side: each warp has 16 rows and PARTS runs of N weight rows, in the order of
 // block_scales.cuh.
@@ -36,6 +47,7 @@ template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
   float top, bottom;  // the scales of this lane's two rows
   WeightScales<N> weights[PARTS];
   float past_offset;  // the scale of the block in which the second part ends
+  LaneTerms<N> terms[PARTS];
 
   static DEVICE int first_row(u32 warp) { return (SHORT ? warp % 4 : warp) * kSlabRows; }
   static DEVICE int first_column(u32 warp, int part) { return (SHORT ? warp / 4 : part) * N; }
@@ -63,6 +75,13 @@ template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
       const int column = first_column(warp, part);
       float partial[N / 2];
       wgmma_start(partial, stage.x_matrix(SHORT ? 0 : warp / 4 * 64), stage.w_matrix(column));
+      if constexpr (Operand::kScalesEachRow) {
+        const float rows[2] = {top, bottom};
+        if (part == PARTS - 1) meanwhile();
+        add_with_row_scales(partial, rows, stage.row_scale(column) + lane % 4 * 16, sum[part]);
+        if (part == PARTS - 1) __syncwarp(), stage.release();
+        continue;
+      }
       auto finish = [&](auto scales) {
         for (auto& run : scales.of) asm volatile("" : "+f"(run[0]), "+f"(run[1]));  // now, not among the sums
         if (part == PARTS - 1) meanwhile();
@@ -81,14 +100,30 @@ template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
   }
 
   // With `gated` the parts are gate and up. With `weighted` the rows' weights multiply the bias.
-  DEVICE LaneTerms terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted, int part) const {
-    const u32 lane = kHasTerms ? fresh_lane_index() : 0;
-    auto weight = [&](int r) { return kHasBias && weighted ? weight_of(p, tile, first_row(warp) + lane / 4 + 8 * r) : 1.f; };
-    return {terms_of(p, tile, gated, part, first_column(warp, 0) + lane % 4 * 2), {weight(0), weight(1)}};
+  DEVICE void load_part_terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted, int part) {
+    if (!kHasTerms) return;
+    const u32 lane = fresh_lane_index();
+    const TermsAt columns = terms_of(p, tile, gated, part, first_column(warp, 0) + 2 * lane);
+#pragma unroll
+    for (int i = 0; i < LaneTerms<N>::kPairs; ++i) terms[part].scales[i] = columns.two_scales(64 * i), terms[part].biases[i] = columns.two_biases(64 * i);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) terms[part].weights[r] = kHasBias && weighted ? weight_of(p, tile, first_row(warp) + lane / 4 + 8 * r) : 1.f;
+  }
+
+  // Before the main loop, which hides the wait.
+  DEVICE void load_terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
+#pragma unroll
+    for (int part = 0; part < PARTS * kLoadsTermsEarly; ++part) load_part_terms(p, tile, warp, gated, weighted, part);
   }
 
   DEVICE void add_terms(const GemmParams& p, const Tile& tile, u32 warp, bool gated, bool weighted) {
 #pragma unroll
-    for (int part = 0; part < PARTS * kHasTerms; ++part) terms(p, tile, warp, gated, weighted, part).template add<N>(sum[part], 0);
+    for (int part = 0; part < PARTS * !kLoadsTermsEarly; ++part) load_part_terms(p, tile, warp, gated, weighted, part);
+#pragma unroll
+    for (int part = kAddsInLastBlock; part < PARTS; ++part) terms[part].template add<N>(sum[part], 0);
   }
+
+  // A first part's sums are final in the last block, and get their terms while the tensor cores work on the second.
+  static constexpr bool kAddsInLastBlock = false && kHasTerms && kLoadsTermsEarly && PARTS == 2;
+  DEVICE void add_first_terms() { terms[0].template add<N>(sum[0], 0); }
 };

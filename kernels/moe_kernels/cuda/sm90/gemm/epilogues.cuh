@@ -2,6 +2,7 @@
 //
 // kGateAndUp: the halves are gate rows and the matching up rows, so two weight rows make one output column.
 // kQuantizesOutput: a tile has to yield a whole scale group of each row, so all tiles have the full width.
+// kHasTallTiles: a tile may have more than kShortRows.
 #pragma once
 #include "common/saved.cuh"
 #include "sm90/gemm/accumulators.cuh"
@@ -33,12 +34,12 @@ template <> struct HalvesOf<1> : AdjacentHalves {};
 
 // Adjacent output columns in BF16.
 struct StoreBf16 : AdjacentHalves {
-  static constexpr bool kQuantizesOutput = false;
+  static constexpr bool kQuantizesOutput = false, kHasTallTiles = true;
   static constexpr int kPushedColumns = 128;  // those of two strips
   using Outbox = Strips<2>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
-    const int strips = tile.kind == kFullWidth ? 4 : tile.kind < kShortRows || Operand::kScalesEachRow ? 0 : 2;
+    const int strips = Operand::kScalesEachRow ? 0 : tile.kind == kFullWidth ? 4 : tile.kind < kShortRows ? 0 : 2;
     return {strips, 2 * tile.column, end_byte(p, tile), tile.kind == kShortRows && tile.width == kFullWidth};
   }
   static DEVICE int end_byte(const GemmParams& p, const Tile& tile) { return 2 * min(p.columns, tile.column + tile.width); }
@@ -50,16 +51,27 @@ struct StoreBf16 : AdjacentHalves {
   }
 
   // The same for sums that still lack their terms. It adds few at a time, since the tensor cores hold most registers.
-  static DEVICE void push(Outbox& outbox, u32 warp, float* sum, const LaneTerms& terms) {
+  static DEVICE void push(Outbox& outbox, u32 warp, float* sum, const LaneTerms<kPushedColumns>& terms) {
+    constexpr bool kAddsFirst = false;
+    if (kAddsFirst) terms.add<kPushedColumns>(sum, 0);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      auto add_terms = [&](int column) { terms.add<16>(sum + 32 * i + column / 2, 64 * i + column); };
+      auto add_terms = [&](int column) { if (!kAddsFirst) terms.add<16>(sum + 32 * i + column / 2, 64 * i + column); };
       outbox.push(warp, [&](u8* slab) { stage_bf16<64>(slab, sum + 32 * i, add_terms); });
     }
   }
 
-  static DEVICE void store(const GemmParams&, const Tile&, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2>& acc) {
-    push(outbox, warp, acc.sum[0]), push(outbox, warp, acc.sum[1]);
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, 2>& acc) {
+    if constexpr (Operand::kScalesEachRow) {  // those scales are in the second strip
+      const Window to = window_of(p, tile, acc.first_row(warp), end_byte(p, tile));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        stage_bf16<64>(outbox.slab(warp), acc.sum[i / 2] + i % 2 * 32);
+        copy_slab<4>(to, outbox.slab(warp), 2 * tile.column + 128 * i, 128);
+      }
+    } else {
+      push(outbox, warp, acc.sum[0]), push(outbox, warp, acc.sum[1]);
+    }
   }
 
   // A third strip would have to wait for the first to leave, so the warp stores any further columns itself.
@@ -83,6 +95,7 @@ struct StoreBf16 : AdjacentHalves {
 template <class Activation> struct StoreActivated : HalvesOf<Activation::kHalves> {
   static constexpr bool kQuantizesOutput = true;
   static constexpr int kBlocks = kBlocksOf<Activation>;
+  static constexpr bool kHasTallTiles = kBlocks == 1 || !Operand::kScalesEachRow;  // those scales are in the second strip
   using Outbox = Strips<kBlocks>;
 
   static DEVICE Span span_of(const GemmParams& p, const Tile& tile) {
@@ -118,6 +131,7 @@ template <class Activation> struct StoreActivated : HalvesOf<Activation::kHalves
 
   // The amaxes go in the second strip. Where Outbox uses it, it has to be free before, and left by all warps after.
   static DEVICE Amaxes& borrow_amaxes(Outbox outbox) {
+    static_assert(sizeof(Amaxes) <= kMathWarps / 2 * kSlabBytes, "Pipeline::row_scale follows");
     if (kBlocks == 2) outbox.await_empty(), outbox.advance(), outbox.await_empty();
     return *reinterpret_cast<Amaxes*>(shared().strips[1]);
   }
@@ -142,19 +156,22 @@ template <class Activation> struct SaveAndStoreActivated : StoreActivated<Activa
   }
 
   template <int PARTS, int OFFSET>
-  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, const Wide<kHalfWidth, PARTS, false, OFFSET>& acc) {
+  static DEVICE void store(const GemmParams& p, const Tile& tile, Outbox& outbox, u32 warp, Wide<kHalfWidth, PARTS, false, OFFSET>& acc) {
     const u32 lane = fresh_lane_index();
 #pragma unroll
     for (int part = 0; part < 2 * PARTS; ++part) {
       const int r = part / PARTS, half = part % PARTS, row = warp * kSlabRows + lane / 4 + 8 * r, block = block_of(p, tile, half);
       const bool live = row < rows_of(p, tile, half);
-      const float* v = acc.sum[half] + 2 * r;
+      float* v = acc.sum[half] + 2 * r;
       float amax = 0.f;
 #pragma unroll
       for (int j = 0; j < 16; ++j) amax = fmaxf(amax, fmaxf(fabsf(v[4 * j]), fabsf(v[4 * j + 1])));
       const BlockScale scale(saved_amax<Activation>(max_across_lanes<1, 4>(amax)));
-      auto scaled = [&](int i) { return to_save<Activation>(p.gate, half, v[i], scale.inverse); };
-      auto word = [&](int j) { return pack_fp8(scaled(4 * j), scaled(4 * j + 1)) | u32(pack_fp8(scaled(4 * j + 4), scaled(4 * j + 5))) << 16; };
+      if (Activation::kClamps && __any_sync(kAllLanes, amax > p.gate.limit)) {
+#pragma unroll
+        for (int j = 0; j < 32; ++j) mark_clamped<Activation>(p.gate, half, v[j / 2 * 4 + j % 2]);
+      }
+      auto word = [&](int j) { return scale.encode(v[4 * j], v[4 * j + 1]) | u32(scale.encode(v[4 * j + 4], v[4 * j + 5])) << 16; };
       u8* to = p.saved.at(tile.group, tile.row + row) + block * kScaleGroup + lane % 4 * 16;
 #pragma unroll
       for (int j = 0; j < 16; j += 8) {

@@ -15,7 +15,7 @@
 
 using Epilogue = EPILOGUE;
 constexpr bool kGathers = GATHERS_ROWS, kStages = kGathers && kMayLead<Epilogue> && Epilogue::kGateAndUp;
-using Units = ExpertUnits<(UP_OFFSET < 0 || Operand::kScalesEachRow ? kShortRows : kTileRows), Epilogue>;
+using Units = ExpertUnits<(UP_OFFSET < 0 || !Epilogue::kHasTallTiles ? kShortRows : kTileRows), Epilogue>;
 constexpr int kFirstExpandingWarp = kMathWarps + 4, kThreads = 32 * (kFirstExpandingWarp + kExpandingWarps);
 
 // The registers of each warpgroup's threads. BF16 tiles get their terms while the tensor cores work, which takes some

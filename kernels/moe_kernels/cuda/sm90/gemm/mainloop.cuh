@@ -15,10 +15,10 @@ template <class Epilogue, int UP> struct MathWarp {
     while (const int kind = uniform(queue.await_front().kind)) {
       if (kind == 16) multiply_tile<Swapped<16, kStraddles>>(p);
       else if (kind == 32) multiply_tile<Swapped<32, kStraddles>>(p);
-      else if constexpr (Operand::kScalesEachRow) multiply_tile<Swapped<64, kStraddles>>(p);
-      else if constexpr (Epilogue::kQuantizesOutput) {
+      else if constexpr (!Epilogue::kHasTallTiles) multiply_tile<Swapped<64, kStraddles>>(p);
+      else if constexpr (Epilogue::kQuantizesOutput || Operand::kScalesEachRow) {
         if (kind == 64 || UP < 0) multiply_tile<Swapped<64, kStraddles>>(p);
-        else if (!Epilogue::kGateAndUp && kind == kHalfWidth) multiply_half_tile(p);
+        else if (Epilogue::kQuantizesOutput && !Epilogue::kGateAndUp && kind == kHalfWidth) multiply_half_tile(p);
         else if constexpr (GatedTiles<Epilogue>::kApplies && UP == 0) GatedTiles<Epilogue>{}.run(p, *this);
         else multiply_tile<Wide<128, 2, false, (UP > 0 ? UP : 0)>>(p);
       } else {
@@ -55,8 +55,8 @@ template <class Epilogue, int UP> struct MathWarp {
   template <class Accumulator> DEVICE void multiply_tile(const GemmParams& p) {
     Accumulator acc;
     constexpr bool kGated = Epilogue::kGateAndUp, kWeighted = !Epilogue::kQuantizesOutput;
-    if constexpr (Accumulator::kSwapped) acc.load_terms(p, queue.front(), warp, kGated, kWeighted);
-    else acc.start(queue.front());
+    acc.load_terms(p, queue.front(), warp, kGated, kWeighted);
+    if constexpr (!Accumulator::kSwapped) acc.start(queue.front());
     if constexpr (Accumulator::kTall) {
       stage.fit(!Epilogue::kQuantizesOutput && Accumulator::kWidth <= kNarrowWidth);
       stage.await_full(), acc.load_scales(stage, warp);
@@ -65,7 +65,7 @@ template <class Epilogue, int UP> struct MathWarp {
     }
 #pragma unroll 1
     for (int left = p.k_blocks; left > 0; --left) {
-      if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { return left > 1; });
+      if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { if (Accumulator::kAddsInLastBlock && left == 1) acc.add_first_terms(); return left > 1; });
       else add_short_block(p, acc);
     }
     acc.add_terms(p, queue.front(), warp, kGated, kWeighted);
@@ -75,7 +75,7 @@ template <class Epilogue, int UP> struct MathWarp {
 
   // Without a gate, the last tile's second half may lie past the weight's end.
   DEVICE void multiply_half_tile(const GemmParams& p) {
-    if constexpr (!Epilogue::kGateAndUp) multiply_tile<Wide<128, 1>>(p);
+    if constexpr (Epilogue::kQuantizesOutput && !Epilogue::kGateAndUp) multiply_tile<Wide<128, 1>>(p);
   }
 
   // Multiplies tall BF16 tiles of the full width for as long as they come, with no pause between them. One part's sums
@@ -85,8 +85,11 @@ template <class Epilogue, int UP> struct MathWarp {
     Wide<kHalfWidth, 2> acc;
     TileQueue held = queue;  // with terms, a tile stays in the queue until its sums have left
     auto take = [&] { kHasTerms ? queue.advance() : queue.pop(); };
+    auto load_terms = [&](int part) { acc.load_part_terms(p, held.front(), warp, false, true, part); };
     auto push = [&](int part) {
-      Epilogue::push(outbox, warp, acc.sum[part], acc.terms(p, held.front(), warp, false, true, part));
+      if (!kLoadsTermsEarly) load_terms(part);
+      Epilogue::push(outbox, warp, acc.sum[part], acc.terms[part]);
+      if (kLoadsTermsEarly && part == 0) load_terms(1);
       if (kHasTerms && part == 1) held.pop(), __syncwarp();
     };
     acc.start(queue.front()), take();
@@ -94,6 +97,7 @@ template <class Epilogue, int UP> struct MathWarp {
     stage.await_full(), acc.load_scales(stage, warp);
 #pragma unroll 1
     for (int middle = p.k_blocks - 1;; middle = p.k_blocks - 2) {
+      if (kLoadsTermsEarly) load_terms(0);
 #pragma unroll 1
       for (; middle > 0; --middle) add_tall_block(p, acc, [] { return true; });
       bool goes_on;

@@ -48,7 +48,10 @@ struct Pipeline {
   DEVICE MatrixDescriptor w_half(int half, u32 warp) const { return w_matrix(half * kHalfWidth + warp / 4 * 64); }  // for Swapped
   DEVICE u32 x_scale(int row) const { return address_in(shared().scales, index) + row * 4; }
   DEVICE u32 w_scale(int index) const { return x_scale(kTileRows + index); }
-  DEVICE u32 row_scale(int row) const { return x(kShortRows) + row * 4; }  // only short tiles can apply these
+  // Weights that have these leave the second strip unused. A lane of a tall tile finds its four of 16 rows side by side.
+  DEVICE u32 row_scale(u32 row) const {
+    return address_of(shared().strips[1][kMathWarps / 2]) + (index * kFullWidth + row / 16 * 16 + row / 2 % 4 * 4 + row / 8 % 2 * 2 + row % 2) * 4;
+  }
   DEVICE u32 powers() const { return address_in(shared().scales, kWideStages) + index * 16; }  // 4-bit tiles are never narrow
 
   DEVICE u32 stage_rows() const { return kTileRows + (narrow ? kNarrowWidth : kFullWidth); }
