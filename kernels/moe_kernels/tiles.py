@@ -61,9 +61,14 @@ def fuses(mean: float, capacity: int, experts: int, hidden: int, intermediate: i
     return fits and mean <= _MLP_MEAN_ROWS
 
 
-def relays(experts: int, intermediate: int, weight_format: str, bias: bool) -> bool:
-    """Whether the second of grouped_gemm.cu's two launches can start before the first has ended."""
-    return 0 < experts < PROGRESS_WORDS and intermediate > 0 and weight_format in ("fp8", "fp8_rows") and not bias
+def relays(mean: float, experts: int, intermediate: int, weight_format: str, bias: bool) -> bool:
+    """Whether the second of grouped_gemm.cu's two launches starts before the first has ended.
+
+    Its tiles then all have the full width. On an H200 that lost 9% where they were few and long, with I = 14336, and
+    with I = 2048 it gained at 256 rows for each expert, but not at 2048.
+    """
+    can = 0 < experts < PROGRESS_WORDS and weight_format in ("fp8", "fp8_rows") and not bias
+    return can and 0 < intermediate <= (2048 if mean <= 1024 else 1024)
 
 
 def fused_reads_ahead(mean: float, pitch: int, packed: bool) -> bool:

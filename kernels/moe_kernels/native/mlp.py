@@ -64,7 +64,7 @@ def both_gemms(
     mean = tiles.mean_rows(capacity * experts if masked else capacity, experts, permuted.expected_rows)
     writable = out.numel() and has_aligned_rows(out) and not permuted.in_place
     if not (writable and tiles.fuses(mean, capacity, experts, hidden, intermediate)):
-        relays = tiles.relays(experts, intermediate, down.weight.format, down.bias is not None)
+        relays = tiles.relays(mean, experts, intermediate, down.weight.format, down.bias is not None)
         if relays and writable and permuted.cleared:
             return relayed_gemms(permuted, weights, activations, out, mean)
         first_gemm(permuted.rows, gate_up, counts, row_weights, activations, row_to_token=permuted.row_to_token)
