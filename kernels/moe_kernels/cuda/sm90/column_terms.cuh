@@ -36,7 +36,7 @@ template <class Gemm, class Tile> DEVICE TermsAt terms_of(const Gemm& p, const T
   return {p.terms[half], tile.expert, tile.column + (gated ? 0 : half * kScaleGroup) + first, p.columns};
 }
 
-// The weights' stream pushes the terms out of L2, and a tall tile has no registers to load them early. So one warp brings
+// The weights' stream pushes the terms out of L2, and not every tall tile has the registers to load them early. So one warp brings
 // them into L1, a sector for each lane, by copying a value of each to `unused` in shared memory.
 template <class Gemm, class Tile> DEVICE void prefetch_terms(const Gemm& p, const Tile& tile, bool gated, u32 unused) {
   const TermsAt terms = terms_of(p, tile, gated, lane_index() / 16, lane_index() % 16 * 8);

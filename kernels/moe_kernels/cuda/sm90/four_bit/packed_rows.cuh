@@ -3,18 +3,12 @@
 #include "sm90/four_bit/formats.cuh"
 #include "sm90/mlp/params.cuh"
 
-// They multiply the second half of each tile.
-constexpr int kSecondWarps = false && Operand::kPacked ? kMathWarps : 0;
-constexpr int kPassedAtOnce = Operand::kZeroBytes ? 2 : 4;
-struct PackedShared : Shared { float4 passed[kSecondWarps ? kSecondWarps : 1][kPassedAtOnce][32]; };
-
 // A stage has two blocks of K, so that TMA reads whole lines. A box of scales and zeros comes with the first stage that
 // needs it, and serves the next ones too. So the boxes take their turns in the ring on their own.
 struct PackedRing : Ring<Shared, &Shared::packed_barriers> {
-  static constexpr bool kSharesBoxes = true;
   u32 box = 0;
 
-  static DEVICE bool starts_box(int block) { return !kSharesBoxes || block * Operand::kScaleBytes % kScaleBox == 0; }
+  static DEVICE bool starts_box(int block) { return block * Operand::kScaleBytes % kScaleBox == 0; }
   DEVICE void advance(int next_block, int k_blocks) {
     Ring::advance();
     if (next_block >= k_blocks || starts_box(next_block)) box = (box + 1) % kPackedStages;
@@ -22,7 +16,7 @@ struct PackedRing : Ring<Shared, &Shared::packed_barriers> {
 
   DEVICE u32 values(int row) const { return address_in(shared().packed, index) + row * Operand::kRowBytes; }
   DEVICE u32 scales(int row, int block = 0) const {
-    return address_in(shared().packed, kSharesBoxes ? box : index) + Tile::width * Operand::kRowBytes + row * kScaleBox + block * Operand::kScaleBytes % kScaleBox;
+    return address_in(shared().packed, box) + Tile::width * Operand::kRowBytes + row * kScaleBox + block * Operand::kScaleBytes % kScaleBox;
   }
   DEVICE u32 zeros(int row, int block = 0) const { return scales(Tile::width) + row * kLeastBox + block * Operand::kZeroBytes % kLeastBox; }
   DEVICE u32 block_scale(int block, int half) const { return address_in(shared().block_scales, index) + block % 2 * 8 + half * 4; }
@@ -45,21 +39,15 @@ template <class Format> struct RowTables {
 
 // MXFP4 has so few tables that shared memory holds them all, by the steps that a group lies below its block's largest.
 template <> struct RowTables<Mxfp4> {
-  static constexpr bool kInMemory = true, kHasSigns = false;
+  static constexpr bool kInMemory = true;
   static constexpr int kSteps = 256 + 6;  // a NaN's block counts from above the largest exponent
-  static constexpr int kBytes = kHasSigns ? sizeof(uint4) : sizeof(uint2);
-  struct Memory : PackedShared { alignas(16) u8 tables[kSteps][kBytes]; };
+  struct Memory : Shared { alignas(16) u8 unused[2048]; uint2 tables[kSteps]; };  // behind a gap, as it was tested
   u32 exponents[2], of_zero;  // `of_zero`: the place of the table of the exponent 0
 
   // All math warps call this.
   static DEVICE void set_up() {
-    for (u32 steps = threadIdx.x; steps < kSteps; steps += kMathWarps * 32) {
-      const uint2 table = mxfp4_table(min(steps, 31u));
-      u8* to = shared_as<Memory>().tables[steps];
-      if (kHasSigns) *reinterpret_cast<uint4*>(to) = signed_table(table, table);
-      else *reinterpret_cast<uint2*>(to) = table;
-    }
-    asm volatile("bar.sync 2, %0;" ::"n"(32 * (kMathWarps + kSecondWarps)) : "memory");
+    for (u32 steps = threadIdx.x; steps < kSteps; steps += kMathWarps * 32) shared_as<Memory>().tables[steps] = mxfp4_table(min(steps, 31u));
+    asm volatile("bar.sync 2, %0;" ::"n"(32 * kMathWarps) : "memory");
   }
   DEVICE void read(u32 scales, u32, u32 block_scale) {
 #pragma unroll
@@ -69,12 +57,7 @@ template <> struct RowTables<Mxfp4> {
   DEVICE void prepare(int) {}
   DEVICE uint2 convert(int row, int run, const u32 (&fours)[2]) const {
     u32 place;  // one instruction picks the run's byte, and goes back that many tables
-    asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(place) : "r"(exponents[row]), "r"(u32(256 - kBytes) << 8 * run), "r"(of_zero));
-    if (kHasSigns) {
-      const uint4 table = load_uint4(place);
-      auto four = [&](u32 packed) { return look_up_signed(packed, packed ^ kFourthBits, table); };
-      return {four(fours[0]), four(fours[1])};
-    }
+    asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(place) : "r"(exponents[row]), "r"(u32(256 - sizeof(uint2)) << 8 * run), "r"(of_zero));
     const float2 bits = load_float2(place);
     const uint2 table = {__float_as_uint(bits.x), __float_as_uint(bits.y)};
     return {look_up_e2m1(fours[0], table).x, look_up_e2m1(fours[1], table).x};

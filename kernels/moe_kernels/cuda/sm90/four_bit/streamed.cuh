@@ -51,7 +51,7 @@ template <class Format> DEVICE void find_block_scales(const MlpParams& p, int ha
 
 // A math warp's way through the ring.
 template <class Format> struct StreamedWeights {
-  // Only MXFP4's conversion is short enough to gain from waiting for each half's product on its own.
+  // Waiting for each half's product on its own gains with MXFP4's tables, and loses with INT4's.
   static constexpr bool kAlternates = RowTables<Format>::kInMemory;
   PackedRing ring;
 
@@ -63,8 +63,7 @@ template <class Format> struct StreamedWeights {
   }
 
   template <class Accumulator> DEVICE void multiply(const MlpGemm&, int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
-    if constexpr (kSecondWarps > 0) multiply_half<0>(k_blocks, acc, rows, warp);
-    else if constexpr (kAlternates) multiply_in_turns(k_blocks, acc, rows, LanePlaces(warp));
+    if constexpr (kAlternates) multiply_in_turns(k_blocks, acc, rows, LanePlaces(warp));
     else multiply_together(k_blocks, acc, rows, LanePlaces(warp));
   }
 
@@ -122,65 +121,4 @@ template <class Format> struct StreamedWeights {
       for (int half = 0; half < 2; ++half) acc.add(half, partial[half], x, halves[half].scales);
     }
   }
-
-  // One half, where eight more warps multiply the other.
-  template <int HALF, class Accumulator> DEVICE void multiply_half(int k_blocks, Accumulator& acc, Pipeline& rows, u32 warp) {
-    constexpr bool kHasRoom = Accumulator::kValues < 32;  // for the next block's weights and the rows' scales
-    const LanePlaces own(warp);
-    PackedRows<Format> weights = {};
-    auto read = [&](int block) {
-      if (block % 2 == 0) await_stage();
-      weights.read(ring, block, HALF, own), leave_block(block, k_blocks);
-    };
-    if (kHasRoom) read(0);
-#pragma unroll 1
-    for (int block = 0; block < k_blocks; ++block, rows.advance()) {
-      Fragments fragments;
-      float partial[Accumulator::kValues];
-      float2 x[Accumulator::kValues / 4];
-      if (!kHasRoom) read(block);
-      weights.convert(fragments);
-      const float scales[2] = {weights.scales[0], weights.scales[1]};
-      rows.await_full();
-      wgmma_start(partial, fragments, rows.x_matrix(0));
-      if (kHasRoom) acc.load_row_scales(x, rows);
-      if (kHasRoom && block + 1 < k_blocks) read(block + 1);
-      wgmma_wait(partial), fragments.end_use();
-      if (!kHasRoom) acc.load_row_scales(x, rows);
-      __syncwarp(), rows.release(), __syncwarp();
-      acc.add(HALF, partial, x, scales);
-    }
-    pass_second_half<HALF>(acc.sum[1], warp);
-  }
-
-  // From the warp that has multiplied it to the one that has the first half.
-  template <int HALF, int COUNT> static DEVICE void pass_second_half(float (&sums)[COUNT], u32 warp) {
-    auto meet = [&] { asm volatile("bar.sync %0, 64;" ::"r"(3 + warp) : "memory"); };
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; ++i) {
-      if (i % kPassedAtOnce == 0) {
-        meet();
-        if (!HALF) meet();
-      }
-      float4& place = shared_as<PackedShared>().passed[warp][i % kPassedAtOnce][lane_index()];
-      float* four = sums + 4 * i;
-      if (HALF) place = {four[0], four[1], four[2], four[3]};
-      else load_float4(four, address_of(&place));
-      if (HALF && ((i + 1) % kPassedAtOnce == 0 || i + 1 == COUNT / 4)) meet();
-    }
-  }
 };
-
-template <class Format> DEVICE void multiply_second_halves(const MlpParams& p, u32 warp) {
-  if constexpr (Format::kPacked) {
-    StreamedWeights<Format> weights;
-    Pipeline rows;
-    for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop()) {
-      const int height = uniform(queue.front().rows), k_blocks = p.gemms[uniform(queue.front().gemm)].k_blocks;
-      auto multiply = [&](auto acc) { weights.template multiply_half<1>(k_blocks, acc, rows, warp); };
-      if (height <= 16) multiply(Swapped<16, false>{});
-      else if (height <= 32) multiply(Swapped<32, false>{});
-      else multiply(Swapped<64, false>{});
-    }
-  }
-}

@@ -120,10 +120,6 @@ template <int N, int PARTS, bool SHORT = false, int OFFSET = 0> struct Wide {
 #pragma unroll
     for (int part = 0; part < PARTS * !kLoadsTermsEarly; ++part) load_part_terms(p, tile, warp, gated, weighted, part);
 #pragma unroll
-    for (int part = kAddsInLastBlock; part < PARTS; ++part) terms[part].template add<N>(sum[part], 0);
+    for (int part = 0; part < PARTS; ++part) terms[part].template add<N>(sum[part], 0);
   }
-
-  // A first part's sums are final in the last block, and get their terms while the tensor cores work on the second.
-  static constexpr bool kAddsInLastBlock = false && kHasTerms && kLoadsTermsEarly && PARTS == 2;
-  DEVICE void add_first_terms() { terms[0].template add<N>(sum[0], 0); }
 };

@@ -52,11 +52,9 @@ struct StoreBf16 : AdjacentHalves {
 
   // The same for sums that still lack their terms. It adds few at a time, since the tensor cores hold most registers.
   static DEVICE void push(Outbox& outbox, u32 warp, float* sum, const LaneTerms<kPushedColumns>& terms) {
-    constexpr bool kAddsFirst = false;
-    if (kAddsFirst) terms.add<kPushedColumns>(sum, 0);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      auto add_terms = [&](int column) { if (!kAddsFirst) terms.add<16>(sum + 32 * i + column / 2, 64 * i + column); };
+      auto add_terms = [&](int column) { terms.add<16>(sum + 32 * i + column / 2, 64 * i + column); };
       outbox.push(warp, [&](u8* slab) { stage_bf16<64>(slab, sum + 32 * i, add_terms); });
     }
   }

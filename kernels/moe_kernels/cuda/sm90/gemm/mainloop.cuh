@@ -65,7 +65,7 @@ template <class Epilogue, int UP> struct MathWarp {
     }
 #pragma unroll 1
     for (int left = p.k_blocks; left > 0; --left) {
-      if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { if (Accumulator::kAddsInLastBlock && left == 1) acc.add_first_terms(); return left > 1; });
+      if constexpr (Accumulator::kTall) add_tall_block(p, acc, [&] { return left > 1; });
       else add_short_block(p, acc);
     }
     acc.add_terms(p, queue.front(), warp, kGated, kWeighted);

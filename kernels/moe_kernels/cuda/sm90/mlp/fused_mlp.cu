@@ -87,21 +87,21 @@ DEVICE void multiply(const MlpParams& p, u32 warp) {
 
 constexpr int kScaleWarps = Operand::kPacked && Operand::kBlockScales ? 2 : 0;
 
-extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 + 32 * kSecondWarps : 320, 1) mlp(const __grid_constant__ MlpParams p) {
+extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 : 320, 1) mlp(const __grid_constant__ MlpParams p) {
   constexpr int kWeightWarp = kMathWarps, kRowWarp = kMathWarps + 1;
   const u32 warp = uniform(threadIdx.x / 32);
   if (warp / 4 == 1 && elect_one()) prefetch(p.gemms[warp / 2 % 2].w_map[warp % 2]);
   if (warp == kWeightWarp) prefetch(p.counts), prefetch(p.progress);
-  shared().stage_barriers.init(warp, 0, Operand::kPacked ? 32 : 1 + 2 * 32, kMathWarps + kSecondWarps);  // TMA, and each lane that copies
-  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1 + kScaleWarps + kSecondWarps);
+  shared().stage_barriers.init(warp, 0, Operand::kPacked ? 32 : 1 + 2 * 32, kMathWarps);  // TMA, and each lane that copies
+  shared().tile_barriers.init(warp, 2, 1, kMathWarps + 1 + kScaleWarps);
   if constexpr (Operand::kPacked) {
     if (warp < 4 && elect_one()) prefetch(p.gemms[warp / 2].group_maps[warp % 2].scales);
-    shared().packed_barriers.init(warp, 4, 1, kMathWarps + kSecondWarps);
+    shared().packed_barriers.init(warp, 4, 1, kMathWarps);
     init_barriers(shared().scaled, warp, 6, 2);
   }
   __syncthreads();
   pdl_wait();
-  if (Operand::kPacked && warp / 4 == kMathWarps / 4) dealloc_registers<kSecondWarps ? 64 : 72>();
+  if (Operand::kPacked && warp / 4 == kMathWarps / 4) dealloc_registers<72>();
   // In the order in which a cold launch needs their code; see grouped_gemm.cu.
   if (warp == kWeightWarp) load_weights(p);
   if (uniform(warp) == kRowWarp) load_rows(p);
@@ -109,10 +109,9 @@ extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 + 32 * kSeco
     if (uniform(warp) / 2 == kRowWarp / 2 + 1) find_block_scales<Operand>(p, warp % 2);
   }
   if (uniform(warp) < kMathWarps) {
-    if (Operand::kPacked) alloc_registers<kSecondWarps ? 104 : 216>();
+    if (Operand::kPacked) alloc_registers<216>();
     multiply(p, warp);
   }
-  if (kSecondWarps && uniform(warp) >= kMathWarps + 4) alloc_registers<104>(), multiply_second_halves<Operand>(p, warp - kMathWarps - 4);
 }
 
 struct ClearParams { int* progress; };

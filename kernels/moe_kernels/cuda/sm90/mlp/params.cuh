@@ -46,11 +46,10 @@ struct alignas(16) Tile {
 
 // An even number: both halves of a weight row's 256 bytes are then in flight together, which memory serves faster.
 // With 4-bit weights a stage has only the rows.
-constexpr int kScaleBox = 32;
 constexpr int kStages = 4, kQueuedTiles = 4;
 constexpr int kStageWeights = Operand::kPacked ? 0 : Tile::width;  // rows
 
-constexpr int kPackedStages = 4;  // see four_bit/streamed.cuh
+constexpr int kPackedStages = 4, kScaleBox = 32;  // see four_bit/packed_rows.cuh
 constexpr int kPackedStageBytes = Tile::width * (Operand::kRowBytes + kScaleBox + (Operand::kZeroBytes ? kLeastBox : 0));
 
 struct Shared {
