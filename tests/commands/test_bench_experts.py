@@ -101,6 +101,12 @@ def test_our_fp8_layer_is_compared_with_four_bits_and_is_no_baseline(format, bit
     assert f"{ratio:.3f}x" in capsys.readouterr().out
 
 
+def test_only_a_format_that_is_rounded_to_fp8_may_be_further_off():
+    formats = "mxfp4", "int4_g128", "int4_g64"
+    mxfp4, exact, rounded = (four_bit(PLAIN._replace(format=each), 1, CPU, None).tolerance for each in formats)
+    assert mxfp4 == exact == experts.LAYER_TOLERANCE < rounded
+
+
 def test_a_baseline_that_cannot_be_captured_costs_only_its_time(monkeypatch):
     def capture(run):
         if run() == 0.02:
