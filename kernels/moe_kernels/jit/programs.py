@@ -47,6 +47,7 @@ class Program:
 # What every layer runs. A layer's programs are compiled together, so that no call inside an exchange waits for one.
 LAYER_PROGRAMS = {
     "permute": Program("permute/permute.cu", {"permute": permute.PermuteParams}),
+    "permute_many": Program("permute/permute_many.cu", {"permute_many": permute.PermuteManyParams}),
     "rows": Program(
         "permute/rows.cu",
         {
@@ -105,7 +106,10 @@ PROGRAMS = {
     **LAYER_PROGRAMS,
     **TRAINING_PROGRAMS,
     **GROUP_PROGRAMS,
-    "bias_gradient": Program("elementwise/bias_gradient.cu", {"bias_gradient": elementwise.BiasGradientParams}),
+    "bias_gradient": Program(
+        "elementwise/bias_gradient.cu",
+        {"bias_gradient": elementwise.BiasGradientParams, "sum_k_blocks": elementwise.SumKBlocksParams},
+    ),
     "skinny": Program(
         "sm90/gemm/skinny_gemm.cu",
         {f"skinny_{n}x{blocks}": sm90.SkinnyParams for n, blocks in tiles.SKINNY_KERNELS},
