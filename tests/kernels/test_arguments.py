@@ -8,6 +8,7 @@ from importlib import resources
 import pytest
 import torch
 
+import gemm_launcher_cases  # noqa: F401
 import moe_kernels
 from fake_device import NamedTensors, fake_device
 from launcher_cases import CASES
