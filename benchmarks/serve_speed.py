@@ -16,12 +16,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from server_checkpoint import save_qwen3
-from vllm_engines import free_port, selecting
+from vllm_engines import await_server, free_port, selecting
 
 from moe_runtime.cli.generate import DEFAULT_MODEL
 
@@ -50,16 +50,6 @@ def serving(side: str, model: str, log: Path) -> Iterator[tuple[subprocess.Popen
     finally:
         server.terminate()
         server.wait()
-
-
-def await_start(server: subprocess.Popen[bytes], port: int, log: Path) -> None:
-    while server.poll() is None:
-        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-            connection.request("GET", "/health")
-            if connection.getresponse().status == 200:
-                return
-        time.sleep(0.2)
-    sys.exit(f"a server has ended with code {server.returncode}; see {log}")
 
 
 def stream(port: int, model: str) -> float:
@@ -114,7 +104,10 @@ def main() -> None:
             model = save_qwen3(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         servers = {side: stack.enter_context(serving(side, model, logs / f"{side}.log")) for side in arguments.sides}
         for side, (server, port) in servers.items():
-            await_start(server, port, logs / f"{side}.log")
+            try:
+                await_server(server, port)
+            except RuntimeError as error:
+                sys.exit(f"{error}; see {logs / side}.log")
         compare({side: port for side, (_, port) in servers.items()}, model, arguments.rounds)
 
 

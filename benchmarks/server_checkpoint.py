@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from server_models import SHAPES, save_config
+from server_models import SHAPES, mean_scale, random_values, save_config
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-_VALUES = 140  # the FP8 values' standard deviation
-
 
 @cache
 def _values(rows: int, columns: int) -> Tensor:
-    return torch.randn(rows, columns).mul_(_VALUES).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    return random_values((rows, columns)).to(torch.float8_e4m3fn)
 
 
 def _layer(config: dict[str, Any]) -> dict[str, Tensor]:
@@ -34,7 +32,7 @@ def _layer(config: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {f"{name}.weight": torch.ones(size).bfloat16() for name, size in norms.items()}
     tensors["mlp.gate.weight"] = (0.02 * torch.randn(config["num_experts"], hidden)).bfloat16()
     for name, (rows, columns) in shapes.items():
-        scale = (0.1 if name.endswith(("o_proj", "down_proj")) else 1) / _VALUES / hidden**0.5
+        scale = mean_scale(name, hidden)
         tensors[f"{name}.weight"] = _values(rows, columns).clone()
         tensors[f"{name}.weight_scale_inv"] = torch.empty(rows // 128, columns // 128).uniform_(0.5, 1.5) * scale
     return tensors

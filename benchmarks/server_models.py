@@ -74,6 +74,19 @@ def alternate_experts(layer: Any, sets: list[tuple[Any, Any]]) -> None:
     sets.append((layer.w13_weight.data, layer.w2_weight.data))
 
 
+def random_values(shape: Any, device: Any = None) -> Any:
+    """For an FP8 weight, before the cast."""
+    import torch
+
+    return torch.randn(shape, device=device).mul_(_VALUES).clamp_(-448, 448)
+
+
+def mean_scale(name: str, hidden: int) -> float:
+    """Of that weight's `random_values`. The last weight of attention and of an expert has small ones."""
+    gain = 0.1 if any(part in name for part in ("o_proj", "down_proj", "w2_")) else 1
+    return gain / _VALUES / hidden**0.5
+
+
 def fill_weights(model: Any, hidden: int) -> None:
     """A layer adds little to its input, so a token's embedding decides its routing, which then stays even."""
     import torch
@@ -82,10 +95,9 @@ def fill_weights(model: Any, hidden: int) -> None:
     for name, tensor in {p.data_ptr(): (name, p.data) for name, p in model.named_parameters()}.values():
         if tensor.dtype == torch.float8_e4m3fn:
             for matrix in tensor.view(-1, *tensor.shape[-2:]):
-                matrix.copy_(torch.randn(matrix.shape, device=matrix.device).mul_(_VALUES).clamp_(-448, 448))
+                matrix.copy_(random_values(matrix.shape, matrix.device))
         elif "scale_inv" in name:
-            gain = 0.1 if any(part in name for part in ("o_proj", "down_proj", "w2_")) else 1
-            tensor.uniform_(0.5, 1.5).mul_(gain / _VALUES / hidden**0.5)
+            tensor.uniform_(0.5, 1.5).mul_(mean_scale(name, hidden))
         elif "norm" in name:
             tensor.fill_(1)
         elif name.endswith(("bias", "sinks")):

@@ -1,12 +1,15 @@
 """For the vllm_*.py commands: vLLM engines that each have a process, so that they start side by side."""
 
+import http.client
+import math
 import os
 import random
 import socket
+import subprocess
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -49,6 +52,19 @@ def free_port() -> int:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise RuntimeError("no port from 2000 to 9999 is free")
+
+
+def await_server(server: subprocess.Popen[bytes], port: int, deadline: float = math.inf) -> None:
+    """Until it is healthy, by a time of `time.monotonic`."""
+    while server.poll() is None:
+        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+            connection.request("GET", "/health")
+            if connection.getresponse().status == 200:
+                return
+        if time.monotonic() > deadline:
+            raise RuntimeError("the server has not started in time")
+        time.sleep(0.2)
+    raise RuntimeError(f"the server has ended with code {server.returncode}")
 
 
 def _work(pipe: Connection, log: Path, variables: dict[str, str], options: dict[str, Any], prepare: Any) -> None:

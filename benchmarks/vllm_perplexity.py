@@ -19,7 +19,7 @@ from pathlib import Path
 import openai
 from server_engines import OURS
 from transformers import AutoTokenizer
-from vllm_engines import check_log, free_port, selecting
+from vllm_engines import await_server, check_log, free_port, selecting
 
 WINDOW = 1024
 TOLERANCE = 0.01
@@ -41,17 +41,6 @@ def serving(side: str, arguments: argparse.Namespace) -> Iterator[tuple[subproce
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
-
-
-def await_start(server: subprocess.Popen[bytes], client: openai.OpenAI, deadline: float) -> None:
-    while server.poll() is None:
-        with suppress(openai.APIConnectionError):
-            client.models.list(timeout=5)
-            return
-        if time.monotonic() > deadline:
-            raise RuntimeError("the server has not started in time")
-        time.sleep(0.5)
-    raise RuntimeError(f"the server has ended with code {server.returncode}")
 
 
 def perplexity(client: openai.OpenAI, model: str, tokens: list[int]) -> float:
@@ -87,7 +76,7 @@ def main() -> bool:
         tokens = AutoTokenizer.from_pretrained(arguments.model).encode(arguments.text.read_text())[: arguments.tokens]
         for side, (server, client) in servers.items():
             try:
-                await_start(server, client, deadline)
+                await_server(server, client.base_url.port, deadline)
                 check_log(side, arguments.logs / f"serve-{side}.log")
                 reply = client.chat.completions.create(
                     model=arguments.model,

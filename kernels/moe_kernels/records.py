@@ -29,9 +29,7 @@ class PermutedRows(NamedTuple):
     cleared: bool = False  # `progress` holds zeros, as after `permute`
     in_place: bool = False  # the output may overwrite the rows or their weights
     row_to_token: Tensor | None = None  # int32 [R]: each row's token
-    room: Tensor | None = (
-        None  # FP8 [R, H] that starts with the tokens. The first GEMM may copy them to its other rows.
-    )
+    room: Tensor | None = None  # FP8 [R, H]: the tokens, and then rows to which the first GEMM may copy them
 
 
 class KBlocks(NamedTuple):

@@ -18,12 +18,12 @@ from moe_runtime.cluster.here import JOINING, join_group, join_local_group, take
 Worker = Callable[[dist.ProcessGroup | None, torch.device], Any]
 _UNUSED_TAG = 0x6D6F65
 # The cluster watches its ranks. After an NCCL error torch would hold a survivor for a minute, and then end it.
-_SURVIVING = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
+_TURNED_OFF = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
+    "TORCH_NCCL_ENABLE_MONITORING",
+)
 
 
 def _interface_of(address: str) -> str | None:
@@ -51,7 +51,8 @@ class RankActor:
     _breaking: threading.Thread | None = None
 
     def __init__(self) -> None:
-        os.environ.update(_SURVIVING | dict(os.environ))
+        for name in _TURNED_OFF:
+            os.environ.setdefault(name, "0")
 
     def where(self) -> tuple[str, str, int]:
         """Its node's id and address, and its process id."""

@@ -1,5 +1,7 @@
 """Launches cuda/permute/permute.cu or permute_many.cu, or else `sort_by_expert` and `quantize_scatter`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from moe_kernels.formats import Quantized, blocks, contiguous
@@ -35,30 +37,19 @@ def permute(
         launch_sort(slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress, slots.shared)
         launch_scatter(x, out.rows, slot_to_row, weights, None, slots.shared_weights, out.row_to_token)
         return
-    ids = contiguous(slots.ids)
-    device, packed_ids = loaded(ids.get_device()), pack_ids(ids, groups, fault, slots.shared)
-    scatter = pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token)
+    ids, device = contiguous(slots.ids), loaded(slots.ids.get_device())
+    common: dict[str, Any] = {
+        "ids": pack_ids(ids, groups, fault, slots.shared),
+        "scatter": pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token),
+        "slot_to_row": slot_to_row,
+        "counts": out.counts,
+        "load": load,
+        "progress": out.progress,
+    }
     if few:
-        params = PermuteParams(
-            ids=packed_ids,
-            scatter=scatter,
-            slot_to_row=slot_to_row,
-            counts=out.counts,
-            load=load,
-            progress=out.progress,
-            counting_ctas=counting_ctas,
-            pieces=pieces,
-        )
+        params = PermuteParams(**common, counting_ctas=counting_ctas, pieces=pieces)
         device.launch("permute", "permute", params, counting_ctas + tokens * pieces, _THREADS)
-        return
-    sorting_ctas = -(-ids.numel() // _CHUNK)
-    many = PermuteManyParams(
-        ids=packed_ids,
-        scatter=scatter,
-        slot_to_row=slot_to_row,
-        counts=out.counts,
-        load=load,
-        progress=out.progress,
-        sorting_ctas=sorting_ctas,
-    )
-    device.launch("permute_many", "permute_many", many, sorting_ctas + -(-threads // _MANY_THREADS), _MANY_THREADS)
+    else:
+        sorting_ctas = -(-ids.numel() // _CHUNK)
+        many = PermuteManyParams(**common, sorting_ctas=sorting_ctas)
+        device.launch("permute_many", "permute_many", many, sorting_ctas + -(-threads // _MANY_THREADS), _MANY_THREADS)
