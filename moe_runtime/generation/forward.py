@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_runtime.generation.norms import fuse_norms
 from moe_runtime.layer.experts import Experts
 from moe_runtime.models.parallelize import layers_of
 
@@ -30,6 +31,8 @@ class Forward:
         self.device: torch.device = model.device
         self.calls = self.layers  # those of a pass over text, in order. A trial finds them
         self._is_padding: Tensor | None = None
+        if self.device.type == "cuda":
+            fuse_norms(model)
         for layer in self.layers:
             layer.register_forward_pre_hook(self._skip_padding)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +16,17 @@ from moe_runtime.generation.slot_cache import SlotCache, tensors_of
 _LEAST_COLUMNS = 256
 
 Size = tuple[int, int]  # rows and columns
+
+
+def _moves(rows: Tensor, lengths: list[int], width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each token's row and column in a cohort's cache of that width, and then in the slots.
+
+    There all sequences end in the last column. A sliding layer has kept only its window.
+    """
+    columns = torch.arange(width) + torch.tensor(lengths)[:, None] - width
+    from_row, from_column = (columns >= 0).nonzero().T
+    from_row, from_column, to_column = torch.stack([from_row, from_column, columns[from_row, from_column]]).to(rows)
+    return from_row, from_column, rows[from_row], to_column
 
 
 class Slots:
@@ -56,15 +68,16 @@ class Slots:
         free = (row for row in range(self._limit[0]) if row not in self.sequences)
         rows = [next(free) for _ in cohort.sequences]
         self.reserve((rows[-1] + 1, max(sequence.length for sequence in cohort.sequences)))
+        taken = torch.tensor(rows, device=self._forward.device)
+        moves = cache(partial(_moves, taken, [sequence.length - 1 for sequence in cohort.sequences]))
         for place, source in tensors_of(cohort.cache).items():
-            for row, own, sequence in zip(rows, source, cohort.sequences, strict=True):
-                target = self._tensors[place][row]
-                if place[2] is None:
-                    cached = sequence.length - 1
-                    count = min(cached, own.shape[1])  # a sliding layer has kept only its window
-                    target.zero_()  # a mask does not hide the NaN that an earlier sequence may have left
-                    target, own = target[:, cached - count : cached], own[:, own.shape[1] - count :]
-                target.copy_(own)
+            target = self._tensors[place]
+            if place[2] is None:
+                target.index_fill_(0, taken, 0)  # a mask does not hide the NaN that an earlier sequence may have left
+                from_row, from_column, to_row, to_column = moves(source.shape[2])
+                target[to_row, :, to_column] = source[from_row, :, from_column]
+            else:
+                target[taken] = source.to(target.dtype)
         self.sequences.update(zip(rows, cohort.sequences, strict=True))
 
     def drop(self, ids: set[int]) -> None:
@@ -80,11 +93,11 @@ class Slots:
     def step_for(self, size: Size) -> Callable[[], Tensor]:
         """A decode step that returns logits [rows, vocabulary]. It depends only on tensors that stay where they are."""
         tokens, positions, is_free = self._inputs[:, : size[0]]
-        cache = SlotCache(self._template, self._tensors, positions, size[1])
+        view = SlotCache(self._template, self._tensors, positions, size[1])
 
         def step() -> Tensor:
-            with cache.in_use():
-                return self._forward(tokens[:, None], positions[:, None], cache, is_free.bool())[0][:, 0]
+            with view.in_use():
+                return self._forward(tokens[:, None], positions[:, None], view, is_free.bool())[0][:, 0]
 
         return step
 
