@@ -5,7 +5,6 @@ transformers gives it. Each expert is a tensor of its own, `.../NAME/EXPERT`, so
 layout is that of `Experts` in every family: a row for each output, and the gate's rows first.
 """
 
-import json
 import os
 import zlib
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from moe_runtime.models.model_experts import form_of
 from moe_runtime.models.parallelize import experts_modules
+from moe_runtime.models.saving.header import header_bytes
 from moe_runtime.training.format_1 import Format1Reader
 from moe_runtime.training.manifest import Manifest, Place, damaged, read_manifest
 
@@ -42,14 +42,11 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def _header(tensors: dict[str, Tensor]) -> bytes:
-    """It makes the file one that safetensors reads. That library's own writer needs all tensors on the host at once."""
     fields, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 4 * tensor.numel()
         fields[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return header_bytes(fields)
 
 
 def save(tensors: dict[str, Tensor], folder: Path, rank: int) -> dict[str, Place]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from moe_kernels.formats import BLOCK
 from moe_runtime.models.plain import plain_parameters
+from moe_runtime.models.saving.header import header_bytes
 from moe_runtime.models.side import unwrapped_name
 
 _INDEX = "model.safetensors.index.json"
@@ -41,7 +42,7 @@ def tied_names(model: Any, held: dict[str, Any]) -> set[str]:
 
 
 def _join(parts: list[Path], target: Path) -> None:
-    """Makes one safetensors file of several. That library's own writer may copy all tensors in memory first."""
+    """Makes one safetensors file of several."""
     found = []
     for path in parts:
         with path.open("rb") as file:
@@ -53,10 +54,8 @@ def _join(parts: list[Path], target: Path) -> None:
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, entry, *_ in found:
         header[name] = entry | {"data_offsets": [end, end := end + sizes[name]]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     with target.open("wb") as out:
-        out.write(len(text).to_bytes(8, "little") + text)
+        out.write(header_bytes(header))
         for name, entry, path, start in found:
             with path.open("rb") as file:
                 file.seek(start + entry["data_offsets"][0])
