@@ -42,6 +42,7 @@ def command(side: str, model: str) -> list[str]:
 @contextmanager
 def serving(side: str, model: str, log: Path) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
     port, environment = free_port(), os.environ | selecting("auto")[1]
+    del environment["VLLM_DEEP_GEMM_WARMUP"]  # clients make batches of any size, which would compile while timed
     words = [sys.executable, "-m", *command(side, model), "--host=127.0.0.1", f"--port={port}"]
     with open(log, "w") as file:
         server = subprocess.Popen(words, env=environment, stdout=file, stderr=file)

@@ -208,8 +208,11 @@ def test_the_bounds_see_another_reading_of_the_same_weights(name):
         assert_accurate(model.layer(*batch), want, BOUNDS)
 
 
+NOT_FOR_TRITON = "limit", "cut_blocks_192"  # it takes only a limit of 10, and asserts on its own scales at 192
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in KINDS if name != "limit"])  # Triton's takes only a limit of 10
+@pytest.mark.parametrize("name", [name for name in KINDS if name not in NOT_FOR_TRITON])
 def test_sglangs_own_runner_agrees_with_the_oracle(start, name):
     model = new_model(name)
     batch = [tensor[:-1] for tensor in model.new_batch(65)]  # on one rank it takes no padding
