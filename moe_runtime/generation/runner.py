@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -109,13 +110,16 @@ class Runner:
         return Plan(*own[: len(Plan._fields)]), own[len(Plan._fields) :]
 
     @torch.inference_mode()
-    def step(self, plan: Plan) -> None:
+    def step(self, plan: Plan, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """It calls `meanwhile` once: under graphs when the device has its work, and otherwise before the work."""
         self._was_prefill = bool(plan.prefills) and not (self._was_prefill and plan.decode_passes)
         self._forward.use_layout("contiguous" if self._was_prefill else "masked")
+        if self._was_prefill or plan.is_eager:
+            meanwhile()
         if self._was_prefill:
             self._prefill()
         elif self._slots and (self._slots.sequences or not plan.is_eager):
-            self._decode_slots(self._slots, plan)
+            self._decode_slots(self._slots, plan, meanwhile)
             self._idle(plan.decode_passes - 1)
         else:
             cohorts = self._cohorts.copy()
@@ -179,7 +183,7 @@ class Runner:
             self._forward.check()
         return logits
 
-    def _decode_slots(self, slots: Slots, plan: Plan) -> None:
+    def _decode_slots(self, slots: Slots, plan: Plan, meanwhile: Callable[[], object]) -> None:
         """Under graphs all ranks take the same size, so that they capture together: NCCL needs that."""
         if plan.is_eager:  # an attention kernel may plan anew for each length
             slots.reserve(size := slots.size)
@@ -194,6 +198,8 @@ class Runner:
         step = (replay := None if plan.is_eager else self._replays.get(size)) or slots.step_for(size)
         with self._guard(slots):
             logits = step()
+            if not plan.is_eager:
+                meanwhile()
             if self._communicator():
                 self._forward.check()
         self.replayed_steps += replay is not None

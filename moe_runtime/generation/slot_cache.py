@@ -7,7 +7,7 @@ as they are.
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,7 +72,7 @@ class SlotCache(Cache):
         with (
             _wrapped(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", self._mask),
             _wrapped(ALL_MASK_ATTENTION_FUNCTIONS, "eager", self._additive_mask),
-            _wrapped(ALL_ATTENTION_FUNCTIONS, "sdpa", _grouped_attention),
+            _wrapped(ALL_ATTENTION_FUNCTIONS, "sdpa", partial(_grouped_attention, cache(_as_additive))),
         ):
             yield
 
@@ -97,14 +97,30 @@ def _wrapped(functions: Any, name: str, wrapper: Callable[..., Any]) -> Iterator
         functions[name] = original
 
 
+def _as_additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch's attention would convert it in every layer."""
+    return (
+        mask.new_full(mask.shape, -torch.inf, dtype=dtype).masked_fill_(mask, 0) if mask.dtype == torch.bool else mask
+    )
+
+
 def _grouped_attention(
-    attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+    as_additive: Callable[[Tensor, torch.dtype], Tensor],
+    attend: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    **options: Any,
 ) -> Any:
     """Passes the heads that share keys as one head's queries. transformers 5.17 would copy the cache for each."""
     (rows, heads, length, width), mask = query.shape, args[0] if args else options.get("attention_mask")
-    is_per_head = options.get("position_bias") is not None or mask is None or mask.shape[1] > 1
-    if length > 1 or heads == key.shape[1] or is_per_head:
+    is_per_head = options.get("position_bias") is not None or (mask is not None and mask.shape[1] > 1)
+    if mask is None or length > 1 or heads == key.shape[1] or is_per_head:
         return attend(module, query, key, value, *args, **options)
     grouped = query.reshape(rows, key.shape[1], -1, width)
-    output, _ = attend(SimpleNamespace(is_causal=False), grouped, key, value, *args, **options)
+    options.pop("attention_mask", None)
+    mask = as_additive(mask, query.dtype)
+    output, _ = attend(SimpleNamespace(is_causal=False), grouped, key, value, mask, *args[1:], **options)
     return output.transpose(1, 2).reshape(rows, 1, heads, -1), None

@@ -155,13 +155,20 @@ class ServingRank:
                 self._tidy(bool(rebalance))
                 is_untidy, tidied, rebalanced = False, now, now if rebalance else rebalanced
             if plan.has_work:
-                self._runner.step(plan)
+                self._runner.step(plan, self._wake_server)
                 self._publish(steps=1)
                 is_untidy = True
-            elif most == -negated_least:
+                continue
+            self._wake_server()
+            if most == -negated_least:
                 awaited, self._busy_since = most + 1, None
             else:  # some mail is still on its way
                 awaited = most
+
+    def _wake_server(self) -> None:
+        """Not between two steps: its call's thread would take the interpreter lock while the device has no work."""
+        with self._changed:
+            self._changed.notify_all()
 
     def _read_mail(self, awaited: int) -> int:
         """Returns how many there have been."""
@@ -185,7 +192,6 @@ class ServingRank:
             self._news += runner.take_tokens()
             self._steps += steps
             self._failure = failure
-            self._changed.notify_all()
 
     def _tidy(self, rebalance: bool) -> None:
         loads = torch.stack([layer.expert_load() for layer in self._forward.layers])
