@@ -84,7 +84,7 @@ def permute(t, quantized):
     out = out._replace(row_to_token=t("scatter.row_to_token", 42))
     shared_weights = t("scatter.weights.1", 7, dtype=torch.bfloat16 if quantized else torch.float32)
     native.permute(x, Routing(ids, weights, 2, shared_weights), out, t("slot_to_row", 7, 6), fault, t("load", 25))
-    return id_numbers + numbers + f"scatter.weights_types.1={2 - 2 * quantized} counting_ctas=4 pieces=1"
+    return id_numbers + numbers + f"scatter.weights_types.1={2 - 2 * quantized} sorting_ctas=4"
 
 
 @case((0,), (1,))

@@ -47,7 +47,7 @@ class Program:
 # What every layer runs. A layer's programs are compiled together, so that no call inside an exchange waits for one.
 LAYER_PROGRAMS = {
     "permute": Program("permute/permute.cu", {"permute": permute.PermuteParams}),
-    "permute_many": Program("permute/permute_many.cu", {"permute_many": permute.PermuteManyParams}),
+    "permute_many": Program("permute/permute_many.cu", {"permute_many": permute.PermuteParams}),
     "rows": Program(
         "permute/rows.cu",
         {

@@ -1,12 +1,10 @@
 """Launches cuda/permute/permute.cu or permute_many.cu, or else `sort_by_expert` and `quantize_scatter`."""
 
-from typing import Any
-
 from torch import Tensor
 
 from moe_kernels.formats import Quantized, blocks, contiguous
 from moe_kernels.jit.launch import loaded
-from moe_kernels.jit.params.permute import PermuteManyParams, PermuteParams
+from moe_kernels.jit.params.permute import PermuteParams
 from moe_kernels.native.routing import launch_sort, pack_ids
 from moe_kernels.native.rows import launch_scatter, pack_scatter
 from moe_kernels.records import PermutedRows, Routing
@@ -29,7 +27,7 @@ def permute(
 ) -> None:
     (tokens, each), experts, hidden = slot_to_row.shape, len(out.counts), out.rows[0].shape[1]
     weights = None if out.row_weights is None else (slots.weights, out.row_weights)
-    counting_ctas, pieces = -(-experts // _WARPS), -(-hidden // (16 * _THREADS))
+    pieces = -(-hidden // (16 * _THREADS))
     few = 0 < tokens * each <= _MOST_SLOTS and each <= _THREADS and experts and max(experts, tokens * pieces) < _LIMIT
     groups, threads = experts - slots.shared, tokens * blocks(hidden) * 8
     fits = 0 < slots.ids.numel() <= _MOST_IDS and 0 < groups <= _MOST_GROUPS and 0 < threads < 1 << 31
@@ -38,18 +36,18 @@ def permute(
         launch_scatter(x, out.rows, slot_to_row, weights, None, slots.shared_weights, out.row_to_token)
         return
     ids, device = contiguous(slots.ids), loaded(slots.ids.get_device())
-    common: dict[str, Any] = {
-        "ids": pack_ids(ids, groups, fault, slots.shared),
-        "scatter": pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token),
-        "slot_to_row": slot_to_row,
-        "counts": out.counts,
-        "load": load,
-        "progress": out.progress,
-    }
+    sorting_ctas = -(-experts // _WARPS) if few else -(-ids.numel() // _CHUNK)
+    params = PermuteParams(
+        ids=pack_ids(ids, groups, fault, slots.shared),
+        scatter=pack_scatter(x, out.rows, each, weights, slots.shared_weights, out.row_to_token),
+        slot_to_row=slot_to_row,
+        counts=out.counts,
+        load=load,
+        progress=out.progress,
+        sorting_ctas=sorting_ctas,
+    )
     if few:
-        params = PermuteParams(**common, counting_ctas=counting_ctas, pieces=pieces)
-        device.launch("permute", "permute", params, counting_ctas + tokens * pieces, _THREADS)
+        device.launch("permute", "permute", params, sorting_ctas + tokens * pieces, _THREADS)
     else:
-        sorting_ctas = -(-ids.numel() // _CHUNK)
-        many = PermuteManyParams(**common, sorting_ctas=sorting_ctas)
-        device.launch("permute_many", "permute_many", many, sorting_ctas + -(-threads // _MANY_THREADS), _MANY_THREADS)
+        ctas = sorting_ctas + -(-threads // _MANY_THREADS)
+        device.launch("permute_many", "permute_many", params, ctas, _MANY_THREADS)

@@ -1,22 +1,10 @@
 // `sort_by_expert` and `quantize_scatter` in one launch, for so few slots that every CTA can afford to look at them
 // all.
-#include "common/ids.cuh"
-#include "common/progress.cuh"
-#include "permute/scatter.cuh"
+#include "permute/permute.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
 constexpr int kMostSlots = 2048;  // of all tokens; mirrors native.permutation._MOST_SLOTS
 constexpr u32 kUnused = ~0u;
-
-struct PermuteParams {
-  Ids ids;
-  Scatter scatter;
-  int* slot_to_row;
-  int* counts;
-  u64* load;  // optional running total of the counts
-  int* progress;
-  int counting_ctas, pieces;  // the other CTAs each take one piece of one token
-};
 
 // A slot's key is its id and then its index, so its row is the number of smaller keys.
 __shared__ alignas(16) u32 keys[kMostSlots];
@@ -57,8 +45,9 @@ template <class Id, class Work> DEVICE void make_keys(const Ids& ids, int size, 
 
 template <class Id> DEVICE void permute_rows(const PermuteParams& p) {
   const Scatter& s = p.scatter;
-  const int size = s.rows * s.slots, warp = uniform(threadIdx.x / 32), part = int(blockIdx.x) - p.counting_ctas;
-  const int token = small_quotient(max(part, 0), p.pieces), piece = part - token * p.pieces, run = piece * kThreads + threadIdx.x;
+  const int size = s.rows * s.slots, warp = uniform(threadIdx.x / 32), part = int(blockIdx.x) - p.sorting_ctas;
+  const int pieces = ceil_div(s.columns, 16 * kThreads);  // of a token, each for one CTA
+  const int token = small_quotient(max(part, 0), pieces), piece = part - token * pieces, run = piece * kThreads + threadIdx.x;
   const int count = part < 0 ? 0 : s.columns - run * 16;
   float weight = 0.f;
   Run values;

@@ -1,23 +1,11 @@
 // `sort_by_expert` and `quantize_scatter` in one launch, for many slots whose rows only name their tokens. The
 // quantisation then needs nothing of the sort, so the first CTAs sort while the others quantise.
-#include "common/ids.cuh"
-#include "common/progress.cuh"
-#include "permute/scatter.cuh"
+#include "permute/permute.cuh"
 
 // All mirror native/permutation.py.
 constexpr int kThreads = 512, kWarps = kThreads / 32;
 constexpr int kEach = 2, kChunk = kThreads * kEach;  // the ids that a thread and a CTA number
 constexpr int kMostGroups = 512;
-
-struct PermuteManyParams {
-  Ids ids;
-  Scatter scatter;
-  int* slot_to_row;
-  int* counts;
-  u64* load;  // optional running total of the counts
-  int* progress;
-  int sorting_ctas;
-};
 
 // Each row has a counter for each group: of the ids before this CTA's chunk, of the others, and of each warp's own.
 __shared__ int counters[(2 + kWarps) * kMostGroups];
@@ -38,7 +26,7 @@ template <class Id> DEVICE void count_all(const Ids& ids, int* before, int* othe
   }
 }
 
-template <class Id> DEVICE void sort_chunk(const PermuteManyParams& p) {
+template <class Id> DEVICE void sort_chunk(const PermuteParams& p) {
   const Scatter& s = p.scatter;
   const int groups = p.ids.limit, warp = uniform(threadIdx.x / 32), lane = lane_index();
   const int first = blockIdx.x * kChunk + warp * 32 * kEach + lane;
@@ -117,7 +105,7 @@ DEVICE void quantize_run(const Scatter& s, u32 thread) {
   if (count > 0) s.write(token, run, values);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 3) permute_many(const __grid_constant__ PermuteManyParams p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 3) permute_many(const __grid_constant__ PermuteParams p) {
   if (blockIdx.x >= p.sorting_ctas) quantize_run(p.scatter, (blockIdx.x - p.sorting_ctas) * kThreads + threadIdx.x);
   else if (p.ids.are_64_bit) sort_chunk<i64>(p);
   else sort_chunk<int>(p);

@@ -94,17 +94,6 @@ class PermuteParams(Struct):
     counts: Pointer
     load: Pointer
     progress: Pointer
-    counting_ctas: Int
-    pieces: Int
-
-
-class PermuteManyParams(Struct):
-    ids: Ids
-    scatter: Scatter
-    slot_to_row: Pointer
-    counts: Pointer
-    load: Pointer
-    progress: Pointer
     sorting_ctas: Int
 
 
