@@ -101,12 +101,12 @@ extern "C" __global__ void __launch_bounds__(Operand::kPacked ? 384 : 320, 1) ml
   }
   __syncthreads();
   pdl_wait();
-  if (Operand::kPacked && warp / 4 == kMathWarps / 4) dealloc_registers<72>();
+  if (Operand::kPacked && warp >= kMathWarps) dealloc_registers<72>();
   // In the order in which a cold launch needs their code; see grouped_gemm.cu.
   if (warp == kWeightWarp) load_weights(p);
   if (uniform(warp) == kRowWarp) load_rows(p);
   if constexpr (kScaleWarps > 0) {
-    if (uniform(warp) / 2 == kRowWarp / 2 + 1) find_block_scales<Operand>(p, warp % 2);
+    if (uniform(warp) > kRowWarp) find_block_scales<Operand>(p, warp % 2);
   }
   if (uniform(warp) < kMathWarps) {
     if (Operand::kPacked) alloc_registers<216>();
