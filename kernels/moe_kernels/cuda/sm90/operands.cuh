@@ -16,6 +16,7 @@ struct Fp8E4m3 {
   static constexpr bool kRowScales = false;      // each weight row has a scale for all of K, which the epilogues apply
   static constexpr bool kPacked = false;         // the weights have 4 bits, and four_bit/ turns them into E4M3
   static constexpr int kScaleBytes = 0, kZeroBytes = 0;  // of a row of such weights, in a K block
+  static constexpr int kTables = 1;  // the room that four_bit/packed_rows.cuh needs for its tables; an array cannot be empty
   static constexpr int kRowBytes = kBlockK * kBits / 8;  // of one row in a K block
 
   template <int R, class A> static DEVICE void wgmma(float (&d)[R], A a, u32 b, int add) { wgmma_e4m3(d, a, b, add); }
@@ -29,7 +30,7 @@ template <int SCALE_BYTES, int ZERO_BYTES = 0> struct FourBit : Fp8E4m3 {
   static constexpr bool kPacked = true;
   static constexpr int kScaleBytes = SCALE_BYTES, kZeroBytes = ZERO_BYTES;
 };
-struct Mxfp4 : FourBit<4> {};
+struct Mxfp4 : FourBit<4> { static constexpr int kTables = 256 + 6; };  // a NaN's block counts from above the largest exponent
 struct Nvfp4 : FourBit<8> { static constexpr bool kRowScales = true; };
 template <int GROUP, bool ZEROS> struct Int4 : FourBit<4 * 128 / GROUP, ZEROS * 128 / GROUP> {
   static constexpr bool kScalesEachRow = GROUP == 128, kBlockScales = !kScalesEachRow;
@@ -41,6 +42,7 @@ template <int GROUP> using AsymmetricInt4 = Int4<GROUP, true>;
 // again for the next blocks of K.
 struct GroupMaps { TensorMap scales, zeros; };
 constexpr int kLeastBox = 16;
+constexpr int kScaleBox = 32;  // the bytes of a box of scales, where the math warps convert the weights
 
 using Operand = OPERAND;
 constexpr bool kLoadsBlockScales = Operand::kBlockScales && !Operand::kPacked;

@@ -1,34 +1,41 @@
-// The ring of streamed.cuh, and how a math warp turns its rows there into WGMMA's operands.
+// How 4-bit weights pass through a ring, and a math warp turns its rows there into WGMMA's operands.
+// `Stage` and `Smem` are a kernel's own types.
 #pragma once
 #include "sm90/four_bit/formats.cuh"
-#include "sm90/mlp/params.cuh"
+#include "sm90/pipeline.cuh"
 
 // A stage has two blocks of K, so that TMA reads whole lines. A box of scales and zeros comes with the first stage that
 // needs it, and serves the next ones too. So the boxes take their turns in the ring on their own.
-struct PackedRing : Ring<Shared, &Shared::packed_barriers> {
-  u32 box = 0;
+DEVICE bool starts_box(int block) { return block * Operand::kScaleBytes % kScaleBox == 0; }
 
-  static DEVICE bool starts_box(int block) { return block * Operand::kScaleBytes % kScaleBox == 0; }
-  DEVICE void advance(int next_block, int k_blocks) {
-    Ring::advance();
-    if (next_block >= k_blocks || starts_box(next_block)) box = (box + 1) % kPackedStages;
-  }
+// The scales and zeros of 128 weight rows from `row` on, to the ring's row `to`. One lane calls this.
+template <class Stage> DEVICE void load_box(const Stage& ring, int to, const GroupMaps& maps, int block, int row, int expert) {
+  tma_load(ring.scales(to), maps.scales, {block * Operand::kScaleBytes & -kScaleBox, row, expert}, ring.full(), cache_policy(false));
+  if (Operand::kZeroBytes)
+    tma_load(ring.zeros(to), maps.zeros, {block * Operand::kZeroBytes & -kLeastBox, row, expert}, ring.full(), cache_policy(false));
+}
 
-  DEVICE u32 values(int row) const { return address_in(shared().packed, index) + row * Operand::kRowBytes; }
-  DEVICE u32 scales(int row, int block = 0) const {
-    return address_in(shared().packed, box) + Tile::width * Operand::kRowBytes + row * kScaleBox + block * Operand::kScaleBytes % kScaleBox;
-  }
-  DEVICE u32 zeros(int row, int block = 0) const { return scales(Tile::width) + row * kLeastBox + block * Operand::kZeroBytes % kLeastBox; }
-  DEVICE u32 block_scale(int block, int half) const { return address_in(shared().block_scales, index) + block % 2 * 8 + half * 4; }
-  DEVICE Mbarrier scaled() const { return mbarrier(shared().scaled, index); }
-};
+// A warp finds the scales of a stage's two blocks of 128 weight rows, which the math warps all need.
+template <class Format, class Stage> DEVICE void find_stage_scales(const Stage& ring, int first_block, int half) {
+  const u32 row = half * kScaleGroup + lane_index() / 4;
+  ring.await_full();
+  u32 powers[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    powers[i] = Converter<Format, kScaleGroup / 8>{}.read_scales(ring.scales(row, first_block + i), kScaleBox, ring.zeros(row), lane_index() % 4, false);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) store_unsigned(ring.block_scale(i, half), __reduce_max_sync(kAllLanes, powers[i]));
+  __syncwarp();
+  if (lane_index() == 0) ring.scaled().arrive();
+  __syncwarp();
+}
 
 // The tables of a lane's two rows, which lie eight apart, in one block of K. Each lane of a quad makes those of one run.
-template <class Format> struct RowTables {
+template <class Format, class Smem> struct RowTables {
   static constexpr bool kInMemory = false;
   Converter<Format, 2> converter;
 
-  static DEVICE void set_up() {}
+  template <int THREADS> static DEVICE void set_up() {}
   DEVICE void read(u32 scales, u32 zeros, u32 block_scale) {
     converter.read_scales(scales, kScaleBox, zeros, lane_index() % 4);
     converter.rebase(block_scale);
@@ -38,21 +45,19 @@ template <class Format> struct RowTables {
 };
 
 // MXFP4 has so few tables that shared memory holds them all, by the steps that a group lies below its block's largest.
-template <> struct RowTables<Mxfp4> {
+template <class Smem> struct RowTables<Mxfp4, Smem> {
   static constexpr bool kInMemory = true;
-  static constexpr int kSteps = 256 + 6;  // a NaN's block counts from above the largest exponent
-  struct Memory : Shared { alignas(16) u8 unused[2048]; uint2 tables[kSteps]; };  // behind a gap, as it was tested
   u32 exponents[2], of_zero;  // `of_zero`: the place of the table of the exponent 0
 
   // All math warps call this.
-  static DEVICE void set_up() {
-    for (u32 steps = threadIdx.x; steps < kSteps; steps += kMathWarps * 32) shared_as<Memory>().tables[steps] = mxfp4_table(min(steps, 31u));
-    asm volatile("bar.sync 2, %0;" ::"n"(32 * kMathWarps) : "memory");
+  template <int THREADS> static DEVICE void set_up() {
+    for (u32 steps = threadIdx.x; steps < Mxfp4::kTables; steps += THREADS) shared_as<Smem>().tables[steps] = mxfp4_table(min(steps, 31u));
+    asm volatile("bar.sync 2, %0;" ::"n"(THREADS) : "memory");
   }
   DEVICE void read(u32 scales, u32, u32 block_scale) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) exponents[i] = load_unsigned<u32>(scales + 8 * i * kScaleBox);
-    of_zero = address_in(shared_as<Memory>().tables + 6, block_scale >> 23);
+    of_zero = address_in(shared_as<Smem>().tables + 6, block_scale >> 23);
   }
   DEVICE void prepare(int) {}
   DEVICE uint2 convert(int row, int run, const u32 (&fours)[2]) const {
@@ -73,13 +78,13 @@ struct LanePlaces {
 };
 
 // A warp's 16 weight rows of one half, in one block of K.
-template <class Format> struct PackedRows {
-  RowTables<Format> tables;
+template <class Format, class Smem> struct PackedRows {
+  RowTables<Format, Smem> tables;
   u32 packed[2][4][2];  // four values each: by row, run of 32, and 16 of the run
   float scales[2];      // of the rows' sums
 
-  DEVICE void read(const PackedRing& ring, int block, int half, const LanePlaces& own) {
-    const int first = half * kHalfWidth;
+  template <class Stage> DEVICE void read(const Stage& ring, int block, int half, const LanePlaces& own) {
+    const int first = half * kScaleGroup;
     const u32 block_scale = Format::kBlockScales ? load_unsigned<u32>(ring.block_scale(block, half)) : 0;
     const u32 groups = ring.scales(first, block) + own.row * kScaleBox;
     tables.read(groups, ring.zeros(first, block) + own.row * kLeastBox, block_scale);

@@ -2,6 +2,24 @@
 // multiplies in its registers. So nearly the whole ring is in flight, and no warp waits for another's conversion.
 #pragma once
 #include "sm90/four_bit/packed_rows.cuh"
+#include "sm90/mlp/params.cuh"
+
+struct PackedRing : Ring<Shared, &Shared::packed_barriers> {
+  u32 box = 0;
+
+  DEVICE void advance(int next_block, int k_blocks) {
+    Ring::advance();
+    if (next_block >= k_blocks || starts_box(next_block)) box = (box + 1) % kPackedStages;
+  }
+
+  DEVICE u32 values(int row) const { return address_in(shared().packed, index) + row * Operand::kRowBytes; }
+  DEVICE u32 scales(int row, int block = 0) const {
+    return address_in(shared().packed, box) + Tile::width * Operand::kRowBytes + row * kScaleBox + block * Operand::kScaleBytes % kScaleBox;
+  }
+  DEVICE u32 zeros(int row, int block = 0) const { return scales(Tile::width) + row * kLeastBox + block * Operand::kZeroBytes % kLeastBox; }
+  DEVICE u32 block_scale(int block, int half) const { return address_in(shared().block_scales, index) + block % 2 * 8 + half * 4; }
+  DEVICE Mbarrier scaled() const { return mbarrier(shared().scaled, index); }
+};
 
 // The whole warp calls this. `second_row` is the first of the second half.
 DEVICE void load_packed_tile(PackedRing& ring, const MlpGemm& g, int expert, int first_row, int second_row, u64 policy) {
@@ -11,51 +29,33 @@ DEVICE void load_packed_tile(PackedRing& ring, const MlpGemm& g, int expert, int
     if (elect_one()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        auto load = [&](u32 to, const TensorMap& map, int byte, u64 policy) {
-          tma_load(to, map, {byte, half ? second_row : first_row, expert}, ring.full(), policy);
-        };
-        if (ring.starts_box(block)) {
-          const GroupMaps& groups = g.group_maps[half];
-          load(ring.scales(half * kHalfWidth), groups.scales, block * Operand::kScaleBytes & -kScaleBox, cache_policy(false));
-          if (Operand::kZeroBytes) load(ring.zeros(half * kHalfWidth), groups.zeros, block * Operand::kZeroBytes & -kLeastBox, cache_policy(false));
-        }
-        load(ring.values(half * kHalfWidth), g.w_map[half], block * Operand::kBlockK / 2, policy);
+        const int row = half ? second_row : first_row;
+        if (starts_box(block)) load_box(ring, half * kHalfWidth, g.group_maps[half], block, row, expert);
+        tma_load(ring.values(half * kHalfWidth), g.w_map[half], {block * Operand::kBlockK / 2, row, expert}, ring.full(), policy);
       }
-      ring.full().arrive_expect_tx(ring.starts_box(block) ? kPackedStageBytes : Tile::width * Operand::kRowBytes);
+      ring.full().arrive_expect_tx(starts_box(block) ? kPackedStageBytes : Tile::width * Operand::kRowBytes);
     }
     __syncwarp();
   }
 }
 
-// One warp for each half finds the scales of its blocks, which the math warps all need.
+// One warp for each half runs this.
 template <class Format> DEVICE void find_block_scales(const MlpParams& p, int half) {
-  const u32 row = half * kHalfWidth + lane_index() / 4;
   PackedRing ring;
   for (TileQueue queue; uniform(queue.await_front().gemm) >= 0; queue.pop()) {
     const int k_blocks = p.gemms[uniform(queue.front().gemm)].k_blocks;
 #pragma unroll 1
-    for (int first = 0; first < k_blocks; first += 2, ring.advance(first, k_blocks)) {
-      ring.await_full();
-      u32 powers[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        powers[i] = Converter<Format, kHalfWidth / 8>{}.read_scales(ring.scales(row, first + i), kScaleBox, ring.zeros(row), lane_index() % 4, false);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) store_unsigned(ring.block_scale(i, half), __reduce_max_sync(kAllLanes, powers[i]));
-      __syncwarp();
-      if (lane_index() == 0) ring.scaled().arrive();
-      __syncwarp();
-    }
+    for (int first = 0; first < k_blocks; first += 2, ring.advance(first, k_blocks)) find_stage_scales<Format>(ring, first, half);
   }
 }
 
 // A math warp's way through the ring.
 template <class Format> struct StreamedWeights {
   // Waiting for each half's product on its own gains with MXFP4's tables, and loses with INT4's.
-  static constexpr bool kAlternates = RowTables<Format>::kInMemory;
+  static constexpr bool kAlternates = RowTables<Format, Shared>::kInMemory;
   PackedRing ring;
 
-  DEVICE StreamedWeights() { RowTables<Format>::set_up(); }
+  DEVICE StreamedWeights() { RowTables<Format, Shared>::template set_up<32 * kMathWarps>(); }
 
   DEVICE void await_stage() const { (Format::kBlockScales ? ring.scaled() : ring.full()).wait(ring.parity); }
   DEVICE void leave_block(int block, int k_blocks) {
@@ -69,7 +69,7 @@ template <class Format> struct StreamedWeights {
 
   // Converts each half while the tensor cores work on the one before.
   template <class Accumulator> DEVICE void multiply_in_turns(int k_blocks, Accumulator& acc, Pipeline& rows, const LanePlaces& own) {
-    PackedRows<Format> halves[2] = {};
+    PackedRows<Format, Shared> halves[2] = {};
     Fragments fragments[2];
     float2 x[Accumulator::kValues / 4];
     auto add_half = [&](int half, auto meanwhile) {
@@ -103,7 +103,7 @@ template <class Format> struct StreamedWeights {
   template <class Accumulator> DEVICE void multiply_together(int k_blocks, Accumulator& acc, Pipeline& rows, const LanePlaces& own) {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, rows.advance()) {
-      PackedRows<Format> halves[2];
+      PackedRows<Format, Shared> halves[2];
       Fragments fragments[2];
       float partial[2][Accumulator::kValues];
       float2 x[Accumulator::kValues / 4];

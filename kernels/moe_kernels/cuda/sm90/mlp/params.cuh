@@ -49,7 +49,7 @@ struct alignas(16) Tile {
 constexpr int kStages = 4, kQueuedTiles = 4;
 constexpr int kStageWeights = Operand::kPacked ? 0 : Tile::width;  // rows
 
-constexpr int kPackedStages = 4, kScaleBox = 32;  // see four_bit/packed_rows.cuh
+constexpr int kPackedStages = 4;  // see four_bit/packed_rows.cuh
 constexpr int kPackedStageBytes = Tile::width * (Operand::kRowBytes + kScaleBox + (Operand::kZeroBytes ? kLeastBox : 0));
 
 struct Shared {
@@ -66,6 +66,7 @@ struct Shared {
   RingBarriers<kQueuedTiles> tile_barriers;
   RingBarriers<kPackedStages> packed_barriers;
   u64 scaled[kPackedStages];  // its blocks' scales are found
+  uint2 tables[Operand::kTables];
 };
 static_assert(Operand::kPacked || sizeof(Shared) <= 168 * 1024, "native.mlp._SHARED_BYTES");
 DEVICE Shared& shared() { return shared_as<Shared>(); }
