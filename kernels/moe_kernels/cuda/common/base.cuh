@@ -37,6 +37,9 @@ DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
+// Its two halves, for a kernel that needs them apart.
+DEVICE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -1,6 +1,7 @@
 // Kernels that stream rows: quantisation, permutation and combine.
 #include "common/weight_blocks.cuh"
 #include "permute/scatter.cuh"
+#include "permute/token_sum.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kBatch = 8;  // slots whose loads are in flight together
@@ -77,27 +78,11 @@ struct CombineParams {
 };
 
 // Sums each token's rows in FP32, in the order of its slots. The bounds leave registers for a whole batch.
-// Rows are marked to leave L2 first, so that they do not push out those that the GEMM has left there.
 extern "C" __global__ void __launch_bounds__(kThreads, 4) combine_rows(const __grid_constant__ CombineParams p) {
   const Place at(ceil_div(p.columns, 8));
   pdl_wait();
   if (at.row >= p.rows) return;
-  const int* slot_to_row = p.slot_to_row + i64(at.row) * p.slots;
   float sum[8] = {};
-  for (int first = 0; first < p.slots; first += kBatch) {
-    int from[kBatch];
-    uint4 bits[kBatch];
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) from[j] = first + j < p.slots ? slot_to_row[first + j] : -1;
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) bits[j] = from[j] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(p.y.at(0, from[j])) + at.run);
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      float v[8];
-      widen_bf16(bits[j], v);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum[i] += v[i];
-    }
-  }
+  add_rows(sum, p.y, p.slot_to_row + i64(at.row) * p.slots, p.slots, at.run);
   store_run(p.out.at(0, at.row, at.run * 8), p.out.column_stride, p.columns - at.run * 8, p.out_type, sum);
 }

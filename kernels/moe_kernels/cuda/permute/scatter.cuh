@@ -9,6 +9,24 @@ struct Run {
   float scale;
 };
 
+// Quantises in 1x128 blocks, unless x is bytes already. The whole warp calls it; `count` values are left in the row.
+// `Source` has the inputs of a `Scatter`.
+template <class Source> DEVICE Run read_run(const Source& s, int row, int run, int count) {
+  if (s.x_type == kBytes) {
+    if (count <= 0) return {};
+    return {*reinterpret_cast<const uint4*>(s.x.at(0, row, run * 16)), *s.x_scales.at(0, row, run / 8)};
+  }
+  float v[16];
+  load_run(v, s.x.at(0, row, run * 16), s.x.column_stride, count, s.x_type);
+  const BlockScale block(max_across_lanes<1, 8>(amax_of(v)));
+  return {encode_run(block, v), block.scale};
+}
+
+template <class Source> DEVICE float slot_weight(const Source& s, int row, int slot) {
+  const bool shared = slot >= s.routed_slots;
+  return s.weights[shared].data ? load_element(s.weights[shared].at(0, row, shared ? 0 : slot), s.weights_types[shared]) : 1.f;
+}
+
 // Strides of bytes are in bytes.
 struct Scatter {
   View<const u8> x;
@@ -21,17 +39,7 @@ struct Scatter {
   int rows, columns, slots, routed_slots;
   Type x_type, weights_types[2];
 
-  // Quantises in 1x128 blocks, unless x is bytes already. The whole warp calls it; `count` values are left in the row.
-  DEVICE Run read(int row, int run, int count) const {
-    if (x_type == kBytes) {
-      if (count <= 0) return {};
-      return {*reinterpret_cast<const uint4*>(x.at(0, row, run * 16)), *x_scales.at(0, row, run / 8)};
-    }
-    float v[16];
-    load_run(v, x.at(0, row, run * 16), x.column_stride, count, x_type);
-    const BlockScale block(max_across_lanes<1, 8>(amax_of(v)));
-    return {encode_run(block, v), block.scale};
-  }
+  DEVICE Run read(int row, int run, int count) const { return read_run(*this, row, run, count); }
 
   DEVICE void write(int row, int run, const Run& what) const {
     *reinterpret_cast<uint4*>(out.at(0, row) + run * 16) = what.values;
@@ -43,8 +51,5 @@ struct Scatter {
     if (row_to_token) row_to_token[row] = token;
   }
 
-  DEVICE float weight(int row, int slot) const {
-    const bool shared = slot >= routed_slots;
-    return weights[shared].data ? load_element(weights[shared].at(0, row, shared ? 0 : slot), weights_types[shared]) : 1.f;
-  }
+  DEVICE float weight(int row, int slot) const { return slot_weight(*this, row, slot); }
 };
