@@ -234,7 +234,14 @@ class Kernels(Protocol):
         reply_rows: Tensor,
     ) -> None: ...
 
-    def barrier(self, buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None: ...
+    def barrier(
+        self,
+        buffers: BufferLayout,
+        phase_end: PhaseEnd,
+        signals: bool = True,
+        waits: bool = True,
+        arrivals: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> None: ...
 
     def list_arrivals(self, buffers: BufferLayout, places: Tensor, ids: Tensor, weights: Tensor) -> None: ...
 

@@ -61,9 +61,10 @@ class Rank:
         end = PhaseEnd(DISPATCH, Flag.FIXED, len(x), reply_rows, most, most * SLOTS, 10.0, *self.words.split(1))
         self.pause()
         kernels.send_rows(buffers, x, addresses, weights, EXPERTS, reply_rows)
-        kernels.barrier(buffers, end)
+        kernels.barrier(buffers, end, arrivals=arrivals if turn % 3 else None)
         self.pause()
-        kernels.list_arrivals(buffers, *arrivals)
+        if not turn % 3:
+            kernels.list_arrivals(buffers, *arrivals)
         y, slot_to_row = self.compute(*arrivals)
         end, overlaps = end._replace(phase=COMBINE, flags=Flag(0)), turn % 2 == 0
         if self.signals_early:

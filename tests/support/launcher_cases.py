@@ -239,10 +239,19 @@ def barrier(t, phase, signals, waits):
     return numbers + f"timeout_ns=2e9 {phase=} {signals=} {waits=} flags=8 tokens=7 most_tokens=11 most_rows=13"
 
 
+@case()
+def barrier_that_lists(t):
+    buffers, numbers = buffers_of(t)
+    end = PhaseEnd(DISPATCH, Flag.FIXED, 7, t("reply_rows", 7), 11, 13, 2.0, t("missing_on_host", 1), t("report", 1))
+    arrivals = t("arrivals.places", 11), t("arrivals.ids", 11, 6), t("arrivals.weights", 11, 6)
+    native.barrier(buffers, end, arrivals=arrivals)
+    return numbers + "timeout_ns=2e9 signals=1 waits=1 flags=8 tokens=7 most_tokens=11 most_rows=13"
+
+
 @case((0,))
 def list_arrivals(t, by_slot):
     buffers, numbers = buffers_of(t, by_slot)
-    native.list_arrivals(buffers, t("places", 11), t("ids", 11, 6), t("weights", 11, 6))
+    native.list_arrivals(buffers, t("out.places", 11), t("out.ids", 11, 6), t("out.weights", 11, 6))
     return numbers + "most_tokens=11 ctas_a_rank=1"
 
 

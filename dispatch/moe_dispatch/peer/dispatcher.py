@@ -104,10 +104,12 @@ class PeerDispatcher(Dispatcher):
     def finish_dispatch(self, handle: _Handle) -> Arrived:
         if handle.fallback:
             return self._collective.finish_dispatch(handle.fallback)
-        self._await(handle)
-        phase_end, arena, flags = handle.phase_end, handle.outgoing._arena, 0
+        phase_end, flags = handle.phase_end, 0
         tokens, rows = phase_end.most_tokens, phase_end.most_rows
-        if Flag.FIXED not in phase_end.flags:
+        if Flag.FIXED in phase_end.flags:
+            self._await(handle, arrivals := self._new_arrivals(handle, tokens))
+        else:
+            self._await(handle)
             _, tokens, rows, flags, refusing = handle.buffer_layout.state[:TOTALS].tolist()
             error = self._pool.failure(self._communicator) or (clash() if flags & Flag.CLASH else None)
             if error or flags & (Flag.REFUSED | Flag.OVERSIZE):
@@ -115,9 +117,8 @@ class PeerDispatcher(Dispatcher):
                 if error or refusing:
                     raise error or refusal((refusing & -refusing).bit_length() - 1)
                 return self._fall_back(handle)
-        shape = tokens, self.setup.slots
-        handle.places, ids, weights = arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
-        self._kernels.list_arrivals(handle.buffer_layout, handle.places, ids, weights)
+            self._kernels.list_arrivals(handle.buffer_layout, *(arrivals := self._new_arrivals(handle, tokens)))
+        handle.places, ids, weights = arrivals
         return Arrived(
             tokens=handle.buffer_layout.tokens,
             ids=ids,
@@ -190,10 +191,15 @@ class PeerDispatcher(Dispatcher):
             self._kernels.barrier(handle.buffer_layout, handle.phase_end, waits=False)
             handle.sent = side.record_event()
 
-    def _await(self, handle: _Handle) -> None:
+    def _new_arrivals(self, handle: _Handle, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Their places, ids and weights."""
+        arena, shape = handle.outgoing._arena, (tokens, self.setup.slots)
+        return arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
+
+    def _await(self, handle: _Handle, arrivals: tuple[Tensor, Tensor, Tensor] | None = None) -> None:
         if handle.sent is not None:
             torch.cuda.current_stream(self.setup.device).wait_event(handle.sent)
-        self._kernels.barrier(handle.buffer_layout, handle.phase_end, signals=not handle.outgoing.overlapped)
+        self._kernels.barrier(handle.buffer_layout, handle.phase_end, not handle.outgoing.overlapped, True, arrivals)
 
     def _fall_back(self, handle: _Handle) -> Arrived:
         warnings.warn("a call with gradients exceeds max_tokens, so it goes over 'collective'", stacklevel=1)

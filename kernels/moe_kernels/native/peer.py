@@ -11,6 +11,7 @@ from moe_kernels.peer_layout import MOST_RANKS, BufferLayout, PhaseEnd
 
 _THREADS, _WARPS = 256, 8
 _REPLY_CTAS = 4  # on each SM
+_MOST_LISTED, _MOST_LISTED_SLOTS = 1024, 8192  # by the barrier itself
 
 _packed: weakref.WeakKeyDictionary[BufferLayout, comm.BufferLayout] = weakref.WeakKeyDictionary()
 
@@ -57,9 +58,18 @@ def send_rows(
     _launch("send_rows", buffers, params, listing_ctas + -(-tokens * pieces // _WARPS))
 
 
-def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None:
+def barrier(
+    buffers: BufferLayout,
+    phase_end: PhaseEnd,
+    signals: bool = True,
+    waits: bool = True,
+    arrivals: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> None:
+    lists = arrivals and 0 < len(arrivals[0]) <= _MOST_LISTED and arrivals[1].numel() <= _MOST_LISTED_SLOTS
+    places, ids, weights = arrivals if arrivals and lists else (None, None, None)
     params = comm.BarrierParams(
         buffers=_pack(buffers),
+        arrivals=comm.Arrivals(places=places, ids=ids, weights=weights),
         timeout_ns=min(int(phase_end.timeout * 1e9), 1 << 62),
         missing_on_host=phase_end.missing,
         report=phase_end.report,
@@ -75,16 +85,16 @@ def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, wa
         most_tokens=phase_end.most_tokens,
         most_rows=phase_end.most_rows,
     )
-    _launch("peer_barrier", buffers, params, 1, 32)
+    _launch("peer_barrier", buffers, params, 1, _THREADS if lists else 32)
+    if arrivals and not lists:
+        list_arrivals(buffers, *arrivals)
 
 
 def list_arrivals(buffers: BufferLayout, places: Tensor, ids: Tensor, weights: Tensor) -> None:
     ctas_a_rank = -(-buffers.sizes.capacity // _THREADS)
     params = comm.ListParams(
         buffers=_pack(buffers),
-        places=places,
-        ids=ids,
-        weights=weights,
+        out=comm.Arrivals(places=places, ids=ids, weights=weights),
         most_tokens=len(places),
         ctas_a_rank=ctas_a_rank,
     )

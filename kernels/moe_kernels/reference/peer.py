@@ -108,11 +108,18 @@ def _count_arrivals(buffers: BufferLayout, phase_end: PhaseEnd, headers: Tensor)
         _report(phase_end, headers.tolist(), Flag.REFUSED)
 
 
-def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, waits: bool = True) -> None:
+def barrier(
+    buffers: BufferLayout,
+    phase_end: PhaseEnd,
+    signals: bool = True,
+    waits: bool = True,
+    arrivals: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> None:
     """Tells every rank that this one's stores of a phase are done, and waits to hear the same from all.
 
     After dispatch the state holds the totals. If they exceed the capacity, no token is taken. After combine,
     `reply_rows` leads to NaN if any rank's replies are missing. A rank with another tag counts as missing.
+    With `arrivals`, which have room for `phase_end.most_tokens`, `list_arrivals` follows.
     """
     if signals and not buffers.missing:
         _signal(buffers, phase_end)
@@ -126,6 +133,8 @@ def barrier(buffers: BufferLayout, phase_end: PhaseEnd, signals: bool = True, wa
     headers = headers[:, :4] * (not buffers.missing)
     if phase_end.phase == DISPATCH:
         _count_arrivals(buffers, phase_end, headers)
+        if arrivals:
+            list_arrivals(buffers, *arrivals)
     elif Flag.ABANDONED not in phase_end.flags and (
         _report(phase_end, headers.tolist(), Flag.OVER_CAPACITY | Flag.CLASH | Flag.ABANDONED) or buffers.missing
     ):

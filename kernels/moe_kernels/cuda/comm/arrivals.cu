@@ -20,6 +20,7 @@ struct AddressParams {
 
 extern "C" __global__ void __launch_bounds__(kThreads) address_slots(const __grid_constant__ AddressParams p) {
   const int index = blockIdx.x * kThreads + threadIdx.x, token = index / p.slots, slot = index % p.slots;
+  if (index * 32 < p.ids.limit * p.table_width) prefetch(p.table + index * 32);
   pdl_wait();
   if (token >= p.ids.tokens) return;
   int expert = -1;

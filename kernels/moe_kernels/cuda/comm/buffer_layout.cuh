@@ -30,6 +30,12 @@ struct BufferLayout {
   int rank, ranks, capacity, columns, slots, by_slot;
 
   template <class T> DEVICE T* in(int whose, i64 field) const { return reinterpret_cast<T*>(memory[whose] + field); }
+  DEVICE bool is_alone() const { return ranks == 1; }  // so it never waits, and no other GPU has to see its stores
+  // The weights' stream pushes all of this out of L2 between any two phases.
+  DEVICE void prefetch_state() const {
+    if (threadIdx.x < sizeof(State) / 32) prefetch(reinterpret_cast<const u8*>(state) + threadIdx.x * 32);
+    if (threadIdx.x == 31) prefetch(missing);
+  }
   DEVICE int mask_words() const { return ceil_div(capacity, 32); }
   DEVICE int replies_a_token() const { return by_slot ? slots : ranks; }
   DEVICE u8* reply(int whose, i64 row) const { return in<u8>(whose, replies) + row * (ceil_div(columns, 8) * 16); }

@@ -1,4 +1,4 @@
-// Dispatch and combine by stores into other GPUs' memory. Only `peer_barrier` waits, and it takes one warp.
+// Dispatch and combine by stores into other GPUs' memory. Only `peer_barrier` waits, and it takes one CTA.
 #include "comm/buffer_layout.cuh"
 #include "comm/piece_sum.cuh"
 #include "comm/quantized_piece.cuh"
@@ -67,14 +67,26 @@ DEVICE void send_piece(const SendParams& p, int token, int piece) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4) send_rows(const __grid_constant__ SendParams p) {
   const int warp = blockIdx.x * kWarps + uniform(threadIdx.x / 32), unit = warp - p.listing_ctas * kWarps;
+  if (blockIdx.x == 0) p.buffers.prefetch_state();
+  const int column = unit % p.pieces * kPieceColumns + lane_index() * 32;
+  if (p.tokens <= kThreads && unit >= 0 && unit / p.pieces < p.tokens && column < p.buffers.columns)  // a decode step's tokens
+    prefetch(p.x.at(0, unit / p.pieces, column));
   pdl_wait();
-  if (blockIdx.x == 0 && threadIdx.x == 0) ++p.buffers.state->epoch;
+  if (blockIdx.x == 0 && threadIdx.x == 0) atomicAdd(&p.buffers.state->epoch, 1);
   if (unit < 0 && warp * 32 < p.tokens) list_tokens(p, warp);
   if (unit >= 0 && unit / p.pieces < p.tokens) send_piece(p, unit / p.pieces, unit % p.pieces);
 }
 
+// The tokens that have arrived, numbered by rank and token. Further places and ids get -1.
+struct Arrivals {
+  int* places;
+  int* ids;
+  float* weights;
+};
+
 struct BarrierParams {
   BufferLayout buffers;
+  Arrivals arrivals;  // optional, for up to kMostListed tokens
   u64 timeout_ns;
   volatile i64* missing_on_host;  // the host may also set it, to break off a wait
   volatile i64* report;  // on the host
@@ -98,7 +110,9 @@ DEVICE void signal(const BarrierParams& p, int to, u32 epoch, i64 tag) {
                                                  : Header{p.tokens, state.sent_tokens[to], state.sent_rows[to], p.flags, tag};
   state.sent_tokens[to] = state.sent_rows[to] = 0;
   // The kernel before has ended, so its stores are ordered before this one for the whole system too.
-  asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&all.epochs[p.phase][p.buffers.rank]), "r"(epoch) : "memory");
+  u32& word = all.epochs[p.phase][p.buffers.rank];
+  if (p.buffers.is_alone()) word = epoch;
+  else asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&word), "r"(epoch) : "memory");
 }
 
 DEVICE bool await(const BarrierParams& p, const u32* word, u32 epoch) {
@@ -130,6 +144,9 @@ DEVICE u32 out_of_step(const BarrierParams& p, const Header& header, i64 tag, bo
   return ranks;
 }
 
+constexpr int kMostListed = 1024;  // mirrors native.peer._MOST_LISTED
+__shared__ struct { int tokens, starts[kMostRanks], brought[kMostRanks], places[kMostListed]; } listed;  // the first three as in `State`
+
 DEVICE void count_arrivals(const BarrierParams& p, const Header& header, bool broken) {
   State& state = *p.buffers.state;
   const int rank = lane_index(), end = scan_lanes(header.tokens), tokens = __shfl_sync(kAllLanes, end, 31);
@@ -138,8 +155,9 @@ DEVICE void count_arrivals(const BarrierParams& p, const Header& header, bool br
   if (flags & kFixed && flags & (kMore | kOversize)) flags |= kClash;
   if (tokens > p.most_tokens || rows > p.most_rows) flags |= kOverCapacity;
   const bool takes = !broken && !(flags & (kClash | kOverCapacity));
-  state.starts[rank] = end - header.tokens, state.brought[rank] = takes ? header.brought : 0;
-  if (rank == 0) state.tokens = takes ? tokens : 0, state.rows = rows, state.flags = flags, state.refusing = refusing;
+  state.starts[rank] = listed.starts[rank] = end - header.tokens;
+  state.brought[rank] = listed.brought[rank] = takes ? header.brought : 0;
+  if (rank == 0) state.tokens = listed.tokens = takes ? tokens : 0, state.rows = rows, state.flags = flags, state.refusing = refusing;
   if (p.flags & kFixed && !(p.flags & kRefused)) report(p, header, kRefused);
 }
 
@@ -152,9 +170,7 @@ DEVICE void poison_replies(const BarrierParams& p) {
 }
 
 // Lane r signals to rank r that this rank's stores are done, and waits for the same from it.
-extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_constant__ BarrierParams p) {
-  // Later kernels must not start early: they would hold the SMs that a collective on another stream may need first.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+DEVICE void meet_ranks(const BarrierParams& p) {
   const BufferLayout& buffers = p.buffers;
   const int rank = lane_index();
   const u32 epoch = buffers.state->epoch, missing_before = *buffers.missing;
@@ -164,8 +180,8 @@ extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_const
   if (!p.waits) return;
   __syncwarp();
   const Headers& all = *buffers.in<Headers>(buffers.rank, 0);
-  u32 missing = __ballot_sync(kAllLanes, takes_part && !await(p, &all.epochs[p.phase][rank], epoch));
-  asm volatile("griddepcontrol.launch_dependents;");
+  u32 missing = __ballot_sync(kAllLanes, takes_part && !buffers.is_alone() && !await(p, &all.epochs[p.phase][rank], epoch));
+  let_next_start();
   const bool has_header = takes_part && !missing;
   Header header = has_header ? all.headers[p.phase][rank] : Header{};
   if (p.phase == 0) missing |= out_of_step(p, header, tag, has_header);
@@ -176,15 +192,60 @@ extern "C" __global__ void __launch_bounds__(32) peer_barrier(const __grid_const
   else if (!(p.flags & kAbandoned) && (report(p, header, kOverCapacity | kClash | kAbandoned) || broken)) poison_replies(p);
 }
 
+// As `list_arrivals`, by one CTA. A warp numbers one rank's tokens.
+DEVICE void list_few(const BufferLayout& buffers, const Arrivals& out, int most_tokens) {
+  constexpr int kBatch = 8;
+  const int lane = lane_index(), slots = buffers.slots, size = most_tokens * slots;
+  for (int from = uniform(threadIdx.x / 32); from < buffers.ranks; from += kWarps) {
+    const u32* masks = buffers.in<u32>(buffers.rank, buffers.masks) + from * buffers.mask_words();
+    const int words = ceil_div(listed.brought[from], 32);
+    u32 own = 0;
+    for (int word = 0, next = listed.starts[from]; word < words; ++word) {
+      if (word % 32 == 0 && word + lane < words) own = masks[word + lane];
+      const u32 mask = __shfl_sync(kAllLanes, own, word);
+      if (mask >> lane & 1) listed.places[next + __popc(mask & ((1u << lane) - 1))] = from * buffers.capacity + word * 32 + lane;
+      next += __popc(mask);
+    }
+  }
+  __syncthreads();
+  for (int first = threadIdx.x; first < size; first += kBatch * kThreads) {
+    int ids[kBatch];
+    float weights[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kThreads, token = small_quotient(index, slots);
+      const bool is_here = token < listed.tokens;
+      const i64 at = i64(is_here ? listed.places[token] : 0) * slots + index - token * slots;
+      ids[i] = is_here ? buffers.in<short>(buffers.rank, buffers.indices)[at] : -1;
+      weights[i] = is_here ? buffers.in<float>(buffers.rank, buffers.weights)[at] : 0.f;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (const int index = first + i * kThreads; index < size) out.ids[index] = ids[i], out.weights[index] = weights[i];
+  }
+  for (int token = threadIdx.x; token < most_tokens; token += kThreads) out.places[token] = token < listed.tokens ? listed.places[token] : -1;
+}
+
+// It has one warp, unless it also lists the arrivals.
+extern "C" __global__ void __launch_bounds__(kThreads) peer_barrier(const __grid_constant__ BarrierParams p) {
+  p.buffers.prefetch_state();
+  // Later kernels must not start before a wait ends: they would hold the SMs that a collective on another stream may need first.
+  if (p.buffers.is_alone()) let_next_start();
+  await_previous();
+  if (threadIdx.x < 32) meet_ranks(p);
+  if (!p.arrivals.places) return;
+  __syncthreads();
+  let_next_start();
+  list_few(p.buffers, p.arrivals, p.most_tokens);
+}
+
 struct ListParams {
   BufferLayout buffers;
-  int* places;
-  int* ids;
-  float* weights;
+  Arrivals out;
   int most_tokens, ctas_a_rank;
 };
 
-// Numbers the tokens that have arrived by rank and token. A CTA takes 256 of one rank's.
+// A CTA takes 256 of one rank's tokens.
 extern "C" __global__ void __launch_bounds__(kThreads) list_arrivals(const __grid_constant__ ListParams p) {
   __shared__ int earlier[kWarps], places[kThreads];
   const BufferLayout& buffers = p.buffers;
@@ -194,8 +255,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) list_arrivals(const __gri
   const int words = ceil_div(buffers.state->brought[from], 32), start = buffers.state->starts[from];
   for (int index = buffers.state->tokens * buffers.slots + blockIdx.x * kThreads + threadIdx.x;
        index < p.most_tokens * buffers.slots; index += gridDim.x * kThreads) {
-    p.ids[index] = -1;
-    if (index % buffers.slots == 0) p.places[index / buffers.slots] = -1;
+    p.out.ids[index] = -1;
+    if (index % buffers.slots == 0) p.out.places[index / buffers.slots] = -1;
   }
   if (first_word >= words) return;
 
@@ -211,12 +272,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) list_arrivals(const __gri
   if (own >> lane & 1) places[order] = from * buffers.capacity + first_word * 32 + threadIdx.x;
   __syncthreads();
   const int first = start + __reduce_add_sync(kAllLanes, lane < kWarps ? earlier[lane] : 0);
-  if (threadIdx.x < count) p.places[first + threadIdx.x] = places[threadIdx.x];
+  if (threadIdx.x < count) p.out.places[first + threadIdx.x] = places[threadIdx.x];
 #pragma unroll 4
   for (int index = threadIdx.x; index < count * buffers.slots; index += kThreads) {
     const i64 at = i64(places[index / buffers.slots]) * buffers.slots + index % buffers.slots;
-    p.ids[first * buffers.slots + index] = buffers.in<short>(buffers.rank, buffers.indices)[at];
-    p.weights[first * buffers.slots + index] = buffers.in<float>(buffers.rank, buffers.weights)[at];
+    p.out.ids[first * buffers.slots + index] = buffers.in<short>(buffers.rank, buffers.indices)[at];
+    p.out.weights[first * buffers.slots + index] = buffers.in<float>(buffers.rank, buffers.weights)[at];
   }
 }
 

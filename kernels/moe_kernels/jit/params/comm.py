@@ -112,8 +112,15 @@ class SendParams(Struct):
     x_type: DType
 
 
+class Arrivals(Struct):
+    places: Pointer
+    ids: Pointer
+    weights: Pointer
+
+
 class BarrierParams(Struct):
     buffers: BufferLayout
+    arrivals: Arrivals
     timeout_ns: Long
     missing_on_host: Pointer
     report: Pointer
@@ -132,9 +139,7 @@ class BarrierParams(Struct):
 
 class ListParams(Struct):
     buffers: BufferLayout
-    places: Pointer
-    ids: Pointer
-    weights: Pointer
+    out: Arrivals
     most_tokens: Int
     ctas_a_rank: Int
 
