@@ -220,6 +220,18 @@ class Kernels(Protocol):
         routing: tuple[Tensor, Tensor, PermutedRows] | None = None,
     ) -> None: ...
 
+    def permute_arrivals(
+        self,
+        allocate: Callable[[tuple[int, ...]], Tensor],
+        x: Quantized,
+        places: Tensor | None,
+        slots: Routing,
+        out: PermutedRows,
+        slot_to_row: Tensor,
+        fault: Tensor | None,
+        load: Tensor | None,
+    ) -> None: ...
+
     def sum_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None: ...
 
     # The peer transport

@@ -253,10 +253,10 @@ class GroupPipeline(Pipeline):
             tokens = arrived.tokens if self._gathers(arrived.rows, expected) else None
             rows, slot_to_row = self._new_rows(arrived.rows, tokens, arena, expected), arena.dense(arrived.ids.shape)
         load = self._load if exchange.counted else None
-        self.kernels.sort_many_by_expert(
-            arena.dense, arrived.ids, slot_to_row, rows.counts, 0, self._bad_id.word, load, rows.progress
+        routing, fault = Routing(arrived.ids, arrived.weights), self._bad_id.word
+        self.kernels.permute_arrivals(
+            arena.dense, arrived.tokens, arrived.places, routing, rows, slot_to_row, fault, load
         )
-        self.kernels.place_rows(arrived.tokens, arrived.places, rows.rows, (slot_to_row, arrived.weights, rows))
         exchange.rows, exchange.slot_to_row = rows, slot_to_row
 
     def _use_in_place(self, arrived: ExpertRows, exchange: GroupExchange, expected: int | None) -> None:

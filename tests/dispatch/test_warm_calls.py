@@ -35,6 +35,7 @@ def recordable_reference():
     kernels = {name: partial(recorded, getattr(reference, name)) for name in names}
     kernels["gathers"] = reference.gathers
     kernels["sort_many_by_expert"] = lambda _, *args: kernels["sort_by_expert"](*args)  # or it would hold the arena
+    kernels["permute_arrivals"] = lambda _, *args: recorded(reference.permute_arrivals, None, *args)
     recordable = SimpleNamespace(**kernels)
     backend._with_programs = lambda *_: recordable
 

@@ -13,6 +13,7 @@ from moe_kernels import reference
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import PROGRESS_WORDS
 from moe_kernels.peer_layout import COMBINE, DISPATCH, BufferSizes, Flag, PhaseEnd, TagCheck
+from moe_kernels.records import PermutedRows, Routing
 from moe_runtime.bench.packing_trial import Rehearsal
 
 
@@ -118,3 +119,38 @@ def test_many_ids_are_sorted_as_few_are(tokens, groups, dtype):
         return slot_to_row, counts, progress, fault, load
 
     assert all(map(same_bits, results(group_kernels_for(CUDA), CUDA), results(reference, "cpu")))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_barrier_lists_and_one_call_permutes_the_arrivals_as_the_separate_steps_do(device, seed):
+    sizes, each, batches = problem(seed)
+    kernels, batches = group_kernels_for(device), [[t.to(device) for t in batch] for batch in batches]
+    all_buffers, ends = Rehearsal(sizes, each, batches).all_buffers, []
+    most = sum(len(batch[0]) for batch in batches) + 3
+    for buffers, batch in zip(all_buffers, batches, strict=True):
+        reply_rows, words = batch[1].new_empty(len(batch[0]), sizes.replies_a_token), host_words(2, device).split(1)
+        ends.append(PhaseEnd(DISPATCH, Flag.FIXED, len(batch[0]), reply_rows, most, most * sizes.slots, 5.0, *words))
+        kernels.send_rows(buffers, *batch, each, reply_rows)
+        kernels.barrier(buffers, ends[-1], waits=False)
+
+    def results(buffers, end, together):
+        shapes = (most,), *[(most, sizes.slots)] * 3, (each,), (PROGRESS_WORDS,), *[(most * sizes.slots,)] * 2
+        tables = [torch.full(shape, 9, dtype=torch.int32, device=device) for shape in shapes]
+        places, ids, weights, slot_to_row, counts, progress, row_weights, row_to_token = tables
+        arrivals = places, ids, weights.view(torch.float32)
+        rows = PermutedRows(
+            buffers.tokens, counts, row_weights.view(torch.float32), progress, row_to_token=row_to_token
+        )
+        kernels.barrier(buffers, end, signals=False, arrivals=arrivals if together else None)
+        if together:
+            routing = Routing(*arrivals[1:])
+            kernels.permute_arrivals(ids.new_empty, buffers.tokens, places, routing, rows, slot_to_row, None, None)
+        else:
+            kernels.list_arrivals(buffers, *arrivals)
+            kernels.sort_by_expert(ids, slot_to_row, counts, progress=progress)
+            kernels.place_rows(buffers.tokens, places, buffers.tokens, (slot_to_row, arrivals[2], rows))
+        weights[places < 0] = 0
+        return tables
+
+    for buffers, end in list(zip(all_buffers, ends, strict=True))[-3:]:
+        assert all(map(same_bits, results(buffers, end, True), results(buffers, end, False)))

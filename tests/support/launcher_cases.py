@@ -198,6 +198,16 @@ def place_rows(t):
 
 
 @case()
+def permute_arrivals(t):
+    (ids, fault, numbers), x = ids_of(t, 9), t.fp8("", "", 11, 300)
+    tables = t("counts", 9), t("records.row_weights", 28), t("progress", 513)
+    out = PermutedRows(x, *tables, row_to_token=t("records.row_to_token", 28))
+    routing, places = Routing(ids, t("records.weights", 7, 4)), t("records.places", 7)
+    native.permute_arrivals(None, x, places, routing, out, t("slot_to_row", 7, 4), fault, t("load", 9))
+    return numbers
+
+
+@case()
 def sum_rows(t):
     native.sum_rows(t("y", 28, 3000, dtype=BF16), t("slot_to_row", 7, 4), t("out", 7, 3000, dtype=BF16))
     return "tokens=7 columns=3000 slots=4 pieces=3"

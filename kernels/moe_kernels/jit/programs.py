@@ -58,7 +58,11 @@ LAYER_PROGRAMS = {
     ),
     "routing": Program(
         "permute/routing.cu",
-        {"sort_by_expert": permute.SortParams, "look_up": permute.LookUpParams, "tick": permute.TickParams},
+        {
+            **dict.fromkeys(["sort_by_expert", "sort_and_record"], permute.SortParams),
+            "look_up": permute.LookUpParams,
+            "tick": permute.TickParams,
+        },
     ),
     "router": Program("permute/router.cu", {f"select_{n}": permute.SelectParams for n in (4, 8, 16, "any")}),
 }

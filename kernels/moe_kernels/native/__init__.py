@@ -1,6 +1,6 @@
 """Launchers of the CUDA kernels. The functions of the same names in `reference` say what each does."""
 
-from moe_kernels.native.arrivals import address_slots, pack_messages, place_rows, sum_rows
+from moe_kernels.native.arrivals import address_slots, pack_messages, permute_arrivals, place_rows, sum_rows
 from moe_kernels.native.dense import dense_gemm
 from moe_kernels.native.gemm import first_gemm, grouped_gemm, second_gemm
 from moe_kernels.native.gradients import (
@@ -42,6 +42,7 @@ __all__ = [
     "mqa_logits",
     "pack_messages",
     "permute",
+    "permute_arrivals",
     "place_rows",
     "quantize_blocks",
     "quantize_scatter",

@@ -1,11 +1,14 @@
 """Launches cuda/comm/arrivals.cu."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from moe_kernels.formats import Quantized, contiguous, with_aligned_rows
 from moe_kernels.jit.launch import loaded
 from moe_kernels.jit.params.comm import AddressParams, PackParams, PlaceParams, SumParams
-from moe_kernels.native.routing import pack_ids
+from moe_kernels.jit.params.permute import RowRecords
+from moe_kernels.native.routing import MOST_RECORDED, launch_sort, pack_ids, sort_many_by_expert
 from moe_kernels.peer_layout import TagCheck
 from moe_kernels.records import PermutedRows, Routing
 
@@ -84,6 +87,24 @@ def place_rows(
         pieces=pieces,
     )
     _launch("place_rows", params, values, 32 * tokens * pieces)
+
+
+def permute_arrivals(
+    allocate: Callable[[tuple[int, ...]], Tensor],
+    x: Quantized,
+    places: Tensor | None,
+    slots: Routing,
+    out: PermutedRows,
+    slot_to_row: Tensor,
+    fault: Tensor | None,
+    load: Tensor | None,
+) -> None:
+    if out.rows is x and slots.ids.numel() <= MOST_RECORDED:
+        tables = {"row_weights": out.row_weights, "row_to_token": out.row_to_token}
+        records = RowRecords(weights=slots.weights, places=places, **tables)
+        return launch_sort(slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress, 0, records)
+    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress)
+    place_rows(x, places, out.rows, (slot_to_row, slots.weights, out))
 
 
 def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None:

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from moe_kernels.formats import SORTED_CHUNK, contiguous
 from moe_kernels.jit.launch import loaded
-from moe_kernels.jit.params.permute import Ids, LookUpParams, SortManyParams, SortParams, TickParams
+from moe_kernels.jit.params.permute import Ids, LookUpParams, RowRecords, SortManyParams, SortParams, TickParams
 from moe_kernels.launch_cache import mark_not_replayable
 
 _IDS_A_WARP = 256  # in one step of `sort_by_expert`
 _MOST_GROUPS = 1024  # sorting.cu's
 _FEW = 16384  # ids, for which one launch of `sort_by_expert` is quicker
+MOST_RECORDED = 32 * _IDS_A_WARP
+_NO_RECORDS = RowRecords(weights=None, places=None, row_weights=None, row_to_token=None)
 
 
 def pack_ids(ids: Tensor, limit: int, fault: Tensor | None, shared: int = 0) -> Ids:
@@ -50,8 +52,9 @@ def launch_sort(
     load: Tensor | None,
     progress: Tensor | None,
     shared: int,
+    records: RowRecords | None = None,
 ) -> None:
-    """`sort_by_expert`, for tokens that have `shared` more slots than ids."""
+    """`sort_by_expert`, for tokens that have `shared` more slots than ids. `records` is for up to `MOST_RECORDED`."""
     if not len(counts):
         mark_not_replayable()
         slot_to_row.fill_(-1)
@@ -59,6 +62,7 @@ def launch_sort(
     ids = contiguous(ids)
     params = SortParams(
         ids=pack_ids(ids, len(counts) - shared, fault, shared),
+        records=records or _NO_RECORDS,
         slot_to_row=slot_to_row,
         counts=counts,
         load=load,
@@ -66,7 +70,8 @@ def launch_sort(
         capacity=capacity,
     )
     warps = min(max(-(-ids.numel() // _IDS_A_WARP), 1), 32)
-    loaded(ids.get_device()).launch("routing", "sort_by_expert", params, len(counts), 32 * warps)
+    kernel = "sort_and_record" if records else "sort_by_expert"
+    loaded(ids.get_device()).launch("routing", kernel, params, len(counts), 32 * warps)
 
 
 def sort_many_by_expert(

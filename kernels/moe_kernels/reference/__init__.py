@@ -1,6 +1,6 @@
 """Every kernel in plain PyTorch: the path for devices other than Hopper, and the tests' oracle."""
 
-from moe_kernels.reference.arrivals import address_slots, pack_messages, place_rows, sum_rows
+from moe_kernels.reference.arrivals import address_slots, pack_messages, permute_arrivals, place_rows, sum_rows
 from moe_kernels.reference.gemm import dense_gemm, first_gemm, grouped_gemm, second_gemm
 from moe_kernels.reference.gradients import (
     activation_gradient,
@@ -41,6 +41,7 @@ __all__ = [
     "mqa_logits",
     "pack_messages",
     "permute",
+    "permute_arrivals",
     "place_rows",
     "quantize_blocks",
     "quantize_scatter",

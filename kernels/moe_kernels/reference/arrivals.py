@@ -1,12 +1,14 @@
 """What a rank does on either side of any transport."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from moe_kernels.formats import ROW_ALIGNMENT, Quantized, round_up
 from moe_kernels.peer_layout import TagCheck
 from moe_kernels.records import PermutedRows, Routing
-from moe_kernels.reference.routing import with_shared
+from moe_kernels.reference.routing import sort_many_by_expert, with_shared
 from moe_kernels.reference.rows import combine_rows, quantize_scatter
 
 
@@ -63,6 +65,21 @@ def place_rows(
     if out is not x:
         out[0].view(torch.uint8)[targets] = x[0].view(torch.uint8)[places[tokens]]
         out[1][targets] = x[1][places[tokens]]
+
+
+def permute_arrivals(
+    allocate: Callable[[tuple[int, ...]], Tensor],
+    x: Quantized,
+    places: Tensor | None,
+    slots: Routing,
+    out: PermutedRows,
+    slot_to_row: Tensor,
+    fault: Tensor | None,
+    load: Tensor | None,
+) -> None:
+    """`sort_many_by_expert`, then `place_rows`. The weights are FP32, and no slot is shared."""
+    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress)
+    place_rows(x, places, out.rows, (slot_to_row, slots.weights, out))
 
 
 def sum_rows(y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None:

@@ -2,8 +2,17 @@
 #include "common/ids.cuh"
 #include "common/progress.cuh"
 
+// What `place_rows` records of rows whose tokens stay where they are.
+struct RowRecords {
+  View<const float> weights;
+  const int* places;  // optional
+  float* row_weights;
+  int* row_to_token;
+};
+
 struct SortParams {
   Ids ids;
+  RowRecords records;  // only for `sort_and_record`
   int* slot_to_row;
   int* counts;
   u64* load;     // optional running total of the counts
@@ -13,9 +22,10 @@ struct SortParams {
 
 // A stable counting sort in one launch, with no state to clear: CTA g reads all the ids twice, first to count
 // those below and equal to g, then to number its own. Each warp takes one span of the ids.
-template <class Id> DEVICE void sort_group(const SortParams& p) {
+template <class Id, bool RECORDS> DEVICE void sort_group(const SortParams& p) {
   constexpr int kBatch = 8, kStep = 32 * kBatch;
   __shared__ int warp_below[32], warp_equal[32];
+  __shared__ u16 indices[32][RECORDS ? kStep : 1];  // of each warp's rows, if its span is one step
   const int group = blockIdx.x, warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32, lane = lane_index();
   const int span = ceil_div(p.ids.size, warps * kStep) * kStep;
   const int begin = warp * span, end = min(begin + span, p.ids.size);
@@ -47,11 +57,21 @@ template <class Id> DEVICE void sort_group(const SortParams& p) {
 
   if (shared < 0) {
     next += __reduce_add_sync(kAllLanes, lane < warp ? equal : 0);
+    const int first_row = next;
     for_each_id([&](int index, Id id) {
       const u32 ours = __ballot_sync(kAllLanes, id == group);
-      if (id == group) row_of(index) = next + __popc(ours & ((1u << lane) - 1));
+      const int row = next + __popc(ours & ((1u << lane) - 1));
+      if (id == group) row_of(index) = row;
+      if (id == group && RECORDS) indices[warp][row - first_row] = index;
       next += __popc(ours);
     });
+    __syncwarp();
+    for (int row = first_row + lane; row < next && RECORDS; row += 32) {
+      const RowRecords& r = p.records;
+      const int index = indices[warp][row - first_row], token = small_quotient(index, p.ids.slots);
+      const int place = r.places ? r.places[token] : token;
+      r.row_weights[row] = *r.weights.at(0, token, index - token * p.ids.slots), r.row_to_token[row] = place;
+    }
   } else {
     for (int token = threadIdx.x; token < count; token += blockDim.x)
       p.slot_to_row[token * (p.ids.slots + p.ids.shared) + p.ids.slots + shared] = next + shared * count + token;
@@ -63,11 +83,14 @@ template <class Id> DEVICE void sort_group(const SortParams& p) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(1024) sort_by_expert(const __grid_constant__ SortParams p) {
+template <bool RECORDS> DEVICE void sort(const SortParams& p) {
   pdl_wait();
   if (p.progress && blockIdx.x == 0) clear_progress(p.progress);
-  if (p.ids.are_64_bit) sort_group<i64>(p); else sort_group<int>(p);
+  if (p.ids.are_64_bit) sort_group<i64, RECORDS>(p); else sort_group<int, RECORDS>(p);
 }
+
+extern "C" __global__ void __launch_bounds__(1024) sort_by_expert(const __grid_constant__ SortParams p) { sort<false>(p); }
+extern "C" __global__ void __launch_bounds__(1024) sort_and_record(const __grid_constant__ SortParams p) { sort<true>(p); }
 
 struct LookUpParams {
   Ids ids;

@@ -35,8 +35,16 @@ class Ids(Struct):
     shared: Int
 
 
+class RowRecords(Struct):
+    weights: View
+    places: Pointer
+    row_weights: Pointer
+    row_to_token: Pointer
+
+
 class SortParams(Struct):
     ids: Ids
+    records: RowRecords
     slot_to_row: Pointer
     counts: Pointer
     load: Pointer
