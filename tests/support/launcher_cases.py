@@ -275,6 +275,13 @@ def reply_rows(t):
 
 
 @case()
+def reply_sums(t):
+    buffers, numbers = buffers_of(t, 0)
+    native.reply_rows(buffers, t("y", 9, 2100, dtype=BF16), t("places", 11), t("slot_to_row", 11, 6), None)
+    return numbers + "most_tokens=11 pieces=263"
+
+
+@case()
 def find_k_blocks(t):
     native.find_k_blocks(t("counts", 3), 200, True, KBlocks(t("table", 6, 4), t("sizes", 3), t("owners", 6)))
     return "experts=3 capacity=200 masked=1 k_blocks=6"

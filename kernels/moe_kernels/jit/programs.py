@@ -102,7 +102,7 @@ GROUP_PROGRAMS = {
             "send_rows": comm.SendParams,
             "peer_barrier": comm.BarrierParams,
             "list_arrivals": comm.ListParams,
-            "reply_rows": comm.ReplyParams,
+            **dict.fromkeys(["reply_rows", "reply_sums"], comm.ReplyParams),
         },
     ),
 }

@@ -104,7 +104,10 @@ def list_arrivals(buffers: BufferLayout, places: Tensor, ids: Tensor, weights: T
 def reply_rows(
     buffers: BufferLayout, y: Tensor, places: Tensor, slot_to_row: Tensor, slot_values: Tensor | None
 ) -> None:
-    pieces = -(-buffers.sizes.hidden // PIECE_COLUMNS)
+    sizes, most_ctas = buffers.sizes, _REPLY_CTAS * loaded(y.get_device()).sm_count
+    runs = -(-sizes.hidden // 8)
+    few = len(places) * runs <= most_ctas * _THREADS and not sizes.by_slot and slot_values is None
+    pieces = runs if few else -(-sizes.hidden // PIECE_COLUMNS)
     params = comm.ReplyParams(
         buffers=_pack(buffers),
         y=y,
@@ -114,5 +117,5 @@ def reply_rows(
         most_tokens=len(places),
         pieces=pieces,
     )
-    if ctas := min(-(-len(places) * pieces // _WARPS), _REPLY_CTAS * loaded(y.get_device()).sm_count):
-        _launch("reply_rows", buffers, params, ctas)
+    if ctas := min(-(-len(places) * pieces // (_THREADS if few else _WARPS)), most_ctas):
+        _launch("reply_sums" if few else "reply_rows", buffers, params, ctas)

@@ -2,6 +2,7 @@
 #include "comm/buffer_layout.cuh"
 #include "comm/piece_sum.cuh"
 #include "comm/quantized_piece.cuh"
+#include "permute/token_sum.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
 
@@ -287,7 +288,7 @@ struct ReplyParams {
   const int* places;
   const int* slot_to_row;
   const float* slot_values;  // optional
-  int most_tokens, pieces;
+  int most_tokens, pieces;  // of a token: each is for a warp of `reply_rows`, or a thread of `reply_sums`
 };
 
 // Stores each token's sum, or each of its rows, on the rank that it came from. The arrivals end at the first place
@@ -315,4 +316,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) reply_rows(const __gri
     });
     if (!buffers.by_slot) sum.move_to(buffers.reply(from, token * buffers.ranks + buffers.rank));
   }
+}
+
+// `reply_rows` for sums alone, of so few tokens that a thread can take eight columns and read all their rows at once.
+extern "C" __global__ void __launch_bounds__(kThreads, 4) reply_sums(const __grid_constant__ ReplyParams p) {
+  const BufferLayout& buffers = p.buffers;
+  const int index = blockIdx.x * kThreads + threadIdx.x, arrival = small_quotient(index, p.pieces), run = index - arrival * p.pieces;
+  pdl_wait();
+  if (arrival >= p.most_tokens) return;
+  const int place = p.places[arrival];
+  float sum[8] = {};
+  add_rows(sum, p.y, p.slot_to_row + arrival * buffers.slots, buffers.slots, run);
+  if (place >= 0) store_run(buffers.reply(place / buffers.capacity, place % buffers.capacity * buffers.ranks + buffers.rank) + run * 16, 2, 8, kBf16, sum);
 }
