@@ -8,7 +8,16 @@ from torch import Tensor
 from moe_kernels.activations import Activation
 from moe_kernels.formats import Down, GateUp, Quantized
 from moe_kernels.peer_layout import BufferLayout, PhaseEnd, TagCheck
-from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Ranges, Routing, Runs
+from moe_kernels.records import (
+    ActivationGradients,
+    BiasGradients,
+    KBlocks,
+    PermutedRows,
+    Ranges,
+    Routing,
+    Runs,
+    SlotScratch,
+)
 from moe_kernels.reference.router import Rule
 
 
@@ -102,6 +111,22 @@ class Kernels(Protocol):
         activations: Quantized,
         out: Tensor,
         batch_invariant: bool = False,
+    ) -> None: ...
+
+    def runs_by_slot(
+        self, routing: Routing, expert_map: Tensor | None, shape: tuple[int, ...], halves: int
+    ) -> bool: ...
+
+    def experts_by_slot(
+        self,
+        x: Tensor | Quantized,
+        routing: Routing,
+        expert_map: Tensor | None,
+        weights: tuple[GateUp, Down],
+        scratch: SlotScratch,
+        out: Tensor,
+        fault: Tensor | None,
+        load: Tensor | None,
     ) -> None: ...
 
     def first_gemm(

@@ -32,6 +32,14 @@ class PermutedRows(NamedTuple):
     room: Tensor | None = None  # FP8 [R, H]: the tokens, and then rows to which the first GEMM may copy them
 
 
+class SlotScratch(NamedTuple):
+    """The dense scratch memory of `experts_by_slot`, for T tokens with S slots each."""
+
+    sums: Tensor  # FP32 [T * S, halves * I]
+    rows: Tensor  # BF16 [T * S, H]
+    arrived: Tensor  # int32 [T, strips of H]
+
+
 class KBlocks(NamedTuple):
     """Permuted rows in blocks of up to 128, each of one expert. A weight gradient sums over rows, so they are its K."""
 

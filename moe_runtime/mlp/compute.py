@@ -91,6 +91,10 @@ def _down(kernels: Kernels, weights: MlpWeights, arena: Arena) -> Down:
     return Down(stored_weight(kernels, weights.down, arena), weights.bias(1))
 
 
+def both_weights(kernels: Kernels, weights: MlpWeights, arena: Arena) -> tuple[GateUp, Down]:
+    return _gate_up(kernels, weights, arena), _down(kernels, weights, arena)
+
+
 def _shape_of(rows: PermutedRows) -> tuple[int, ...]:
     """[R], or [E, capacity]."""
     return rows.rows[0].shape[:-1] if rows.row_to_token is None else rows.row_to_token.shape
@@ -145,7 +149,7 @@ def run_experts(
     shape, (_, hidden, intermediate) = _shape_of(rows), weights.down.shape
     if saved is None:  # for few rows, one launch runs both GEMMs
         out = arena.rows((*shape, hidden), torch.bfloat16) if out is None else out
-        both = _gate_up(kernels, weights, arena), _down(kernels, weights, arena)
+        both = both_weights(kernels, weights, arena)
         kernels.both_gemms(rows, both, arena.quantized((*shape, intermediate)), out, batch_invariant)
         return out
     activations = first_gemm(kernels, rows, weights, arena, batch_invariant, saved)

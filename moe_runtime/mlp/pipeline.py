@@ -18,10 +18,11 @@ from moe_kernels.backend import expert_kernels_for
 from moe_kernels.checks import Fault, check_tensor, values_of
 from moe_kernels.formats import FLOATS, INTEGERS, PROGRESS_WORDS, ExpertKind, Quantized
 from moe_kernels.launch_cache import CachedCall, key_of
-from moe_kernels.records import PermutedRows, Routing
+from moe_kernels.records import PermutedRows, Routing, SlotScratch
+from moe_kernels.slot_plans import MOST_TOKENS, strips_of
 from moe_runtime.mlp import warm
 from moe_runtime.mlp.backward import ExpertsBackward, WeightGradients
-from moe_runtime.mlp.compute import Adapters, MlpWeights, first_gemm, run_experts
+from moe_runtime.mlp.compute import Adapters, MlpWeights, both_weights, first_gemm, run_experts
 from moe_runtime.mlp.low_rank import AdaptedBackward, run_adapted
 from moe_runtime.mlp.saved import SavedActivations, SavedSizes
 from moe_scheduling.config import LayerConfig
@@ -69,6 +70,8 @@ def forward(
     saved: SavedActivations | None = None,
 ) -> Exchange:
     """Writes each token's weighted sum over its experts to `out` [T, H]."""
+    if pipeline.run_by_slot(batch, weights, arena, out):
+        return Exchange(arena, more=batch.more)
     exchange = pipeline.start_dispatch(batch, arena, saved)
     try:
         pipeline.finish_dispatch(exchange)
@@ -174,7 +177,10 @@ def experts_bytes(tokens: int, rows: int, config: LayerConfig) -> int:
     """The scratch memory for the permutation of `tokens` into `rows`, and for the experts."""
     tables = tokens * config.slots, config.num_experts + config.shared, rows, rows
     mlp = mlp_bytes(rows, config.hidden, config.intermediate)
-    return sum(map(dense_bytes, tables)) + mlp + rows_bytes(rows, config.hidden, torch.bfloat16)
+    few = min(tokens, MOST_TOKENS)  # these may run by slot instead
+    by_slot = few * config.slots * config.activation.halves * config.intermediate, few * strips_of(config.hidden)
+    steps = max(sum(map(dense_bytes, tables)) + mlp, sum(map(dense_bytes, by_slot)))
+    return steps + rows_bytes(rows, config.hidden, torch.bfloat16)
 
 
 class Pipeline(ABC):
@@ -225,6 +231,10 @@ class Pipeline(ABC):
     def finish_combine(self, exchange: Exchange, out: Tensor) -> Any:
         """Writes the sum of each of this rank's tokens to `out`. Returns their slot values, if there were any."""
 
+    def run_by_slot(self, batch: Batch, weights: MlpWeights, arena: Arena, out: Tensor) -> bool:
+        """Takes the place of all steps, if the tokens stay here and are too few to be worth sorting. Else False."""
+        return False
+
     def close(self, exchange: Exchange) -> None:  # noqa: B027
         """Ends every exchange, also one that has failed or has no combine."""
 
@@ -273,6 +283,22 @@ class LocalPipeline(Pipeline):
         slots = top_k + config.shared
         widths = config.hidden, config.intermediate, config.activation.halves
         return SavedActivations(SavedSizes(tokens, slots, tokens * slots, self._experts, *widths), self.device)
+
+    def run_by_slot(self, batch: Batch, weights: MlpWeights, arena: Arena, out: Tensor) -> bool:
+        routing = Routing(batch.ids, batch.weights, self.config.shared, batch.shared_weights)
+        shape, halves = weights.down.shape, weights.activation.halves
+        if batch.saves or not self.kernels.runs_by_slot(routing, batch.expert_map, shape, halves):
+            return False
+        (tokens, top_k), (_, hidden, intermediate) = batch.ids.shape, shape
+        rows = tokens * (top_k + routing.shared)
+        scratch = SlotScratch(
+            sums=arena.dense((rows, halves * intermediate), torch.float32),
+            rows=arena.rows((rows, hidden), torch.bfloat16),
+            arrived=arena.dense((tokens, strips_of(hidden))),
+        )
+        both, load = both_weights(self.kernels, weights, arena), self._load if batch.counted else None
+        self.kernels.experts_by_slot(batch.x, routing, batch.expert_map, both, scratch, out, self._bad_id.word, load)
+        return True
 
     def start_dispatch(self, batch: Batch, arena: Arena, saved: SavedActivations | None = None) -> Exchange:
         ids, shared, expected = batch.ids, self.config.shared, None

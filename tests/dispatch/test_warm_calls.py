@@ -33,7 +33,7 @@ def recordable_reference():
 
     names = [name for name, member in vars(backend.Kernels).items() if callable(member) and name[0] != "_"]
     kernels = {name: partial(recorded, getattr(reference, name)) for name in names}
-    kernels["gathers"] = reference.gathers
+    kernels["gathers"], kernels["runs_by_slot"] = reference.gathers, reference.runs_by_slot
     kernels["sort_many_by_expert"] = lambda _, *args: kernels["sort_by_expert"](*args)  # or it would hold the arena
     kernels["permute_arrivals"] = lambda _, *args: recorded(reference.permute_arrivals, None, *args)
     recordable = SimpleNamespace(**kernels)

@@ -56,6 +56,7 @@ def test_a_token_has_the_same_bits_on_every_path(shared):
     paths = {tuple(launch[0] for launch in recording.launches) for recording in launch_cache.recordings()}
     first, gathering = (programs.first_gemm(ExpertKind(), gathers) for gathers in (False, True))
     assert paths == {
+        (programs.slot_gemms(ExpertKind()),) * 2,
         ("permute", programs.both_gemms(ExpertKind()), "rows"),
         ("permute", gathering, programs.bf16_gemm(), "rows"),
         ("permute_many", gathering, programs.bf16_gemm(), "rows"),

@@ -4,13 +4,16 @@ from unittest import mock
 
 import torch
 
-from fake_device import SCRATCH_ADDRESS
+from fake_device import SCRATCH_ADDRESS, NamedTensors
 from launcher_cases import BF16, GATE, GATE_FIELDS, case
 from moe_kernels import native, tiles
 from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp
 from moe_kernels.four_bit import Int4
+from moe_kernels.jit import launch
+from moe_kernels.native import slots
 from moe_kernels.native.gemm import relayed_gemms as relayed
-from moe_kernels.records import PermutedRows, Ranges, Runs
+from moe_kernels.records import PermutedRows, Ranges, Routing, Runs, SlotScratch
+from moe_kernels.slot_plans import SlotPlan
 
 GEMM = """k_blocks=3 columns=800 rows_read_once=256 column_tiles.0=4 column_tiles.1=5 column_tiles.2=5 column_tiles.3=7
     tile_costs.0=4630 tile_costs.1=4035 tile_costs.2=3615 tile_costs.3=2570 short_tile_cost=4000 out_aligned=1
@@ -126,6 +129,39 @@ def both_gemms_in_four_bits(t):
         gemms.1.x.pitch=512 gemms.1.x.depth=512 gemms.1.columns=1024 gemms.1.k_blocks=4 gemms.1.column_tiles=4
         experts=5 capacity=50 first_tiles=20 gemms.0.weights_read_once=1 gemms.1.weights_read_once=1
         gate.alpha=1 gate.limit=3.4028234663852886e38"""
+
+
+@case((0, 0), (1, 0), (0, 1))
+def experts_by_slot(t, second, four_bits):
+    """One of the two launches, since the other has other tensors in the same fields."""
+    tokens, hidden, width, shared = 1 + 2 * second, 1024, 512, 2
+    if four_bits:
+        weights = GateUp([int4(t, "gemm.", half, 23, width, hidden) for half in (0, 1)], 0, GATE)
+        weights = weights, Down(int4(NamedTensors(), "", 0, 23, hidden, width))
+    else:
+        up, down = (NamedTensors(), t) if second else (t, NamedTensors())
+        halves = [Fp8Weight(*up.fp8(f"gemm.w_map.{i}", f"gemm.w_scales.{i}", 23, width, hidden)) for i in (0, 1)]
+        gate_up = GateUp(halves, 32, GATE, bias := torch.empty(23, 2 * width))
+        up["gemm.terms.0.bias"], up["gemm.terms.1.bias"] = bias.chunk(2, 1)
+        values = down.fp8("gemm.w_map.0 gemm.w_map.1", "gemm.w_scales.0 gemm.w_scales.1", 23, hidden, width)
+        weights = gate_up, Down(Fp8Weight(*values), down("gemm.terms.0.bias gemm.terms.1.bias", 23, hidden))
+    x = t.fp8("tokens.x", "tokens.x_scales", tokens, hidden) if second else t("tokens.x", tokens, hidden)
+    ids = t("ids.data", tokens, 4, dtype=torch.int32 if second else torch.int64)
+    routed = t("tokens.weights.0", tokens, 4, dtype=torch.float16)
+    routing = Routing(ids, routed, shared, t("tokens.weights.1", tokens, dtype=BF16 if second else torch.float32))
+    scratch, out = SlotScratch(t("sums", 1), t("rows", 1), t("arrived", 1)), t("out", tokens, hidden)
+    plans = SlotPlan(8, 2, 5, 160, 0), SlotPlan(16, 1, 6, 160, 0)
+    with mock.patch.object(slots, "plan_slots", lambda *_: plans):
+        table, words = t("expert_map.table", 40), (t("ids.fault", 1), t("load", 23))
+        native.experts_by_slot(x, routing, table, weights, scratch, out, *words)
+    del launch.loaded(out.get_device()).launches[1 - second]
+    gemm = (hidden, width, 16, 1, 6, 0, 0) if second else (width, hidden, 8, 2, 5, 32 * (1 - four_bits), 1)
+    names = "columns", "depth", "parts", "strips", "stages", "up_offset", "weights_read_once"
+    return f"""{" ".join(f"gemm.{name}={value}" for name, value in zip(names, gemm, strict=True))} {GATE_FIELDS}
+        ids.size={4 * tokens} ids.limit=21 ids.are_64_bit={1 - second} ids.tokens={tokens} ids.slots=4 ids.shared=2
+        expert_map.size=40 counters={16 * tokens} out_type=2 tokens.slots=6
+        tokens.routed_slots=4 tokens.x_type={2 + second} tokens.weights_types.0=1
+        tokens.weights_types.1={2 - 2 * second}"""
 
 
 @case((0,), (1,))

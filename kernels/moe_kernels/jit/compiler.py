@@ -81,8 +81,8 @@ def _read_folder(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, b
 def _sources() -> dict[str, bytes]:
     """By their paths in cuda/, which is how they include each other."""
     sources = dict(_read_folder(resources.files("moe_kernels") / "cuda"))
-    widths = 16, 32, 48, 64, 96, 112, 120, 128, 160, 192
-    wrappers = *map(_wgmma_wrapper, widths), *map(_wgmma_wrapper_from_registers, (16, 32, 64))
+    widths = 8, 16, 32, 48, 64, 96, 112, 120, 128, 160, 192
+    wrappers = *map(_wgmma_wrapper, widths), *map(_wgmma_wrapper_from_registers, (8, 16, 32, 64))
     sources["sm90/wgmma.cuh"] = "".join(wrappers).encode()
     return dict(sorted(sources.items()))
 

@@ -10,7 +10,8 @@ import torch
 from cuda.bindings import driver as cu
 
 from moe_kernels.jit.compiler import cached_binary, checked
-from moe_kernels.jit.launch import Device
+from moe_kernels.jit.launch import SHARED_BYTES, Device
+from moe_kernels.jit.programs import SLOT_KERNELS
 
 
 class CudaDevice(Device):
@@ -43,7 +44,11 @@ class CudaDevice(Device):
     def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
         self.load([program])
         function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
-        if shared_bytes:  # a kernel has to ask for the same amount each time, since this replaces its limit
+        if kernel in SLOT_KERNELS:  # two kernels share an SM only if they split its L1 alike
+            split = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self._call(cu.cuFuncSetAttribute, function, split, 100)
+            shared_bytes = SHARED_BYTES
+        if shared_bytes:  # any other has to ask for the same amount each time, since this replaces its limit
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         return function

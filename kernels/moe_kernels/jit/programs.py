@@ -24,6 +24,7 @@ _OPERANDS = {
     **{f"int4_g{group}_zeros": f"AsymmetricInt4<{group}>" for group in INT4_GROUPS},
 }
 _FUNCTORS = {"swiglu": "Swiglu", "geglu": "Geglu", "geglu_tanh": "GegluTanh", "relu2": "Relu2"}  # in activations.cuh
+SLOT_KERNELS = "first_by_slot", "second_by_slot"  # their shared memory differs from launch to launch
 
 
 @dataclass(frozen=True)
@@ -166,17 +167,27 @@ def bf16_gemm(weight_format: str = "fp8", bias: bool = False) -> str:
     return _grouped_gemm(weight_format, bias, "StoreBf16")
 
 
-@functools.cache
-def both_gemms(kind: ExpertKind) -> str:
+def _for_few_rows(stem: str, source: str, kernels: Mapping[str, type[Struct]], kind: ExpertKind) -> str:
     return _variant(
-        "mlp",
-        "sm90/mlp/fused_mlp.cu",
-        {"mlp": sm90.MlpParams, "clear": sm90.ClearParams},
+        stem,
+        source,
+        kernels,
         OPERAND=_OPERANDS[kind.weight_format],
         BIAS=int(kind.bias),
         ACTIVATION=_functor(kind.activation),
         UP_STRADDLES=int(kind.up_offset > 0),
     )
+
+
+@functools.cache
+def both_gemms(kind: ExpertKind) -> str:
+    return _for_few_rows("mlp", "sm90/mlp/fused_mlp.cu", {"mlp": sm90.MlpParams, "clear": sm90.ClearParams}, kind)
+
+
+@functools.cache
+def slot_gemms(kind: ExpertKind) -> str:
+    kernels = dict.fromkeys(SLOT_KERNELS, sm90.SlotParams)
+    return _for_few_rows("slots", "sm90/slots/slot_gemms.cu", kernels, kind)
 
 
 @functools.cache
@@ -195,8 +206,8 @@ def _first_gemms(kind: ExpertKind, saves: bool) -> list[str]:
 
 def for_serving(kind: ExpertKind) -> list[str]:
     """What such experts add to `LAYER_PROGRAMS`."""
-    one_launch = [both_gemms(kind)] if kind.aligned else []
-    return [bf16_gemm(kind.weight_format, kind.bias), *_first_gemms(kind, False), *one_launch]
+    few_rows = [both_gemms(kind), slot_gemms(kind)] if kind.aligned else []
+    return [bf16_gemm(kind.weight_format, kind.bias), *_first_gemms(kind, False), *few_rows]
 
 
 def for_training(kind: ExpertKind) -> list[str]:

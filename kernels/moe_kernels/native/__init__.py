@@ -21,6 +21,7 @@ from moe_kernels.native.router import select_experts
 from moe_kernels.native.routing import look_up, sort_by_expert, sort_many_by_expert, tick
 from moe_kernels.native.rows import combine_rows, quantize_blocks, quantize_scatter
 from moe_kernels.native.runs import find_runs
+from moe_kernels.native.slots import experts_by_slot, runs_by_slot
 from moe_kernels.native.wgrad import weight_gradient
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "both_gemms",
     "combine_rows",
     "dense_gemm",
+    "experts_by_slot",
     "find_changes",
     "find_k_blocks",
     "find_runs",
@@ -47,6 +49,7 @@ __all__ = [
     "quantize_blocks",
     "quantize_scatter",
     "reply_rows",
+    "runs_by_slot",
     "second_gemm",
     "select_experts",
     "send_rows",

@@ -11,14 +11,14 @@ from moe_kernels.jit.params.sm90 import GroupMaps
 
 _NO_GROUPS = GroupMaps(scales=b"", zeros=b"")
 _ROOM_ROWS, _LEAST_BOX = 32, 16  # mirror in_place.cuh and operands.cuh
-_STREAMED_BOX = 32  # mirrors kScaleBox in mlp/params.cuh
+_STREAMED_BOX = 32  # mirrors kScaleBox in operands.cuh
 
 
 class WeightMaps:
     """For gate and up, or for one weight. Unaligned rows are copied, and this object keeps the copies alive."""
 
     def __init__(self, halves: Sequence[StoredWeight], streamed: bool = False) -> None:
-        """`streamed` is for fused_mlp.cu, which takes 4-bit weights two blocks of K at a time."""
+        """`streamed` is for fused_mlp.cu and slot_gemms.cu, which take 4-bit weights two blocks of K at a time."""
         self._streamed = streamed
         self._device, self._kept = loaded(halves[0][0].get_device()), [with_aligned_rows(half[0]) for half in halves]
         self.pitch = self._kept[0].stride(-2)

@@ -20,6 +20,7 @@ from moe_kernels.reference.router import select_experts
 from moe_kernels.reference.routing import look_up, sort_by_expert, sort_many_by_expert, tick
 from moe_kernels.reference.rows import combine_rows, quantize_blocks, quantize_scatter
 from moe_kernels.reference.runs import find_runs
+from moe_kernels.reference.slots import experts_by_slot, runs_by_slot
 from moe_kernels.reference.wgrad import weight_gradient
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "both_gemms",
     "combine_rows",
     "dense_gemm",
+    "experts_by_slot",
     "find_changes",
     "find_k_blocks",
     "find_runs",
@@ -46,6 +48,7 @@ __all__ = [
     "quantize_blocks",
     "quantize_scatter",
     "reply_rows",
+    "runs_by_slot",
     "second_gemm",
     "select_experts",
     "send_rows",

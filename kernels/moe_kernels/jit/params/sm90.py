@@ -14,6 +14,7 @@ from moe_kernels.jit.arguments import (
     VIEW,
     ByteView,
     Column,
+    DType,
     Float,
     Int,
     Long,
@@ -23,6 +24,7 @@ from moe_kernels.jit.arguments import (
     UInt,
     View,
 )
+from moe_kernels.jit.params.permute import Ids, SlotWeights, SlotWeightTypes
 from moe_kernels.tiles import WIDTHS
 
 TwoMaps = Annotated[tuple[bytes, bytes], (TENSOR_MAP, TENSOR_MAP)]
@@ -153,6 +155,50 @@ class MlpParams(Struct):
 
 class ClearParams(Struct):
     progress: Pointer
+
+
+class SlotGemm(Struct):
+    columns: Int
+    depth: Int
+    parts: Int
+    strips: Int
+    stages: Int
+    up_offset: Int
+    weights_read_once: Int
+    w_scales: TwoViews
+    terms: TwoTerms
+    w_map: TwoMaps
+    group_maps: TwoGroupMaps
+
+
+class ExpertMap(Struct):
+    table: Pointer
+    size: Int
+
+
+class Tokens(Struct):
+    x: ByteView
+    x_scales: View
+    weights: SlotWeights
+    slots: Int
+    routed_slots: Int
+    x_type: DType
+    weights_types: SlotWeightTypes
+
+
+class SlotParams(Struct):
+    ids: Ids
+    expert_map: ExpertMap
+    sums: Pointer
+    rows: Pointer
+    arrived: Pointer
+    load: Pointer
+    counters: Int
+    out_type: DType
+    gate: Gate
+    out: ByteView
+    tokens: Tokens
+    gemm: SlotGemm
 
 
 class WgradParams(Struct, scratch="group_maps"):
