@@ -43,7 +43,7 @@ class SlotScratch(NamedTuple):
 class KBlocks(NamedTuple):
     """Permuted rows in blocks of up to 128, each of one expert. A weight gradient sums over rows, so they are its K."""
 
-    table: Tensor  # int32 [K blocks, 4]: first row and rows, then the expert's first K block and their number; or zeros
+    table: Tensor  # int32 [K blocks, 2]: first row and rows, or zeros
     sizes: Tensor  # int32 [E]: 128 times each expert's K blocks
     owners: Tensor  # int32 [K blocks]: each one's expert, or 0
 
@@ -53,7 +53,7 @@ class ActivationGradients(NamedTuple):
 
     row_weights: Tensor  # FP32 [W / 128, R]: summed over its first axis, the gradient of each row's weight
     rows: Quantized | None  # [R, halves * W]: of gate, then of up, with zeros past each one's I columns
-    columns: Quantized | None  # the same halves * I columns, as a weight gradient's flat operand
+    columns: Quantized | None  # the same halves * I columns, as a weight gradient's operand by K blocks
     activations: Quantized | None  # the activation times the row's weight, likewise
     sums: Tensor | None = None  # FP32 [K blocks, halves * I]: of each of `columns` in each live K block
 

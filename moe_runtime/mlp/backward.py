@@ -218,17 +218,16 @@ class ExpertsBackward:
     def _find_k_blocks(self) -> KBlocks:
         rows, experts, capacity = self._sizes.rows, self._sizes.experts, self._saved.capacity
         most = (rows + min(rows, experts) * (BLOCK - 1)) // BLOCK  # for any split of the rows
-        k_blocks = KBlocks(*map(self._arena.dense, ((most, 4), (experts,), (most,))))
+        k_blocks = KBlocks(*map(self._arena.dense, ((most, 2), (experts,), (most,))))
         self._kernels.find_k_blocks(
             self._saved.counts, rows if capacity is None else capacity, capacity is not None, k_blocks
         )
         return k_blocks
 
     def _new_columns(self, columns: int, k_blocks: KBlocks) -> Quantized:
-        """A weight gradient's flat operand: each expert's rows, transposed, with a scale for a column's K block."""
+        """A weight gradient's operand: each K block of rows, transposed, with a scale for each of its columns."""
         most = len(k_blocks.table)
-        values = self._arena.rows((most * columns, BLOCK), FP8)
-        return values.view(-1), self._arena.dense((most, columns), torch.float32).T
+        return self._arena.rows((most, columns, BLOCK), FP8), self._arena.dense((most, columns), torch.float32).T
 
     def _columns_of(self, tokens: Quantized, k_blocks: KBlocks, scale: float) -> Quantized:
         columns = self._new_columns(self._sizes.hidden, k_blocks)

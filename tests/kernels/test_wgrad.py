@@ -4,6 +4,7 @@ import torch
 from helpers import CUDA, capture, numbers, random_fp8, same_bits, strided
 from kernel_checks import check_grouped_wgrad, check_wgrad, close, k_grouped
 from moe_kernels import grouped_weight_gradient, weight_gradient
+from moe_kernels.backend import kernels_for
 
 modes = pytest.mark.parametrize("mode", ["add", "fp32", "bf16"])
 
@@ -36,6 +37,16 @@ def test_grouped(device, mode, flat, sizes, m, n):
 
 def test_one_pair_of_ctas_walks_many_groups(device):
     check_grouped_wgrad([5, 130, 0, 64] * 30, 24, 24, True, "fp32", device, max_sms=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_operands_by_k_blocks_give_the_same_bits(device, dtype):
+    operands = random_fp8(300, 1024, device=device), random_fp8(136, 1024, device=device)
+    sizes = torch.tensor([256, 0, 128, 512], dtype=torch.int32, device=device)
+    want = grouped_weight_gradient(*operands, sizes, torch.empty(4, 300, 136, dtype=dtype, device=device))
+    a, b = ((values.unflatten(1, (8, 128)).transpose(0, 1).contiguous(), scales) for values, scales in operands)
+    kernels_for(device).weight_gradient(a, b, sizes, got := torch.full_like(want, torch.nan), False)
+    assert same_bits(got, want)
 
 
 def test_the_last_group_needs_no_padding(device):

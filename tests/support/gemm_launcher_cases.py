@@ -173,6 +173,13 @@ def weight_gradient(t, adds):
         group_maps={SCRATCH_ADDRESS}"""
 
 
+@case()
+def weight_gradient_by_blocks(t):
+    a, b = ((t(f"maps.{i} values.{i}", 5, n, 128, dtype=FP8), t(f"scales.{i}", n, 5)) for i, n in enumerate((300, 200)))
+    native.weight_gradient(a, b, t("sizes", 3), t("out_map", 3, 300, 200), False)
+    return f"depth=640 rows.0=300 rows.1=200 groups=3 k_blocks=5 by_blocks=1 width=128 group_maps={SCRATCH_ADDRESS}"
+
+
 @case((1, 0, 0), (0, 1, 0), (0, 0, 1))
 def mqa_logits(t, staggered, relative, fill):
     q, keys = t("q_map", 2, 3, 32, 64, dtype=FP8), (t("key_map", 9, 64, 64, dtype=FP8), t("scale_map", 9, 64))

@@ -283,14 +283,14 @@ def reply_sums(t):
 
 @case()
 def find_k_blocks(t):
-    native.find_k_blocks(t("counts", 3), 200, True, KBlocks(t("table", 6, 4), t("sizes", 3), t("owners", 6)))
+    native.find_k_blocks(t("counts", 3), 200, True, KBlocks(t("table", 6, 2), t("sizes", 3), t("owners", 6)))
     return "experts=3 capacity=200 masked=1 k_blocks=6"
 
 
 @case()
 def transpose_rows(t):
     x, out = t.fp8("x", "x_scales", 7, 300), t.fp8("out.values", "out.scales", 300, 768)
-    native.transpose_rows(x, t("row_to_token", 28), KBlocks(t("table", 6, 4), None, None), out, 0.5)
+    native.transpose_rows(x, t("row_to_token", 28), KBlocks(t("table", 6, 2), None, None), out, 0.5)
     return "out.columns=300 out.factor=0.5 k_blocks=6 band=4"
 
 
@@ -314,7 +314,7 @@ def activation_gradient(t):
     )
     rows = t.fp8("rows", "row_scales", 28, 256)
     out = ActivationGradients(t("grad_row_weights", 1, 28), rows, columns, activations, t("sums", 6, 198))
-    saved, k_blocks = t.fp8("saved", "saved_scales", 28, 256), KBlocks(t("table", 6, 4), None, None)
+    saved, k_blocks = t.fp8("saved", "saved_scales", 28, 256), KBlocks(t("table", 6, 2), None, None)
     native.activation_gradient(t("gradient", 28, 128, dtype=BF16), saved, t("row_weights", 28), k_blocks, GATE, 99, out)
     return (
         GATE_FIELDS + "columns.columns=198 columns.factor=1 activations.columns=99 activations.factor=1 intermediate=99"
@@ -326,7 +326,7 @@ def bias_gradient(t):
     columns = t.fp8("gradient.out.values", "gradient.out.scales", 200, 768)
     out = BiasGradients(t("grad_row_weights", 1, 28), t("sums", 6, 200), columns, 0.5)
     rows = t.fp8("gradient.x", "gradient.x_scales", 7, 200), t("gradient.row_to_token", 28), t("row_weights", 28)
-    native.bias_gradient(*rows, KBlocks(t("gradient.table", 6, 4), None, t("owners", 6)), t("bias", 3, 200), out)
+    native.bias_gradient(*rows, KBlocks(t("gradient.table", 6, 2), None, t("owners", 6)), t("bias", 3, 200), out)
     return "gradient.out.columns=200 gradient.out.factor=0.5 gradient.k_blocks=6 gradient.band=4"
 
 

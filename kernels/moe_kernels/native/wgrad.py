@@ -15,9 +15,9 @@ _TILE_COLUMNS, _SLAB_ROWS, _STRIP_ROWS = 128, 16, 8
 
 
 def _readable(operand: Quantized) -> tuple[Tensor, Tensor]:
-    """The values where TMA can read them, and as a matrix of the operand's rows."""
+    """The values where TMA can read them, and as a matrix of the operand's rows, or one for each K block."""
     values, scales = operand
-    if values.dim() == 2:
+    if values.dim() > 1:
         values = with_aligned_rows(values)
         return values, values
     if values.stride(0) != 1 or values.data_ptr() % ROW_ALIGNMENT:
@@ -41,7 +41,7 @@ def weight_gradient(
     device = loaded(out.get_device())
     (a_values, a_matrix), (b_values, b_matrix) = _readable(a), _readable(b)
     ctas, groups = device.sms(max_sms) // 2 * 2, 1 if sizes is None else sizes.shape[0]
-    m, n = a_matrix.shape[0], b_matrix.shape[0]
+    m, n = a_matrix.shape[-2], b_matrix.shape[-2]
     width = tiles.choose_gradient_width(groups, m, n, ctas) if accumulate else _TILE_COLUMNS
     floats = out.dtype == torch.float32
     params = WgradParams(
@@ -51,11 +51,12 @@ def weight_gradient(
         scales=(a[1], b[1]),
         values=(a_values, b_values),
         sizes=sizes,
-        depth=a_matrix.shape[1],
+        depth=a_matrix.numel() // m,
         rows=(m, n),
         groups=groups,
         k_blocks=a[1].shape[1],
         flat=a_values.dim() == 1,
+        by_blocks=a_values.dim() == 3,
         adds=accumulate,
         width=width,
     )

@@ -21,11 +21,11 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
     table: list[list[int]] = []
     start, sizes = 0, []
     for count in counts.tolist():
-        rows, first = min(max(count, 0), capacity if masked else capacity - start), len(table)
-        table += [[start + row, min(BLOCK, rows - row), first, blocks(rows)] for row in range(0, rows, BLOCK)]
+        rows = min(max(count, 0), capacity if masked else capacity - start)
+        table += [[start + row, min(BLOCK, rows - row)] for row in range(0, rows, BLOCK)]
         sizes.append(blocks(rows) * BLOCK)
         start += capacity if masked else rows
-    out.table.copy_(torch.tensor(table + [[0] * 4] * (len(out.table) - len(table))))
+    out.table.copy_(torch.tensor(table + [[0, 0]] * (len(out.table) - len(table))))
     out.sizes.copy_(torch.tensor(sizes))
     owners = [expert for expert, size in enumerate(sizes) for _ in range(size // BLOCK)]
     out.owners.copy_(torch.tensor(owners + [0] * (len(out.table) - len(owners))))
@@ -33,10 +33,10 @@ def find_k_blocks(counts: Tensor, capacity: int, masked: bool, out: KBlocks) -> 
 
 def _experts(k_blocks: KBlocks) -> Iterator[tuple[slice, int]]:
     """The rows and the first K block of each expert that has any."""
-    table = k_blocks.table.tolist()
-    for index, (start, rows, first, count) in enumerate(table):
-        if rows and index == first:
-            yield slice(start, sum(table[first + count - 1][:2])), first
+    table, first = k_blocks.table.tolist(), 0
+    for count in filter(None, (k_blocks.sizes // BLOCK).tolist()):
+        yield slice(table[first][0], sum(table[first + count - 1])), first
+        first += count
 
 
 def _decoded(x: Quantized, rows: Tensor | slice) -> Tensor:
@@ -45,9 +45,8 @@ def _decoded(x: Quantized, rows: Tensor | slice) -> Tensor:
 
 def _store_columns(rows: Tensor, first: int, out: Quantized, factor: float = 1.0) -> None:
     values, scales = encode(pad(rows.T, (0, -len(rows) % BLOCK)))
-    start = first * BLOCK * len(values)
-    out[0][start : start + values.numel()] = values.flatten()
-    out[1][:, first : first + scales.shape[1]] = scales * factor
+    k_blocks = slice(first, first + scales.shape[1])
+    out[0][k_blocks], out[1][:, k_blocks] = values.unflatten(1, (-1, BLOCK)).transpose(0, 1), scales * factor
 
 
 def _store_sums(rows: Tensor, first: int, out: Tensor) -> None:
@@ -58,7 +57,7 @@ def _store_sums(rows: Tensor, first: int, out: Tensor) -> None:
 def transpose_rows(
     x: Quantized, row_to_token: Tensor | None, k_blocks: KBlocks, out: Quantized, factor: float = 1.0
 ) -> None:
-    """Fills `out`, a weight gradient's flat operand, with `factor` times the aligned rows `x[row_to_token]`."""
+    """Fills `out`, a weight gradient's operand by K blocks, with `factor` times the aligned rows `x[row_to_token]`."""
     for rows, first in _experts(k_blocks):
         _store_columns(_decoded(x, rows if row_to_token is None else row_to_token[rows]), first, out, factor)
 

@@ -10,6 +10,8 @@ from moe_kernels.reference.quantization import decode
 def _group(operand: Quantized, start: int, pitch: int, size: int, first_block: int) -> Tensor:
     values, scales = operand
     rows = len(scales)
+    if values.dim() == 3:
+        values, start = values[first_block : first_block + blocks(size)].transpose(0, 1).flatten(1), 0
     matrix = values[:, start:] if values.dim() == 2 else values[start * rows : (start + pitch) * rows].view(rows, pitch)
     return decode((matrix[:, :size], scales[:, first_block : first_block + blocks(size)]))
 
@@ -18,7 +20,10 @@ def _group(operand: Quantized, start: int, pitch: int, size: int, first_block: i
 def weight_gradient(
     a: Quantized, b: Quantized, sizes: Tensor | None, out: Tensor, accumulate: bool, max_sms: int | None = None
 ) -> None:
-    """See `moe_kernels.grouped_weight_gradient`; without `sizes` there is one group. No tensor is empty."""
+    """See `moe_kernels.grouped_weight_gradient`; without `sizes` there is one group. No tensor is empty.
+
+    The values may also come by K blocks, as [K blocks, rows, 128]. Then each size is a multiple of 128.
+    """
     depth, flat = a[0].numel() // len(a[1]), a[0].dim() == 1
     start = first_block = 0
     product = out.new_empty(out.shape[-2:], dtype=torch.float32)

@@ -155,6 +155,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) activation_gradient(co
       for (int i = 0; i < 64; ++i) sums[i % 4] += v[i % 4][i / 4];
       store_column_sums(sums, p.sums.at(0, index) + first, width);
     }
-    if (to.values) to.store(k_block, index, first, width, v);
+    if (to.values) to.store(index, first, width, v);
   }
 }

@@ -36,7 +36,7 @@ struct Band {
   }
 
   DEVICE void store(const TransposeRowsParams& p, int block, const float (&v)[4][16]) const {
-    p.out.store(k_block, index, block * kScaleGroup, p.out.columns - block * kScaleGroup, v);
+    p.out.store(index, block * kScaleGroup, p.out.columns - block * kScaleGroup, v);
   }
 
   // `use` gets the thread's share of each block, with zeros past the K block's rows. `start` runs once and `before` for

@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) find_k_blocks(const __gri
     }
     const int k_blocks = ceil_div(rows, kKBlockRows), end = before + scan_lanes(k_blocks), first = end - k_blocks;
     const int skipped = (own - first) * kKBlockRows;
-    if (first <= own && own < end) p.table[own] = {start + skipped, min(kKBlockRows, rows - skipped), first, k_blocks}, p.owners[own] = expert;
+    if (first <= own && own < end) p.table[own] = {start + skipped, min(kKBlockRows, rows - skipped)}, p.owners[own] = expert;
     if (own == 0 && expert < p.experts) p.sizes[expert] = k_blocks * kKBlockRows;
     before = __shfl_sync(kAllLanes, end, 31);
   }

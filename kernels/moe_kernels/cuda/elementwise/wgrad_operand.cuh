@@ -6,7 +6,7 @@ constexpr int kThreads = 256;
 constexpr int kKBlockRows = kScaleGroup;  // a column of a K block shares one scale
 
 // Up to 128 rows of one expert. Mirrors records.KBlocks.
-struct alignas(16) KBlock { int first_row, rows, expert_first, expert_k_blocks; };
+struct alignas(8) KBlock { int first_row, rows; };
 
 // A thread's share of the transposed block: 16 rows of 4 columns. Eight lanes in a row hold a whole column.
 DEVICE int row_group() { return threadIdx.x % 8; }
@@ -38,7 +38,7 @@ DEVICE void store_column_sums(float (&sums)[4], float* block, int width) {
   if (row_group() % 2 == 0 && column < width) block[column] = sum;
 }
 
-// A weight gradient's flat operand: each expert's [columns, 128 * its K blocks] after the last.
+// A weight gradient's operand, by K blocks: the values are [K blocks, columns, 128], and the scales [K blocks, columns].
 struct WgradOperand {
   u8* values;  // null: not wanted
   float* scales;
@@ -46,19 +46,17 @@ struct WgradOperand {
   float factor;  // of every scale
 
   // Quantises the thread's share, whose block starts at column `first` and has `width` columns.
-  DEVICE void store(const KBlock& k_block, int index, int first, int width, const float (&v)[4][16]) const {
-    const int column = first + first_own_column();
-    const i64 place = i64(k_block.expert_first) * columns + i64(column) * k_block.expert_k_blocks + (index - k_block.expert_first);
+  DEVICE void store(int index, int first, int width, const float (&v)[4][16]) const {
+    const i64 place = i64(index) * columns + first + first_own_column();
     u8* to = values + place * kKBlockRows + row_group() * 16;
     float own_scale;
 #pragma unroll
-    for (int c = 0; c < 4; ++c, to += i64(k_block.expert_k_blocks) * kKBlockRows) {
+    for (int c = 0; c < 4; ++c, to += kKBlockRows) {
       const BlockScale block(max_across_lanes<1, 8>(amax_of(v[c])));
       const uint4 bits = encode_run(block, v[c]);
       if (first_own_column() + c < width) __stcs(reinterpret_cast<uint4*>(to), bits);
       if (c == 0 || c == row_group()) own_scale = block.scale;
     }
-    if (row_group() < 4 && first_own_column() + row_group() < width)
-      scales[i64(index) * columns + column + row_group()] = __fmul_rn(own_scale, factor);
+    if (row_group() < 4 && first_own_column() + row_group() < width) scales[place + row_group()] = __fmul_rn(own_scale, factor);
   }
 };

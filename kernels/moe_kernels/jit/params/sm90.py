@@ -213,6 +213,7 @@ class WgradParams(Struct, scratch="group_maps"):
     groups: Int
     k_blocks: Int
     flat: Int
+    by_blocks: Int
     adds: Int
     width: Int
 

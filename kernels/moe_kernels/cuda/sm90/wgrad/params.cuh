@@ -4,7 +4,7 @@
 
 // Index 0 is the operand with M rows, and 1 the one with N.
 struct WgradParams {
-  TensorMap maps[2];     // in boxes of 128 and of `width` rows; with `sizes`, only patterns for each group's own
+  TensorMap maps[2];     // in boxes of 128 and of `width` rows; with `sizes` and not `by_blocks`, only patterns
   TensorMap out_map;     // in boxes of one strip: of floats, or for BF16 of bytes in boxes of one slab
   TensorMap ahead_map;   // of floats, in boxes of 16 rows of a tile
   View<const float> scales[2];
@@ -15,6 +15,7 @@ struct WgradParams {
   int groups;
   int k_blocks;          // that the scales hold
   int flat;              // each group is a matrix of its own, after the one before it
+  int by_blocks;         // each K block is a matrix of its own, with zeros past its group's end
   int adds;              // to the output, in place of overwriting it
   int width;             // of a tile: the kernel's N
   TensorMap* group_maps;  // scratch, [CTAs][kQueuedTiles][2]

@@ -1,7 +1,7 @@
 // Turns the group sizes, read on the device, into this CTA's tiles. One warp runs it.
 //
 // Each group gets tensor maps of its own, made here. They end where the group ends, so TMA supplies
-// zeros for the rest of its last block, whatever the padding holds.
+// zeros for the rest of its last block, whatever the padding holds. Operands that come by K blocks need none.
 #pragma once
 #include "sm90/wgrad/params.cuh"
 
@@ -44,7 +44,7 @@ DEVICE void schedule_tiles(const WgradParams& p) {
     const i64 pitch = p.flat ? (size + 15ll) / 16 * 16 : i64(k_blocks) * Operand::kBlockK;
     const int units = size == 0 && p.adds ? 0 : row_tiles * column_pairs;
     const TensorMap* maps = p.maps;
-    if (p.sizes && size > 0 && unit < units) {
+    if (p.sizes && !p.by_blocks && size > 0 && unit < units) {
       queue.await_empty();  // so fewer than kQueuedTiles tiles, and as many sets of maps, are still in use
       TensorMap* made = p.group_maps + (blockIdx.x * kQueuedTiles + maps_made++ % kQueuedTiles) * 2;
 #pragma unroll

@@ -20,8 +20,9 @@ DEVICE void load_operands(const WgradParams& p) {
 #pragma unroll 1
     for (int block = 0; block < tile.k_blocks; ++block, stage.advance()) {
       stage.await_empty();
-      tma_load_multicast(stage.a(half), tile.maps[0], {block * Operand::kRowBytes, tile.row + half, 0}, stage.full(), policy);
-      tma_load(stage.b(), tile.maps[1], {block * Operand::kRowBytes, tile.column, 0}, stage.full(), policy);
+      const int byte = p.by_blocks ? 0 : block * Operand::kRowBytes, matrix = p.by_blocks ? tile.first_block + block : 0;
+      tma_load_multicast(stage.a(half), tile.maps[0], {byte, tile.row + half, matrix}, stage.full(), policy);
+      tma_load(stage.b(), tile.maps[1], {byte, tile.column, matrix}, stage.full(), policy);
       stage.full().arrive_expect_tx((kTileRows + p.width) * Operand::kRowBytes);
     }
   }
