@@ -159,6 +159,7 @@ class Kernels(Protocol):
         out: Tensor,
         batch_invariant: bool = False,
         max_sms: int | None = None,
+        row_to_token: Tensor | None = None,
     ) -> None: ...
 
     def dense_gemm(self, x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None: ...

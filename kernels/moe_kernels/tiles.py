@@ -14,6 +14,7 @@ _MLP_MEAN_ROWS = 80  # of an expert, at most
 _MLP_CAPACITY = 1 << 16  # keeps fused_mlp.cu's sums within 32 bits, whatever the counts
 _MEMORY_BOUND_ROWS = 192  # of an expert, on average
 _STAGING_BYTES, _STAGED_READERS = 14 * 1024 - 256, 5  # staging.cuh's; the fewest tiles of a row for which it pays
+_GATHERING_TILES = 1024  # at least
 _SKINNY_ROWS = 256  # at most
 _RING_BYTES, _MOST_STAGES = 180 * 1024, 8  # skinny_gemm.cu's
 _IN_FLIGHT = 48 * 1024  # bytes of weights for each SM
@@ -97,6 +98,16 @@ def gathers(mean: float, hidden: int, intermediate: int, halves: int) -> bool:
     That slows tall tiles by 9%, so it pays only while memory sets the pace, or a row meets few weights.
     """
     return is_aligned(hidden, intermediate) and (mean <= _MEMORY_BOUND_ROWS or halves * intermediate <= 2048)
+
+
+def gathers_gradient(rows: int, hidden: int, intermediate: int) -> bool:
+    """As `gathers`, for the GEMM that takes the output's gradient.
+
+    Its tiles then have the full width. So they have to divide the columns, and fill many waves.
+    """
+    column_tiles, rest = divmod(round_up(intermediate, BLOCK), WIDTHS[0])
+    fills = not rest and rows // BLOCK * column_tiles >= _GATHERING_TILES
+    return fills and is_aligned(hidden, intermediate) and intermediate <= 2048
 
 
 class Copies(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_kernels import tiles
 from moe_kernels.activations import Activation
 from moe_kernels.backend import Kernels
 from moe_kernels.formats import BLOCK, FP8, FloatWeight, Fp8Weight, Quantized, Weight, blocks, part_of, split_gate_up
@@ -178,16 +179,20 @@ class ExpertsBackward:
         saved, kernels, arena, sizes = self._saved, self._kernels, self._arena, self._sizes
         with arena.temporaries():
             grad_activations = arena.rows((sizes.rows, blocks(sizes.intermediate) * BLOCK), torch.bfloat16)
-            self._multiply(
-                rows_of_tokens(kernels, grad_output, saved, arena) if sizes.slots else grad_output,
-                _unpadded(_transposed_down(kernels, self._weights, arena.weight), 2, sizes.hidden),
-                grad_activations,
-            )
+            self._through_second_gemm(grad_output, grad_activations)
             self._add_to_grad_activations(grad_output, grad_activations)
             activation = self._weights.activation
             kernels.activation_gradient(
                 grad_activations, saved.gate_up, saved.row_weights, k_blocks, activation, sizes.intermediate, out
             )
+
+    def _through_second_gemm(self, grad_output: Quantized, out: Tensor) -> None:
+        kernels, arena, sizes = self._kernels, self._arena, self._sizes
+        rows, row_to_token = grad_output, self._row_to_token
+        if sizes.slots and not tiles.gathers_gradient(sizes.rows, sizes.hidden, sizes.intermediate):
+            rows, row_to_token = rows_of_tokens(kernels, grad_output, self._saved, arena), None
+        weight = _transposed_down(kernels, self._weights, arena.weight)
+        self._multiply(rows, _unpadded(weight, 2, sizes.hidden), out, row_to_token)
 
     def _add_to_grad_activations(self, grad_output: Quantized, grad_activations: Tensor) -> None:
         """For a subclass in which they reach the output by a further way."""
@@ -211,9 +216,10 @@ class ExpertsBackward:
         if bias and sums is not None:
             self._kernels.sum_k_blocks(sums, k_blocks, *bias, scale)
 
-    def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor) -> None:
+    def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor, row_to_token: Tensor | None = None) -> None:
         saved = self._saved
-        self._kernels.grouped_gemm(saved.pair_in_layout(rows), weight, saved.counts, saved.in_layout(out))
+        rows, out = saved.pair_in_layout(rows), saved.in_layout(out)
+        self._kernels.grouped_gemm(rows, weight, saved.counts, out, row_to_token=row_to_token)
 
     def _find_k_blocks(self) -> KBlocks:
         rows, experts, capacity = self._sizes.rows, self._sizes.experts, self._saved.capacity

@@ -163,8 +163,8 @@ def first_gemm(kind: ExpertKind, gathers: bool = False, saves: bool = False) -> 
 
 
 @functools.cache
-def bf16_gemm(weight_format: str = "fp8", bias: bool = False) -> str:
-    return _grouped_gemm(weight_format, bias, "StoreBf16")
+def bf16_gemm(weight_format: str = "fp8", bias: bool = False, gathers: bool = False) -> str:
+    return _grouped_gemm(weight_format, bias, "StoreBf16", 0, gathers)
 
 
 def _for_few_rows(stem: str, source: str, kernels: Mapping[str, type[Struct]], kind: ExpertKind) -> str:
@@ -213,4 +213,4 @@ def for_serving(kind: ExpertKind) -> list[str]:
 def for_training(kind: ExpertKind) -> list[str]:
     """What their backward pass adds to those."""
     gradients = [activation_gradient(kind.activation), *["bias_gradient"] * kind.bias]
-    return [bf16_gemm(), *_first_gemms(kind, True), *gradients, *TRAINING_PROGRAMS]
+    return [bf16_gemm(), bf16_gemm(gathers=True), *_first_gemms(kind, True), *gradients, *TRAINING_PROGRAMS]

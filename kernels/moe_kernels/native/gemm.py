@@ -110,11 +110,12 @@ def bf16_gemm(
     out: Tensor,
     max_sms: int | None,
     row_weights: Tensor | None = None,
+    row_to_token: Tensor | None = None,
 ) -> None:
     """Without counts it is a dense GEMM."""
     dense = out if out.stride(-1) == 1 else contiguous(out)
-    program = programs.bf16_gemm(weights.weight.format, weights.bias is not None)
-    _prepare(program, x, weights, counts, dense, row_weights=row_weights, max_sms=max_sms)()
+    program = programs.bf16_gemm(weights.weight.format, weights.bias is not None, row_to_token is not None)
+    _prepare(program, x, weights, counts, dense, None, row_weights, max_sms, row_to_token)()
     if dense is not out:
         out.copy_(dense)
 
@@ -126,8 +127,9 @@ def grouped_gemm(
     out: Tensor,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    row_to_token: Tensor | None = None,
 ) -> None:
-    bf16_gemm(x, Down(Fp8Weight(*weights)), counts, out, max_sms)
+    bf16_gemm(x, Down(Fp8Weight(*weights)), counts, out, max_sms, None, row_to_token)
 
 
 def first_gemm(

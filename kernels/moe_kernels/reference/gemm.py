@@ -14,6 +14,10 @@ from moe_kernels.reference.four_bit import multiplied
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
 
 
+def _gathered(x: Quantized, row_to_token: Tensor | None) -> Quantized:
+    return x if row_to_token is None else (x[0].view(torch.uint8)[row_to_token].view(FP8), x[1][row_to_token])
+
+
 def _decoder(weights: StoredWeight, dtype: torch.dtype, row_offset: int) -> Callable[[int], Tensor]:
     if isinstance(weights, Fp8Weight):
         return WeightDecoder(weights, dtype, row_offset)
@@ -64,8 +68,10 @@ def grouped_gemm(
     out: Tensor,
     batch_invariant: bool = False,
     max_sms: int | None = None,
+    row_to_token: Tensor | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`."""
+    """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`. `row_to_token` gathers x's rows."""
+    x = _gathered(x, row_to_token)
     if isinstance(counts, Runs):
         for size, start, owner in zip(*(part.tolist() for part in counts), strict=True):
             if size:
@@ -98,8 +104,7 @@ def first_gemm(
     """
     if not out[0].numel() or not len(counts):
         return
-    if row_to_token is not None:
-        x = x[0].view(torch.uint8)[row_to_token].view(FP8), x[1][row_to_token]
+    x = _gathered(x, row_to_token)
     rows = _LiveRows(x, counts, batch_invariant)
     offsets = 0, weights.up_offset
     halves = [rows.times(half, offset) for half, offset in zip(weights.halves, offsets, strict=False)]

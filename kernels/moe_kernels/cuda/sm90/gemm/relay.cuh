@@ -11,7 +11,7 @@
 constexpr bool kRelays = !Operand::kPacked && !kHasBias;
 template <class Epilogue> constexpr bool kMayLead = false;
 template <class Activation> constexpr bool kMayLead<StoreActivated<Activation>> = kRelays;
-template <class Epilogue> constexpr bool kMayFollow = kRelays && !Epilogue::kQuantizesOutput;
+template <class Epilogue> constexpr bool kMayFollow = kRelays && !Epilogue::kQuantizesOutput && !GATHERS_ROWS;
 template <class Epilogue> DEVICE bool leads(const GemmParams& p) { return kMayLead<Epilogue> && p.relay.progress; }
 template <class Epilogue> DEVICE bool follows(const GemmParams& p) { return kMayFollow<Epilogue> && p.relay.progress; }
 

@@ -9,7 +9,9 @@
 
 // One expert's units in some columns.
 template <int TILE_ROWS, class Epilogue> struct ExpertUnits {
-  static constexpr bool kGateAndUp = Epilogue::kGateAndUp, kChoosesWidths = !Epilogue::kQuantizesOutput && !Operand::kPacked;
+  static constexpr bool kGateAndUp = Epilogue::kGateAndUp;
+  // Before the stages change their size, only one of the two warps that gather would wait for all to be free.
+  static constexpr bool kChoosesWidths = !Epilogue::kQuantizesOutput && !Operand::kPacked && !GATHERS_ROWS;
   static constexpr bool kEndsInHalf = Epilogue::kQuantizesOutput && !kGateAndUp;  // an activation without a gate
   static constexpr u32 kBand = 8;  // row pairs walked together, so that tiles in flight share operands in L2
   int rows;
