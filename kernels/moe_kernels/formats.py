@@ -25,6 +25,7 @@ ROW_ALIGNMENT = 16  # bytes; TMA and vector accesses need it
 INDEXER_HEADS, INDEXER_DEPTHS = (32, 64), (32, 64, 128)
 PAGE_KEYS = 64
 PROGRESS_WORDS = 513  # int32 counters that the launch of both GEMMs needs; mirrors progress.cuh
+FEED_WORDS = 160  # int32 counters by which a GEMM follows the quantising of its weights; mirrors feed.cuh
 SORTED_CHUNK = 2048  # ids for which `sort_many_by_expert` takes a counter for each group; mirrors sorting.cu
 WEIGHT_FORMATS = (
     *("fp8", "fp8_rows", "mxfp4", "nvfp4"),

@@ -17,6 +17,7 @@ from moe_kernels.records import (
     Routing,
     Runs,
     SlotScratch,
+    WeightSource,
 )
 from moe_kernels.reference.router import Rule
 
@@ -139,6 +140,7 @@ class Kernels(Protocol):
         batch_invariant: bool = False,
         row_to_token: Tensor | None = None,
         saved: Quantized | None = None,
+        source: WeightSource | None = None,
     ) -> None: ...
 
     def second_gemm(
@@ -160,6 +162,7 @@ class Kernels(Protocol):
         batch_invariant: bool = False,
         max_sms: int | None = None,
         row_to_token: Tensor | None = None,
+        source: WeightSource | None = None,
     ) -> None: ...
 
     def dense_gemm(self, x: Quantized, weights: Quantized, out: Tensor, max_sms: int | None = None) -> None: ...

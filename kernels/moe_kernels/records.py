@@ -40,6 +40,16 @@ class SlotScratch(NamedTuple):
     arrived: Tensor  # int32 [T, strips of H]
 
 
+class WeightSource(NamedTuple):
+    """The floats from which a GEMM has to fill its own weights. Those are `out`, or views of it."""
+
+    values: Tensor  # [E, N, K]
+    out: Quantized  # as for `quantize_blocks`, or if `transposed` as for `transpose_blocks`
+    transposed: bool
+    progress: Tensor  # int32 [FEED_WORDS]: scratch memory
+    rows: int  # that the GEMM is likely to have in all; 0 if that is unknown
+
+
 class KBlocks(NamedTuple):
     """Permuted rows in blocks of up to 128, each of one expert. A weight gradient sums over rows, so they are its K."""
 

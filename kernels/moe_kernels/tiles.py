@@ -1,6 +1,7 @@
 """The choice of tiles. Plain arithmetic: it needs no GPU, and compiles nothing. Costs were fitted on an H100."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from moe_kernels.formats import BLOCK, PROGRESS_WORDS, is_aligned, round_up
@@ -134,6 +135,25 @@ def plan_copies(
     if 2 * first_row > min(rows, mean * experts):
         return None
     return Copies(min(_STAGING_BYTES // hidden, 32), span_bits, first_row, 3 * wave)
+
+
+class Feeders(NamedTuple):
+    """How feeder.cu quantises a GEMM's weights beside it."""
+
+    ctas: int  # that keep their SMs
+    experts: int  # the last ones, which are left to those CTAs
+
+
+def plan_feeders(mean: float, experts: int, weights: int, transposed: bool, sms: int) -> Feeders | None:
+    """For the first GEMM or, if `transposed`, for a data gradient. Each expert has so many `weights`.
+
+    None where that does not pay: with few rows memory sets the GEMM's pace too, and with many the quantising is short.
+    The shares of the SMs are fitted to means of 512 and 2048 rows. Too small a share costs more than too large a one.
+    """
+    if not 384 <= mean <= 3072 or experts < 16 or experts * weights < 1 << 27:
+        return None
+    share = (0.21 if transposed else 0.165) * (512 / mean) ** 0.45
+    return Feeders(2 * math.ceil(share * sms / 2), experts - max(experts // 32, 1))
 
 
 class Skinny(NamedTuple):

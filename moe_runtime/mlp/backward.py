@@ -11,8 +11,8 @@ from moe_kernels.activations import Activation
 from moe_kernels.backend import Kernels
 from moe_kernels.formats import BLOCK, FP8, FloatWeight, Fp8Weight, Quantized, Weight, blocks, part_of, split_gate_up
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.records import BAND, ActivationGradients, BiasGradients, KBlocks
-from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens
+from moe_kernels.records import BAND, ActivationGradients, BiasGradients, KBlocks, WeightSource
+from moe_runtime.mlp.compute import MlpWeights, rows_of_tokens, source_of
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 
@@ -118,7 +118,7 @@ def _unpadded(weight: Fp8Weight, axis: int, size: int) -> Quantized:
 
 
 class ExpertsBackward:
-    """One backward pass. Each FP8 form of a weight is made just before its GEMM, so that none outlives it."""
+    """One backward pass. Each FP8 form of a weight is made for its GEMM, so that none outlives it."""
 
     def __init__(self, kernels: Kernels, saved: SavedActivations, weights: MlpWeights, arena: Arena) -> None:
         self._kernels, self._saved, self._weights, self._arena = kernels, saved, weights, arena
@@ -171,8 +171,10 @@ class ExpertsBackward:
     def grad_rows(self, grad_gate_up: Quantized | None, out: Tensor) -> Tensor:
         """Writes the gradients of the live rows to `out`, BF16 [R, H]."""
         if grad_gate_up is not None:
-            weight = _transposed_gate_up(self._kernels, self._weights, self._arena.weight)
-            self._multiply(grad_gate_up, _unpadded(weight, 1, self._sizes.hidden), out)
+            weights, allocate = self._weights, self._arena.weight
+            source = self._source(weights.gate_up[0]) if len(weights.gate_up) == 1 else None
+            weight = Fp8Weight(*source.out) if source else _transposed_gate_up(self._kernels, weights, allocate)
+            self._multiply(grad_gate_up, _unpadded(weight, 1, self._sizes.hidden), out, source)
         return out
 
     def _through_activation(self, grad_output: Quantized, k_blocks: KBlocks, out: ActivationGradients) -> None:
@@ -191,8 +193,9 @@ class ExpertsBackward:
         rows, row_to_token = grad_output, self._row_to_token
         if sizes.slots and not tiles.gathers_gradient(sizes.rows, sizes.hidden, sizes.intermediate):
             rows, row_to_token = rows_of_tokens(kernels, grad_output, self._saved, arena), None
-        weight = _transposed_down(kernels, self._weights, arena.weight)
-        self._multiply(rows, _unpadded(weight, 2, sizes.hidden), out, row_to_token)
+        source = self._source(self._weights.down)
+        weight = Fp8Weight(*source.out) if source else _transposed_down(kernels, self._weights, arena.weight)
+        self._multiply(rows, _unpadded(weight, 2, sizes.hidden), out, source, row_to_token)
 
     def _add_to_grad_activations(self, grad_output: Quantized, grad_activations: Tensor) -> None:
         """For a subclass in which they reach the output by a further way."""
@@ -216,10 +219,23 @@ class ExpertsBackward:
         if bias and sums is not None:
             self._kernels.sum_k_blocks(sums, k_blocks, *bias, scale)
 
-    def _multiply(self, rows: Quantized, weight: Quantized, out: Tensor, row_to_token: Tensor | None = None) -> None:
+    def _source(self, weight: Weight) -> WeightSource | None:
+        """If the GEMM can transpose this weight itself. Gate and up have to be whole blocks for that."""
+        if not isinstance(weight, FloatWeight) or self._sizes.intermediate % BLOCK:
+            return None
+        return source_of(weight, self._saved.likely_rows, self._arena, _transposed_shape(weight))
+
+    def _multiply(
+        self,
+        rows: Quantized,
+        weight: Quantized,
+        out: Tensor,
+        source: WeightSource | None,
+        row_to_token: Tensor | None = None,
+    ) -> None:
         saved = self._saved
         rows, out = saved.pair_in_layout(rows), saved.in_layout(out)
-        self._kernels.grouped_gemm(rows, weight, saved.counts, out, row_to_token=row_to_token)
+        self._kernels.grouped_gemm(rows, weight, saved.counts, out, row_to_token=row_to_token, source=source)
 
     def _find_k_blocks(self) -> KBlocks:
         rows, experts, capacity = self._sizes.rows, self._sizes.experts, self._saved.capacity

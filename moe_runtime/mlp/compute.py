@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_kernels.activations import SWIGLU, Activation
 from moe_kernels.backend import Kernels
 from moe_kernels.formats import (
+    FEED_WORDS,
     Down,
     ExpertKind,
     FloatWeight,
@@ -21,7 +22,7 @@ from moe_kernels.formats import (
     up_offset_of,
 )
 from moe_kernels.launch_cache import mark_not_replayable
-from moe_kernels.records import PermutedRows
+from moe_kernels.records import PermutedRows, WeightSource
 from moe_runtime.mlp.saved import SavedActivations
 from moe_scheduling.workspace import Arena
 
@@ -80,6 +81,12 @@ def stored_weight(kernels: Kernels, weight: Weight, arena: Arena) -> StoredWeigh
     return weight.as_fp8(kernels, arena.weight(weight.shape)) if isinstance(weight, FloatWeight) else weight
 
 
+def source_of(weight: FloatWeight, rows: int, arena: Arena, transposed_shape: tuple[int, ...] = ()) -> WeightSource:
+    """With room for the weight in FP8, which the GEMM fills. It may then quantise and multiply side by side."""
+    out = arena.weight(transposed_shape or weight.shape)
+    return WeightSource(weight.values.detach(), out, bool(transposed_shape), arena.dense((FEED_WORDS,)), rows)
+
+
 def _gate_up(kernels: Kernels, weights: MlpWeights, arena: Arena) -> GateUp:
     parts, activation = tuple(stored_weight(kernels, part, arena) for part in weights.gate_up), weights.activation
     if len(parts) == 2:
@@ -123,6 +130,10 @@ def first_gemm(
         sizes = hidden, intermediate, weights.activation.halves
         if saved and row_to_token is not None and not kernels.gathers(shape[0], experts, None, *sizes):
             x, row_to_token = rows_of_tokens(kernels, x, saved, arena), None
+        source = None
+        if saved and len(weights.gate_up) == 1 and isinstance(masters := weights.gate_up[0], FloatWeight):
+            source = source_of(masters, saved.likely_rows, arena)
+            weights = weights._replace(gate_up=(Fp8Weight(*source.out),))
         kernels.first_gemm(
             x,
             _gate_up(kernels, weights, arena),
@@ -132,6 +143,7 @@ def first_gemm(
             batch_invariant,
             row_to_token,
             saved.pair_in_layout(saved.gate_up) if saved else None,
+            source,
         )
     return activations
 

@@ -86,6 +86,14 @@ class SavedActivations:
         self.addresses = arena.dense((self.traffic.tokens, sizes.slots))
         return getattr(self, name)
 
+    @property
+    def likely_rows(self) -> int:
+        """The live rows with even routing, since over a group `sizes.rows` may be only a limit. Masked rows give 0."""
+        sizes, own_tokens = self.sizes, self.traffic.tokens
+        if self.capacity is not None:
+            return 0
+        return min(sizes.rows, own_tokens * sizes.slots) if own_tokens else sizes.rows
+
     def in_layout(self, rows: Tensor) -> Tensor:
         """Flattened rows, shaped as the GEMMs take them."""
         return rows if self.capacity is None else rows.unflatten(0, (self.sizes.experts, self.capacity))

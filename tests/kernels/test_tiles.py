@@ -36,3 +36,10 @@ def test_copied_rows_spare_the_tokens_and_fit_their_counters_and_shared_memory()
 )
 def test_the_second_gemm_starts_early_only_where_it_can_and_gains(arguments, relays):
     assert tiles.relays(*arguments) == relays
+
+
+def test_feeders_come_in_pairs_and_leave_most_sms_to_the_gemm():
+    for mean, experts, transposed, sms in itertools.product((384, 512, 3072), (16, 128), (False, True), (78, 114, 132)):
+        feeders = tiles.plan_feeders(mean, experts, 1 << 23, transposed, sms)
+        assert feeders.ctas % 2 == 0 and 0 < feeders.ctas < sms / 3 and 0 < feeders.experts < experts
+    assert not tiles.plan_feeders(128, 128, 1 << 23, True, 132) and not tiles.plan_feeders(512, 8, 1 << 26, True, 132)

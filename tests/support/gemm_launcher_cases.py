@@ -11,8 +11,9 @@ from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp
 from moe_kernels.four_bit import Int4
 from moe_kernels.jit import launch
 from moe_kernels.native import slots
+from moe_kernels.native.feeder import Filling
 from moe_kernels.native.gemm import relayed_gemms as relayed
-from moe_kernels.records import PermutedRows, Ranges, Routing, Runs, SlotScratch
+from moe_kernels.records import PermutedRows, Ranges, Routing, Runs, SlotScratch, WeightSource
 from moe_kernels.slot_plans import SlotPlan
 
 GEMM = """k_blocks=3 columns=800 rows_read_once=256 column_tiles.0=4 column_tiles.1=5 column_tiles.2=5 column_tiles.3=7
@@ -64,6 +65,26 @@ def relayed_gemms(t):
     relayed(rows, weights, t.fp8("out out_map", "out_scales", 16000, 800), torch.empty(0, 384, dtype=BF16), 8000)
     return f"""{GEMM} runs=2 capacity=16000 x.pitch=384 relay.column_tiles=7 staging.pitch=384 staging.batch=32
         staging.span_bits=7 staging.first_row=4864 staging.ahead=7239"""
+
+
+@case()
+def feeder(t):
+    out = t.fp8("out", "out_scales", 9, 384, 256, block_rows=128)
+    source = WeightSource(t("map", 9, 256, 384, dtype=BF16), out, True, t("feed.finished", 160), 500)
+    with mock.patch.object(tiles, "plan_feeders", lambda *_: tiles.Feeders(ctas=4, experts=7)):
+        Filling(source, t("counts", 9), 132, may_feed=True).launch()
+    return "feed.ctas=132 experts=9 rows=500 staying=4 left=7 down=2 across=3"
+
+
+@case()
+def fed_gemm(t):
+    """Only the GEMM's launch, since the feeder has other tensors in fields of the same names."""
+    x = t.fp8("x_map x_slab_map x.data", "x_scales", 50, 384)
+    weights = t.fp8("w_map.0 w_map.1 w_map.2 w_map.3", "w_scales.0 w_scales.1", 2, 800, 384)
+    source = WeightSource(torch.empty(2, 384, 768, dtype=BF16), weights, True, t("feed.finished", 160), 50)
+    with mock.patch.object(tiles, "plan_feeders", lambda *_: tiles.Feeders(4, 1)), mock.patch.object(Filling, "launch"):
+        native.grouped_gemm(x, weights, t("counts", 2), t("out out_map", 50, 800, dtype=BF16), source=source)
+    return GEMM + "runs=2 capacity=50 feed.ctas=132"
 
 
 @case()

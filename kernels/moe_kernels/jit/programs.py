@@ -77,6 +77,7 @@ TRAINING_PROGRAMS = {
             "transpose_blocks": elementwise.TransposeBlocksParams,
         },
     ),
+    "feeder": Program("sm90/gemm/feeder.cu", dict.fromkeys(["feed_plain", "feed_transposed"], sm90.FeederParams)),
     "changes": Program("elementwise/changes.cu", {"find_changes": elementwise.FindChangesParams}),
     "slot_sums": Program("elementwise/slot_sums.cu", {"sum_slots": elementwise.SumSlotsParams}),
     "wgrad": Program(

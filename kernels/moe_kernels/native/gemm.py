@@ -19,9 +19,10 @@ from moe_kernels.formats import (
 from moe_kernels.jit import programs
 from moe_kernels.jit.launch import SHARED_BYTES, loaded
 from moe_kernels.jit.params.sm90 import GemmParams, Relay, Rows, Staging
+from moe_kernels.native.feeder import NO_FEED, Filling
 from moe_kernels.native.terms import Terms, gate_of
 from moe_kernels.native.weight_maps import WeightMaps
-from moe_kernels.records import PermutedRows, Runs
+from moe_kernels.records import PermutedRows, Runs, WeightSource
 
 _THREADS, _PACKED_THREADS = 384, 512
 _TILE_ROWS, _SLAB_ROWS = 128, 16
@@ -42,6 +43,7 @@ def _prepare(
     saved: Quantized | tuple[None, None] = (None, None),
     relay: Relay = _NO_RELAY,
     staged: tuple[Tensor, Staging] | None = None,
+    source: WeightSource | None = None,
 ) -> Callable[[], object]:
     """Makes any copies that the kernel needs, and returns its launch, which keeps them alive."""
     sizes, starts, owners = counts if isinstance(counts, Runs) else (counts, None, None)
@@ -58,7 +60,10 @@ def _prepare(
         weight_maps = [maps.values(half, _TILE_ROWS, maps.is_packed or tiles.reads_ahead(k_blocks)) for half in (0, 1)]
         weight_maps += b"", b""
     out_aligned = has_aligned_ends(out)
-    ctas = device.sms(max_sms) // 2 * 2
+    ctas, filling = device.sms(max_sms) // 2 * 2, None
+    if source and sizes is not None:
+        filling = Filling(source, sizes, ctas, may_feed=weights.bias is None)
+        ctas -= filling.taken_sms
     columns, costs = out.shape[-1], tiles.tile_costs(k_blocks)
     pitch = 0 if row_to_token is None else rows.stride(0)
     boxed, staging = staged or (rows, _NO_STAGING)
@@ -94,10 +99,13 @@ def _prepare(
         saved_scales=saved[1],
         terms=terms.packed,
         gate=gate_of(activation),
+        feed=filling.feed if filling else NO_FEED,
     )
 
     def launch(_alive: object = (rows, maps, terms)) -> None:
         threads = _PACKED_THREADS if maps.is_packed else _THREADS
+        if filling:
+            filling.launch()
         device.launch(program, "grouped_gemm", params, ctas, threads, SHARED_BYTES)
 
     return launch
@@ -111,11 +119,12 @@ def bf16_gemm(
     max_sms: int | None,
     row_weights: Tensor | None = None,
     row_to_token: Tensor | None = None,
+    source: WeightSource | None = None,
 ) -> None:
     """Without counts it is a dense GEMM."""
     dense = out if out.stride(-1) == 1 else contiguous(out)
     program = programs.bf16_gemm(weights.weight.format, weights.bias is not None, row_to_token is not None)
-    _prepare(program, x, weights, counts, dense, None, row_weights, max_sms, row_to_token)()
+    _prepare(program, x, weights, counts, dense, None, row_weights, max_sms, row_to_token, source=source)()
     if dense is not out:
         out.copy_(dense)
 
@@ -128,8 +137,9 @@ def grouped_gemm(
     batch_invariant: bool = False,
     max_sms: int | None = None,
     row_to_token: Tensor | None = None,
+    source: WeightSource | None = None,
 ) -> None:
-    bf16_gemm(x, Down(Fp8Weight(*weights)), counts, out, max_sms, None, row_to_token)
+    bf16_gemm(x, Down(Fp8Weight(*weights)), counts, out, max_sms, None, row_to_token, source)
 
 
 def first_gemm(
@@ -141,9 +151,10 @@ def first_gemm(
     batch_invariant: bool = False,
     row_to_token: Tensor | None = None,
     saved: Quantized | None = None,
+    source: WeightSource | None = None,
 ) -> None:
     program = programs.first_gemm(weights.kind, row_to_token is not None, saved is not None)
-    _prepare(program, x, weights, counts, *out, row_weights, row_to_token=row_to_token, saved=saved or (None, None))()
+    _prepare(program, x, weights, counts, *out, row_weights, None, row_to_token, saved or (None, None), source=source)()
 
 
 def second_gemm(

@@ -8,10 +8,17 @@ from torch import Tensor
 
 from moe_kernels.activations import SWIGLU
 from moe_kernels.formats import FP8, Down, Fp8RowWeight, Fp8Weight, GateUp, Quantized, StoredWeight, part_of
-from moe_kernels.records import Runs
+from moe_kernels.records import Runs, WeightSource
 from moe_kernels.reference.activations import activate, to_saved
 from moe_kernels.reference.four_bit import multiplied
+from moe_kernels.reference.gradients import transpose_blocks
 from moe_kernels.reference.quantization import WeightDecoder, decode, encode
+from moe_kernels.reference.rows import quantize_blocks
+
+
+def _fill(source: WeightSource | None) -> None:
+    if source:
+        (transpose_blocks if source.transposed else quantize_blocks)(source.values, source.out)
 
 
 def _gathered(x: Quantized, row_to_token: Tensor | None) -> Quantized:
@@ -69,8 +76,13 @@ def grouped_gemm(
     batch_invariant: bool = False,
     max_sms: int | None = None,
     row_to_token: Tensor | None = None,
+    source: WeightSource | None = None,
 ) -> None:
-    """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`. `row_to_token` gathers x's rows."""
+    """Writes the live rows of `out`. See `moe_kernels.grouped_gemm`. `row_to_token` gathers x's rows.
+
+    A `source` needs plain counts, one for each expert.
+    """
+    _fill(source)
     x = _gathered(x, row_to_token)
     if isinstance(counts, Runs):
         for size, start, owner in zip(*(part.tolist() for part in counts), strict=True):
@@ -97,13 +109,16 @@ def first_gemm(
     batch_invariant: bool = False,
     row_to_token: Tensor | None = None,
     saved: Quantized | None = None,
+    source: WeightSource | None = None,
 ) -> None:
     """Writes the live rows of `out`. It is the activation times the rows' weights, in 1x128 blocks.
 
     `row_to_token` gathers x's rows. `saved` gets the activation's inputs as `to_saved` gives them.
+    A `source` needs `saved`.
     """
     if not out[0].numel() or not len(counts):
         return
+    _fill(source)
     x = _gathered(x, row_to_token)
     rows = _LiveRows(x, counts, batch_invariant)
     offsets = 0, weights.up_offset

@@ -176,6 +176,13 @@ DEVICE void stmatrix_trans(u32 address, u32 a, u32 b, u32 c, u32 d) {
                ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+DEVICE uint4 ldmatrix_trans(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+
 // Where the 16-byte chunk of a 128-byte row lies in a tile with the 128-byte swizzle.
 DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 

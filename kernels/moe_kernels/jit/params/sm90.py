@@ -53,6 +53,11 @@ class Relay(Struct):
     column_tiles: UInt
 
 
+class Feed(Struct):
+    finished: Pointer
+    ctas: UInt
+
+
 class Gate(Struct):
     alpha: Float
     limit: Float
@@ -105,6 +110,21 @@ class GemmParams(Struct):
     saved_scales: View
     terms: TwoTerms
     gate: Gate
+    feed: Feed
+
+
+class FeederParams(Struct):
+    map: TensorMap
+    out: ByteView
+    out_scales: View
+    feed: Feed
+    counts: Pointer
+    experts: Int
+    rows: Int
+    staying: Int
+    left: Int
+    down: UInt
+    across: UInt
 
 
 class SkinnyParams(Struct):

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/progress.cuh"
 #include "sm90/gather.cuh"
+#include "sm90/gemm/feed.cuh"
 #include "sm90/swapped.cuh"
 
 // A tile has 256, 192, 160 or 128 weight rows; mirrors tiles.WIDTHS.
@@ -53,6 +54,7 @@ struct GemmParams {
   View<float> saved_scales;
   ColumnTerms terms[2];  // of gate and up, or twice the same
   Gate gate;
+  Feed feed;
 };
 
 template <bool GATE_AND_UP> DEVICE u32 full_width_tiles(const GemmParams& p) { return p.column_tiles[GATE_AND_UP ? kWidths - 1 : 0]; }

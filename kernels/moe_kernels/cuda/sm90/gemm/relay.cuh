@@ -15,11 +15,16 @@ template <class Epilogue> constexpr bool kMayFollow = kRelays && !Epilogue::kQua
 template <class Epilogue> DEVICE bool leads(const GemmParams& p) { return kMayLead<Epilogue> && p.relay.progress; }
 template <class Epilogue> DEVICE bool follows(const GemmParams& p) { return kMayFollow<Epilogue> && p.relay.progress; }
 
+// The GEMMs of a training pass may be fed, as in feed.cuh. Biases leave the scheduling warp too few registers for that.
+template <class Epilogue> constexpr bool kMayBeFed = kLoadsBlockScales && !kHasBias && !Epilogue::kQuantizesOutput;
+template <class Activation> constexpr bool kMayBeFed<SaveAndStoreActivated<Activation>> = kLoadsBlockScales && !kHasBias;
+template <class Epilogue> DEVICE bool is_fed(const GemmParams& p) { return kMayBeFed<Epilogue> && p.feed.finished; }
+
 // In place of `pdl_wait`. A follower does not wait here, so the leader lets it start only after its own wait.
 template <class Epilogue> DEVICE void await_inputs(const GemmParams& p) {
   if (leads<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-  if (!follows<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (!follows<Epilogue>(p) && !is_fed<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // The pair's first CTA draws the ticket for its tile of this number, and tells the other.
@@ -74,6 +79,7 @@ struct TicketDealer {
 template <class Epilogue, bool STAGES> struct RoundDealer {
   static constexpr bool kInRounds = true;
   u32 pushed = 0;
+  u32 fed_experts = 0;  // known to be complete
   Stager stager;
 
   DEVICE u32 first_unit(const GemmParams&) { return blockIdx.x / 2; }
@@ -81,6 +87,10 @@ template <class Epilogue, bool STAGES> struct RoundDealer {
 
   DEVICE void push(const GemmParams& p, Tile& tile, bool has_it, int) {
     count_finished(p, pushed - queued(p));
+    if (is_fed<Epilogue>(p)) {
+      const u32 wanted = __reduce_max_sync(kAllLanes, has_it ? tile.expert + 1 : 0);
+      if (wanted > fed_experts) fed_experts = await_experts(p.feed, wanted);
+    }
     if (stages(p)) stager.push(p, pushed, tile, has_it);
     else place_of_tile(pushed).push(tile, has_it);
     ++pushed;
@@ -92,6 +102,7 @@ template <class Epilogue, bool STAGES> struct RoundDealer {
       count_finished(p, pushed - back);
       if (back == queued(p)) place_of_tile(pushed).push(Tile{});  // the last tile cannot end before this
     }
+    if (is_fed<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");  // this launch's end stands for the feeder's too
   }
 
   static DEVICE bool stages(const GemmParams& p) { return STAGES && p.staging.rows; }
