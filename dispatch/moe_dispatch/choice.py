@@ -8,11 +8,11 @@ from moe_dispatch.deepep.elastic import ElasticDispatcher
 from moe_dispatch.deepep.low_latency import LowLatencyDispatcher
 from moe_dispatch.deepep.normal import DeepEPBase, DeepEPDispatcher
 from moe_dispatch.ep_group import EPGroup
-from moe_dispatch.hierarchical.dispatcher import NODE_BITS, HierarchicalDispatcher
+from moe_dispatch.hierarchical.dispatcher import HierarchicalDispatcher
 from moe_dispatch.interface import Dispatcher, Setup
 from moe_dispatch.peer.dispatcher import PeerDispatcher
 from moe_dispatch.peer.symmetric import NoSharedMemoryError
-from moe_kernels.peer_layout import MOST_EXPERTS
+from moe_kernels.peer_layout import MOST_EXPERTS, NODE_BITS
 
 DEEPEP: dict[Any, type[DeepEPBase]] = {
     "deepep": DeepEPDispatcher,

@@ -15,7 +15,7 @@ from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Outgoing
 from moe_dispatch.tags import Mismatch
 from moe_kernels.backend import group_kernels_for
-from moe_kernels.launch_cache import host_step, mark_not_replayable
+from moe_kernels.launch_cache import mark_not_replayable
 from moe_kernels.peer_layout import SEQUENCE_BITS, TagCheck
 from moe_scheduling.workspace import Arena
 
@@ -77,8 +77,9 @@ def nan_on_mismatch(tags: Tensor, results: Tensor) -> None:
 class Header:
     """Sends each rank a header at once. The host reads the others' if it `waits` anyway, and else the device does.
 
-    `outgoing` gives the sequence number, and with `says` the flags. Each of `sizes` has a number for each rank, or one
-    for all. With an `arena` on the check's device, a header that the host does not read can be part of a warm call.
+    `outgoing` gives the sequence number, and with `says` the flags. Each of `sizes` has a number for each rank.
+    `status` is for the kernel `write_headers`. With an `arena` on the check's device, a header that the host does not
+    read can be part of a warm call.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Header:
         waits: bool = False,
         overlapped: bool = False,
         says: int = 0,
+        status: tuple[Tensor, Tensor, int] | None = None,
         arena: Arena | None = None,
     ) -> None:
         if failure := check.failure():
@@ -100,17 +102,17 @@ class Header:
         self._both = (
             arena.rows(shape, torch.int64) if arena else torch.empty(shape, dtype=torch.int64, device=check.device)
         )
-        if self._is_read or not arena:
+        if self._is_read or sizes or not arena:
             mark_not_replayable()
         sent, received = self._both
         tags, flags, *columns = sent.unbind(1)
-        host_step(sent.fill_, tag)
+        group_kernels_for(check.device).write_headers(sent, tag, status)
         if self._is_read:
             flags.fill_(outgoing.more + 2 * outgoing.refused + 4 * outgoing.overlapped + says if outgoing else 0)
         if sequence is not None:
             tags += sequence.to(check.device) & (1 << SEQUENCE_BITS) - 1
         for column, size in zip(columns, sizes, strict=False):
-            host_step(column.copy_, size)
+            column.copy_(size)
         self._columns: list[list[list[int]]] = []  # as sent and as received, once the host has read them
         self._wait: Callable[[], None] | None
         self._wait = check.communicator.start(received, sent, [1] * ranks, [1] * ranks, overlapped)
@@ -133,12 +135,18 @@ class Header:
 
     def nan_on_mismatch(self, results: Tensor) -> None:
         if not self._is_read:
-            host_step(nan_on_mismatch, self._both[1, :, 0], results)
+            mark_not_replayable()
+            nan_on_mismatch(self._both[1, :, 0], results)
 
     @property
     def received(self) -> Tensor:
-        """[words, ranks], on the device: the tags, the flags and then the sizes."""
-        return self._both[1].T
+        """[ranks, words], on the device: the tag, the flags and then the sizes or the status."""
+        return self._both[1]
+
+    @property
+    def unread(self) -> Tensor | None:
+        """`received`, unless the host has compared the tags."""
+        return None if self._is_read else self.received
 
     def any_rank(self, flag: Says) -> bool:
         return bool(self._columns) and any(flags & flag.value for flags in self._columns[1][1])

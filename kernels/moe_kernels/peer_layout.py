@@ -43,6 +43,12 @@ class Flag(IntFlag):
     ABANDONED = 64  # it sends no replies
 
 
+# Between nodes, a status is a node's report (see `PhaseEnd`), and in these lowest bits the node's number.
+NODE_BITS = 12
+BROKEN_REPORT = 128 << 40  # beside `Flag`'s: a barrier of that node has failed
+LEAST_FATAL_STATUS = int(Flag.OVER_CAPACITY) << 40 << NODE_BITS  # from here up, replies are missing
+
+
 def _field_bytes(field: Field) -> int:
     return round_up(math.prod(field[0]) * field[1].itemsize, 256)
 

@@ -14,6 +14,7 @@ from moe_kernels.records import (
     KBlocks,
     PermutedRows,
     Ranges,
+    Relayed,
     Routing,
     Runs,
     SlotScratch,
@@ -262,6 +263,35 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def sum_rows(self, y: Tensor, slot_to_row: Tensor, out: Tensor, check: TagCheck | None = None) -> None: ...
+
+    # The transports that send messages by all-to-all
+
+    def pad_messages(
+        self,
+        addresses: Tensor,
+        table: Tensor,
+        outbox: Tensor,
+        positions: Tensor,
+        slot_positions: Tensor | None = None,
+        stamp: tuple[Tensor, int] | None = None,
+    ) -> None: ...
+
+    def read_addresses(self, inbox: Tensor, table: Tensor, out: Tensor, fault: Tensor | None) -> None: ...
+
+    def route_relayed(
+        self,
+        routing: tuple[Tensor, Tensor],
+        scales: Tensor,
+        headers: Tensor | None,
+        table: Tensor,
+        experts_per_rank: int,
+        out: Relayed,
+        report: tuple[Tensor, int],
+    ) -> None: ...
+
+    def write_headers(self, out: Tensor, tag: int, status: tuple[Tensor, Tensor, int] | None = None) -> None: ...
+
+    def judge_replies(self, headers: Tensor, replies: Tensor, reply_rows: Tensor, fault: Tensor | None) -> None: ...
 
     # The peer transport
 

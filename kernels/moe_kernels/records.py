@@ -92,3 +92,11 @@ class Ranges(NamedTuple):
     ends: Tensor
     staggered: bool = False  # `ends` is the last query's, and each before it sees one key fewer
     relative: bool = False  # a row's first logit goes to column 0
+
+
+class Relayed(NamedTuple):
+    """Where the messages that a relay has received go within its node. All three are dense."""
+
+    addresses: Tensor  # int32 [messages, S]: within the node, or -1
+    weights: Tensor  # FP32 [messages, S]
+    sent: Tensor  # int32 [the node's ranks, messages]: the message's number if it goes to that rank, and else -1

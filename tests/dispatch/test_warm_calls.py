@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fake_device import fake_device
 from helpers import same_bits
-from moe_dispatch import PeerError
-from moe_dispatch.collective import sorting
+from moe_dispatch import PeerError, communicator
 from moe_kernels import backend, launch_cache, reference
 from moe_runtime import Workspace
 from moe_runtime.layer.runner import Runner
@@ -95,13 +95,27 @@ def test_a_warm_call_has_a_cold_ones_bits_and_errors(device, dispatcher, ranks):
 
 
 def _with_a_step_left_out(group, device, dispatcher):
-    sorting.host_step = lambda work, *args: work(*args)
+    communicator.host_step = lambda work, *args: work(*args)
     with pytest.raises(AssertionError):
         _changing_routing(group, device, dispatcher)
 
 
 def test_that_test_sees_work_that_a_replay_leaves_out():
     run_ranks(_with_a_step_left_out, 1, CPU, "collective")
+
+
+def _only_launches_and_all_to_alls(group, device, dispatcher, count):
+    as_on_nccl()
+    with fake_device():
+        s = Subject(group, device, dispatcher)
+        Warm(layer := s.layer(s.weights(), batch_invariant=True), s.tokens((4,)), "masked")
+        (recording,) = launch_cache.recordings()
+    assert [step.func.__name__ for _, step in recording.steps] == ["_on_the_stream"] * count and layer
+
+
+@pytest.mark.parametrize("dispatcher, count", [("collective", 2), ("hierarchical", 4)])
+def test_a_warm_call_has_no_torch_operation_but_its_all_to_alls(dispatcher, count):
+    run_ranks(_only_launches_and_all_to_alls, 1, CPU, dispatcher, count)
 
 
 def _memory(group, device, dispatcher):

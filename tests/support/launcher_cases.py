@@ -16,7 +16,7 @@ from moe_kernels.peer_layout import (
     PhaseEnd,
     TagCheck,
 )
-from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Routing, Runs
+from moe_kernels.records import ActivationGradients, BiasGradients, KBlocks, PermutedRows, Relayed, Routing, Runs
 from moe_kernels.reference.router import Rule
 
 BF16 = torch.bfloat16
@@ -220,6 +220,47 @@ def sum_rows_with_tags(t, tokens):
         t("y", 28, 3000, dtype=BF16), t("slot_to_row", tokens, 4), t("out", tokens, 3000, dtype=BF16), check
     )
     return f"{tokens=} columns=3000 slots=4 pieces=3 ranks=5 tag_stride=11 stamp=13"
+
+
+def messages_of(t, name, wide=0):
+    addresses = t(f"{name}.at", 15, 9, dtype=torch.int32 if wide else torch.int16)[:, :6]
+    return addresses, f"{name}.messages=15 {name}.slots=6 {name}.bytes={2 + 2 * wide} "
+
+
+@case((0,), (1,))
+def pad_messages(t, wide):
+    (outbox, numbers), stamp = messages_of(t, "outbox", wide), (t("tags", 3, 11, dtype=torch.int64)[:, 0], 13)
+    tables = t("positions", 4, 3), t("slot_positions", 4, 6)
+    native.pad_messages(t("addresses", 4, 6), t("table", 9), outbox, *tables, stamp)
+    return numbers + "tag_stride=11 tag=13 tokens=4 capacity=5"
+
+
+@case()
+def read_addresses(t):
+    inbox, numbers = messages_of(t, "inbox")
+    native.read_addresses(inbox, t("table", 9), t("out", 15, 6), t("fault", 1))
+    return numbers + "limit=9"
+
+
+@case()
+def route_relayed(t):
+    inbox, numbers = messages_of(t, "read.inbox")
+    out = Relayed(t("read.out", 15, 6), t("out_weights", 15, 6), t("sent", 4, 15))
+    inputs = (inbox, t("weights", 15, 6)), t("scales", 15, 7), t("headers.at", 8, 4), t("read.table", 24)
+    native.route_relayed(*inputs, 3, out, (t("report", 1), 11))
+    return numbers + "read.limit=24 headers.ranks=8 first_report=11 neighbours=4 experts_per_rank=3 blocks=7"
+
+
+@case()
+def write_headers(t):
+    native.write_headers(t("out.at", 8, 4), 13, (t("report", 1), t("missing", 1), 5))
+    return "out.ranks=8 tag=13 node=5"
+
+
+@case()
+def judge_replies(t):
+    native.judge_replies(t("headers.at", 8, 4), t("replies", 22, 300), t("reply_rows", 7, 3), t("fault", 1))
+    return "headers.ranks=8 tokens=7 columns=300 last=21"
 
 
 def buffers_of(t, by_slot=1):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.collective.message import TAG_BYTES, Messages, Replies, address_type, message_bytes
-from moe_dispatch.collective.sorting import Sorter, padded_slot_positions
+from moe_dispatch.collective.sorting import Sorter
 from moe_dispatch.communicator import refusal
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.interface import Arrived, Dispatcher, Outgoing, Setup
@@ -26,7 +26,7 @@ from moe_dispatch.steps import Header, Says, StepCheck, Unanswered, nan_on_misma
 from moe_dispatch.tags import Kind, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.launch_cache import host_step, steps_belong_to
+from moe_kernels.launch_cache import steps_belong_to
 from moe_kernels.peer_layout import TagCheck
 
 
@@ -77,9 +77,11 @@ class CollectiveDispatcher(Dispatcher):
         setup, ranks = self.setup, self._communicator.size
         capacity = setup.max_decode_tokens if outgoing.masked else 0
         steps_belong_to(self)
-        owners = self._sorter.owners(outgoing.addresses, outgoing._arena)
-        positions, counts = self._sorter.tokens(owners, capacity, outgoing._arena)
-        reply_rows, header, tag, width = positions, None, outgoing._tag, message_bytes(*self._format)
+        arena, header, tag, width = outgoing._arena, None, outgoing._tag, message_bytes(*self._format)
+        if not outgoing.masked:
+            owners = self._sorter.owners(outgoing.addresses, arena)
+            positions, counts = self._sorter.tokens(owners, arena)
+            reply_rows = positions
         if outgoing.memo is not None:
             header = Header(self._steps, tag, outgoing)
             messages = slots = _Sizes(list(outgoing.memo[:ranks]), list(outgoing.memo[ranks : 2 * ranks]))
@@ -88,11 +90,8 @@ class CollectiveDispatcher(Dispatcher):
             if self._steps.host_waits:
                 header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped)
             messages, slots = (_Sizes([size] * ranks, [size] * ranks) for size in (capacity, capacity * setup.slots))
-            reply_rows = (
-                padded_slot_positions(owners, positions, outgoing._arena) if setup.batch_invariant else positions
-            )
         else:
-            slot_positions, slot_counts = self._sorter.slots(owners, outgoing._arena)
+            slot_positions, slot_counts = self._sorter.slots(owners, arena)
             header = Header(self._steps, tag, outgoing, (counts, slot_counts), waits=True)  # the layout's one wait
             header.raise_refusal()
             messages, slots = _Sizes(*header.sizes(0)), _Sizes(*header.sizes(1))
@@ -102,8 +101,9 @@ class CollectiveDispatcher(Dispatcher):
             Messages(outgoing.empty((sum(sizes), width), torch.uint8), *self._format) for sizes in messages
         )
         if outgoing.masked:
-            host_step(outbox.addresses.fill_, -1)
-            host_step(self._tags_in(outbox.buffer).fill_, tag)
+            positions, reply_rows = self._sorter.padded(
+                outgoing.addresses, outbox.addresses, setup.batch_invariant, arena, (self._tags_in(outbox.buffer), tag)
+            )
             if outgoing.refused:
                 rank = self._communicator.rank
                 outbox.addresses[::capacity, 0] = torch.where(self._sorter.destinations == rank, -1, -2 - rank)
@@ -119,9 +119,8 @@ class CollectiveDispatcher(Dispatcher):
     def finish_dispatch(self, handle: _Handle) -> Arrived:
         inbox, messages, header = handle.inbox, handle.messages, handle.header
         self._await(handle, inbox.rows[1])
-        addresses, ids = (handle.outgoing._arena.dense(inbox.addresses.shape) for _ in range(2))
-        host_step(addresses.copy_, inbox.addresses)
-        self._kernels.look_up(addresses, self._local_indices, ids, self._refusing_peer.word)
+        ids = handle.outgoing._arena.dense(inbox.addresses.shape)
+        self._kernels.read_addresses(inbox.addresses, self._local_indices, ids, self._refusing_peer.word)
         return Arrived(
             tokens=inbox.rows,
             ids=ids,

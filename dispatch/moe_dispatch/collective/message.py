@@ -10,7 +10,6 @@ from torch import Tensor
 
 from moe_dispatch.interface import Outgoing
 from moe_kernels.formats import FP8, ROW_ALIGNMENT, blocks, round_up
-from moe_kernels.launch_cache import host_step
 
 TAG_BYTES = ROW_ALIGNMENT  # what follows each message and reply of a masked call. The tag is in the first 8.
 
@@ -43,7 +42,7 @@ class Messages:
 class Replies:
     """New rows of BF16 sums. After each come `slots` FP32 values, or else room for a tag if they are `tagged`.
 
-    `with_none` adds the reply at position -1, which does not travel. Its row is NaN, and its values are zeros.
+    `with_none` adds the reply at position -1, which does not travel. Its values are zeros.
     """
 
     def __init__(
@@ -54,7 +53,6 @@ class Replies:
         self._all = self.buffer = outgoing.empty((count + with_none, width), torch.bfloat16)
         self.rows = self._all.narrow(1, 0, hidden)
         if with_none:
-            host_step(self.rows[-1].fill_, torch.nan)
             if slots:
                 self.slot_values[-1].zero_()
             self.buffer = self._all[:-1]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backend import group_kernels_for
-from moe_kernels.launch_cache import host_step
+from moe_kernels.launch_cache import mark_not_replayable
 from moe_scheduling.workspace import Arena
 
 
@@ -16,36 +16,30 @@ class Sorter:
         self._table = torch.tensor(destination_of_rank, dtype=torch.int32, device=device)
         self._table = self._table.repeat_interleave(experts_per_rank)
         self.destinations = torch.arange(max(destination_of_rank) + 1, dtype=torch.int32, device=device)
-        self._none = torch.full_like(self.destinations, -1)
 
     def owners(self, addresses: Tensor, arena: Arena) -> Tensor:
         self._kernels.look_up(addresses, self._table, owners := arena.dense(addresses.shape))
         return owners
 
-    def tokens(self, owners: Tensor, capacity: int, arena: Arena) -> tuple[Tensor, Tensor]:
-        """[T, destinations]. With a `capacity`, destination d's messages start at d * capacity."""
-        visited = arena.dense((len(owners), len(self.destinations)))
-        host_step(_list_visits, owners.unsqueeze(2), self.destinations, self._none, visited)
-        return self.slots(visited, arena, capacity)
+    def tokens(self, owners: Tensor, arena: Arena) -> tuple[Tensor, Tensor]:
+        """[T, destinations]."""
+        mark_not_replayable()
+        return self.slots(self.destinations.where((owners[:, :, None] == self.destinations).any(1), -1), arena)
 
-    def slots(self, owners: Tensor, arena: Arena, capacity: int = 0) -> tuple[Tensor, Tensor]:
+    def slots(self, owners: Tensor, arena: Arena) -> tuple[Tensor, Tensor]:
         """[T, S]."""
         positions, counts = arena.dense(owners.shape), arena.dense(self.destinations.shape)
-        self._kernels.sort_many_by_expert(arena.dense, owners, positions, counts, capacity)
+        self._kernels.sort_many_by_expert(arena.dense, owners, positions, counts)
         return positions, counts
 
+    def padded(
+        self, addresses: Tensor, outbox: Tensor, by_slot: bool, arena: Arena, stamp: tuple[Tensor, int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The positions of the messages and of the replies, where each destination has an equal share of the outbox.
 
-def _list_visits(owners: Tensor, destinations: Tensor, none: Tensor, out: Tensor) -> None:
-    torch.where((owners == destinations).any(1), destinations, none, out=out)
-
-
-def padded_slot_positions(owners: Tensor, message_positions: Tensor, arena: Arena) -> Tensor:
-    """Where each slot's reply lies when every message gets a row back for each slot."""
-    host_step(_list_slots, owners, message_positions, out := arena.dense(owners.shape))
-    return out
-
-
-def _list_slots(owners: Tensor, message_positions: Tensor, out: Tensor) -> None:
-    messages = message_positions.gather(1, owners.clamp(min=0).long())
-    slots = torch.arange(owners.shape[1], dtype=torch.int32, device=owners.device)
-    torch.add(slots, messages, alpha=owners.shape[1], out=out).masked_fill_(owners < 0, -1)
+        With `by_slot`, every message gets a row back for each slot. The rest is as for the kernel `pad_messages`.
+        """
+        positions = arena.dense((len(addresses), len(self.destinations)))
+        slot_positions = arena.dense(addresses.shape) if by_slot else None
+        self._kernels.pad_messages(addresses, self._table, outbox, positions, slot_positions, stamp)
+        return positions, positions if slot_positions is None else slot_positions

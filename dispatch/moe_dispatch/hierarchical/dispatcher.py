@@ -18,7 +18,7 @@ from torch import Tensor
 
 from moe_dispatch.collective.dispatcher import CollectiveDispatcher
 from moe_dispatch.collective.message import Messages, Replies, address_type, message_bytes
-from moe_dispatch.collective.sorting import Sorter, padded_slot_positions
+from moe_dispatch.collective.sorting import Sorter
 from moe_dispatch.communicator import PeerError
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.hierarchical.node import NodeExchange, NodeLevel
@@ -29,12 +29,9 @@ from moe_dispatch.steps import Header, Says, StepCheck, Unanswered
 from moe_dispatch.tags import Kind, kind_of, with_kind
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.checks import Fault
-from moe_kernels.launch_cache import host_step, steps_belong_to
-from moe_kernels.peer_layout import Flag
+from moe_kernels.launch_cache import steps_belong_to
+from moe_kernels.peer_layout import BROKEN_REPORT, NODE_BITS, Flag
 
-NODE_BITS = 12  # a status is a node's report, and in these lowest bits the node's number
-_BROKEN = report_of(128, 0)  # beside `Flag`'s: a barrier of that node has failed
-_FATAL = report_of(Flag.OVER_CAPACITY, 0) << NODE_BITS  # from here up, a status means that replies are missing
 _HALF = 32  # bits. A header's word holds two sizes.
 
 
@@ -65,7 +62,7 @@ class _Handle:
     wait: Callable[[], None]
     inbox: Messages
     reply_rows: Tensor  # [T, any]: the replies that make up each token
-    report: Tensor  # int64 [1]: the node's, then this rank's status, and at last the worst of all ranks'
+    report: Tensor  # int64 [1]: what has gone wrong in the node
     node: Any = None  # the `NodeExchange`
     replies: Any = None
     ticket: object = field(default_factory=object)
@@ -100,7 +97,7 @@ class HierarchicalDispatcher(Dispatcher):
         if (failure := self._failure()) or not report:
             return failure
         ranks = self._routes.members[node]
-        if report >= _BROKEN:
+        if report >= BROKEN_REPORT:
             return self._communicator.fail(f": a rank on the node of rank {ranks[0]} has missed a barrier there")
         return error_of(report, ranks, self.setup.max_rows)
 
@@ -110,12 +107,13 @@ class HierarchicalDispatcher(Dispatcher):
         setup, waits, memo, arena = self.setup, self.waits(outgoing.masked), outgoing.memo, outgoing._arena
         if memo is not None and memo[0] >= 0:
             return _Fallback(self._collective.start_dispatch(outgoing))
-        capacity = 0 if waits else setup.max_decode_tokens if outgoing.masked else setup.max_tokens
         steps_belong_to(self)
-        relays = self._sorter.owners(outgoing.addresses, arena)
-        positions, counts = self._sorter.tokens(relays, capacity, arena)
+        if waits:
+            relays = self._sorter.owners(outgoing.addresses, arena)
+            positions, counts = self._sorter.tokens(relays, arena)
+            reply_rows = positions
         if memo is not None:
-            header, sizes, reply_rows = Header(self._steps, outgoing._tag, outgoing), _Sizes.of_memo(memo), positions
+            header, sizes = Header(self._steps, outgoing._tag, outgoing), _Sizes.of_memo(memo)
         elif waits:
             slot_positions, slot_counts = self._sorter.slots(relays, arena)
             header = self._header_with_sizes(outgoing, counts, slot_counts)
@@ -126,19 +124,18 @@ class HierarchicalDispatcher(Dispatcher):
         else:
             tag = with_kind(outgoing._tag, Kind.MASKED_CALL) if outgoing.masked else outgoing._tag
             header = Header(self._steps, tag, outgoing, overlapped=outgoing.overlapped, arena=arena)
-            sizes = self._fixed_sizes(capacity, outgoing.masked)
-            reply_rows = padded_slot_positions(relays, positions, arena) if setup.batch_invariant else positions
+            sizes = self._fixed_sizes(outgoing.masked)
 
         outbox, inbox = (
             Messages(outgoing.empty((sum(each), message_bytes(*self._format)), torch.uint8), *self._format)
             for each in (sizes.sent, sizes.received)
         )
-        if capacity:
-            host_step(outbox.addresses.fill_, -1)
+        if not waits:
+            by_slot = sizes.slots is not None
+            positions, reply_rows = self._sorter.padded(outgoing.addresses, outbox.addresses, by_slot, arena)
         routing = outgoing.addresses, outgoing.weights
         self._kernels.pack_messages(outgoing.x, routing, positions, outbox.rows, (outbox.addresses, outbox.weights))
         report = outgoing.empty((1, 1), torch.int64)[0]
-        host_step(report.fill_, report_of(Flag.REFUSED, self._routes.index) * outgoing.refused)
         wait = self._communicator.start(inbox.buffer, outbox.buffer, sizes.received, sizes.sent, outgoing.overlapped)
         handle = _Handle(outgoing, sizes, header, wait, inbox, reply_rows, report)
         self._unanswered.add(handle.ticket)
@@ -150,9 +147,8 @@ class HierarchicalDispatcher(Dispatcher):
         outgoing, inbox, sizes = handle.outgoing, handle.inbox, handle.sizes
         handle.header.finish()  # first: if the ranks are out of step, the rows may never arrive
         handle.wait()
-        handle.header.nan_on_mismatch(inbox.rows[1])
-        routing, most = (inbox.addresses, inbox.weights), (sizes.tokens, sizes.rows)
-        handle.node, arrived = self._node.dispatch(outgoing, inbox.rows, routing, most, handle.report)
+        most = sizes.tokens, sizes.rows
+        handle.node, arrived = self._node.dispatch(outgoing, inbox, handle.header.unread, most, handle.report)
         if failure := self._node.failure():
             raise failure
         sequence = None if self.waits(outgoing.masked) else self._node.epoch
@@ -169,12 +165,9 @@ class HierarchicalDispatcher(Dispatcher):
             return self._collective.finish_combine(handle.handle, out)
         handle.header.finish()
         handle.wait()
-        (tags, _, statuses, _), worst = handle.header.received, handle.report
-        host_step(_judge, tags, statuses, worst, handle.reply_rows[:, 0], len(handle.replies.buffer))
+        fault = None if handle.outgoing.refused else self._status.word
+        self._kernels.judge_replies(handle.header.received, handle.replies.rows, handle.reply_rows, fault)
         self._kernels.combine_rows(handle.replies.rows, handle.reply_rows, out)
-        if not handle.outgoing.refused:  # a status with a report is no index of a node, so it is written to the host
-            nodes, unused = self._ranks[: len(self._routes.members)], handle.outgoing._arena.dense((1,))
-            self._kernels.look_up(worst, nodes, unused, self._status.word)
         return None if handle.outgoing.memo is None else handle.replies.slot_values[handle.reply_rows].sum(1)
 
     def release(self, handle: _Handle | _Fallback) -> None:
@@ -218,8 +211,9 @@ class HierarchicalDispatcher(Dispatcher):
             sent, received, tokens, rows, (sent_slots, received_slots) if self.setup.batch_invariant else None
         )
 
-    def _fixed_sizes(self, capacity: int, masked: bool) -> _Sizes:
+    def _fixed_sizes(self, masked: bool) -> _Sizes:
         setup, ranks = self.setup, range(self._communicator.size)
+        capacity = setup.max_decode_tokens if masked else setup.max_tokens
         sent, received = (
             [capacity * (rank in partners) for rank in ranks]
             for partners in (self._routes.relays, self._routes.sources)
@@ -235,11 +229,11 @@ class HierarchicalDispatcher(Dispatcher):
         later, waits = self._unanswered.remove(handle.ticket), self.waits(outgoing.masked)
         if failure := self._node.failure():
             raise failure
-        host_step(_make_status, handle.report, self._node.missing, self._routes.node)
+        status = handle.report, self._node.missing, self._routes.node
         # On gloo, rows of another size than the receiver expects end the process. So it compares the tags first.
         overlapped = outgoing.overlapped and not (waits and self._steps.host_waits)
         tag = with_kind(outgoing._tag, Kind.REPLIES) | later
-        handle.header = Header(self._steps, tag, sizes=[handle.report], overlapped=overlapped, arena=outgoing._arena)
+        handle.header = Header(self._steps, tag, overlapped=overlapped, status=status, arena=outgoing._arena)
 
         sent, received = sizes.slots or (sizes.sent, sizes.received)
         slots = 0 if outgoing.memo is None else self.setup.slots
@@ -250,16 +244,6 @@ class HierarchicalDispatcher(Dispatcher):
         if slots:
             outbox.slot_values.copy_(self._node.slot_values(node))
         handle.wait = self._communicator.start(inbox.buffer, outbox.buffer, sent, received, outgoing.overlapped)
-
-
-def _make_status(report: Tensor, missing: Tensor, node: int) -> None:
-    report.masked_fill_(missing != 0, _BROKEN).bitwise_left_shift_(NODE_BITS).add_(node)
-
-
-def _judge(tags: Tensor, statuses: Tensor, worst: Tensor, first_replies: Tensor, nan_row: int) -> None:
-    """A sum that lacks a reply must not pass for a result, so every token then gets a row of NaN as its first."""
-    torch.amax(statuses, 0, keepdim=True, out=worst)
-    first_replies.masked_fill_((worst >= _FATAL) | (tags != tags[0]).any(), nan_row)
 
 
 def _halves(words: list[int]) -> tuple[list[int], list[int]]:

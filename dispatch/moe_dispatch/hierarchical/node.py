@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_dispatch.collective.message import Messages
 from moe_dispatch.communicator import PeerError
 from moe_dispatch.ep_group import EPGroup
 from moe_dispatch.hierarchical.routes import Routes
 from moe_dispatch.interface import Arrived, Outgoing, Setup
+from moe_dispatch.peer.report import report_of
 from moe_dispatch.peer.symmetric import share
 from moe_dispatch.tags import Mismatch
 from moe_kernels.backend import group_kernels_for
 from moe_kernels.formats import FP8, Quantized
-from moe_kernels.launch_cache import host_step
 from moe_kernels.peer_layout import (
     COMBINE,
     DISPATCH,
@@ -31,6 +32,7 @@ from moe_kernels.peer_layout import (
     Flag,
     PhaseEnd,
 )
+from moe_kernels.records import Relayed
 from moe_scheduling.streams import StreamOrder
 
 
@@ -99,12 +101,6 @@ class NodeExchange:
     places: Tensor  # of the arrivals
 
 
-def _list_sent(addresses: Tensor, experts_per_rank: int, indices: Tensor, numbers: Tensor, out: Tensor) -> None:
-    """out[rank, token] is the token if it goes to that rank of the node, and else -1."""
-    goes = (addresses.div(experts_per_rank, rounding_mode="floor") == indices).any(2)
-    out.copy_(torch.where(goes, numbers, -1))
-
-
 class NodeLevel:
     """One layer's exchanges within this rank's node. All of the group's ranks build it together."""
 
@@ -120,9 +116,7 @@ class NodeLevel:
         table = torch.full((self._communicator.size, each), -1, dtype=torch.int32, device="cpu")
         table[routes.neighbours] = torch.arange(len(routes.neighbours) * each, device="cpu").view(-1, each).int()
         self._addresses_here = table.flatten().to(device)
-        self._indices = torch.arange(len(routes.neighbours), dtype=torch.int32, device=device)[:, None, None]
-        self._numbers = torch.arange(self._forward.sending.sizes.capacity, dtype=torch.int32, device=device)
-        self._unused = torch.zeros(len(self._numbers), 1, dtype=torch.bfloat16, device=device)
+        self._unused = torch.zeros(self._forward.sending.sizes.capacity, 1, dtype=torch.bfloat16, device=device)
 
     @property
     def epoch(self) -> Tensor:
@@ -145,23 +139,22 @@ class NodeLevel:
         return None
 
     def dispatch(
-        self, outgoing: Outgoing, rows: Quantized, routing: tuple[Tensor, Tensor], most: tuple[int, int], report: Tensor
+        self, outgoing: Outgoing, inbox: Messages, headers: Tensor | None, most: tuple[int, int], report: Tensor
     ) -> tuple[NodeExchange, Arrived]:
         """Sends the relayed tokens on, and waits for this rank's own on the device.
 
         Args:
-            routing: The tokens' addresses in the whole group, and their router weights.
+            headers: Those ahead of the messages, unless the host has compared their tags.
             most: The most tokens and rows that may arrive here.
             report: An int64 on the device, which gets what goes wrong in the node. See `PhaseEnd`.
         """
         kernels, arena, setup, buffer = self._kernels, outgoing._arena, self._setup, self._buffer
-        layouts, count = self._forward if outgoing.memo is None else self._backward, len(rows[0])
-        wide, addresses = arena.dense((count, setup.slots)), arena.dense((count, setup.slots))
-        weights, sent = arena.dense((count, setup.slots), torch.float32), arena.dense((len(self._indices), count))
-        host_step(wide.copy_, routing[0])
-        host_step(weights.copy_, routing[1])
-        kernels.look_up(wide, self._addresses_here, addresses)
-        host_step(_list_sent, addresses, setup.experts_per_rank, self._indices, self._numbers[:count], sent)
+        layouts, count = self._forward if outgoing.memo is None else self._backward, len(inbox.buffer)
+        addresses, weights = arena.dense((count, setup.slots)), arena.dense((count, setup.slots), torch.float32)
+        sent, rows, each = arena.dense((len(self._routes.neighbours), count)), inbox.rows, setup.experts_per_rank
+        routing, relayed = (inbox.addresses, inbox.weights), Relayed(addresses, weights, sent)
+        first_report = report_of(Flag.REFUSED, self._routes.index) * outgoing.refused
+        kernels.route_relayed(routing, rows[1], headers, self._addresses_here, each, relayed, (report, first_report))
         reply_rows = arena.dense((count, layouts.sending.sizes.replies_a_token))
         shape = most[0], setup.slots  # allocated first: an error between the two barriers would leave the others there
         places, ids, arrived_weights = arena.dense(shape[:1]), arena.dense(shape), arena.dense(shape, torch.float32)
@@ -172,7 +165,7 @@ class NodeLevel:
         )
 
         self.follow()
-        kernels.send_rows(layouts.sending, self._unused[:count], addresses, weights, setup.experts_per_rank, reply_rows)
+        kernels.send_rows(layouts.sending, self._unused[:count], addresses, weights, each, reply_rows)
         for step in range(len(sent)):  # each begins with itself, so that they do not all write to one rank at once
             rank = (self._routes.index + step) % len(sent)
             kernels.place_rows(rows, sent[rank], layouts.targets[rank])

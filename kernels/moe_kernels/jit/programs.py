@@ -14,7 +14,7 @@ from moe_kernels.activations import ACTIVATIONS, Activation
 from moe_kernels.formats import INDEXER_DEPTHS, INDEXER_HEADS, ROW_ALIGNMENT, ExpertKind
 from moe_kernels.four_bit import INT4_GROUPS
 from moe_kernels.jit.arguments import Struct, static_asserts
-from moe_kernels.jit.params import comm, elementwise, permute, sm90
+from moe_kernels.jit.params import comm, elementwise, messages, permute, sm90
 
 _FP8 = "OPERAND=Fp8E4m3"
 # The traits in cuda/sm90/operands.cuh.
@@ -95,6 +95,16 @@ GROUP_PROGRAMS = {
             "pack_messages": comm.PackParams,
             "place_rows": comm.PlaceParams,
             "sum_rows": comm.SumParams,
+        },
+    ),
+    "messages": Program(
+        "comm/messages.cu",
+        {
+            "pad_messages": messages.PadParams,
+            "read_addresses": messages.ReadParams,
+            "route_relayed": messages.RelayParams,
+            "write_headers": messages.HeaderParams,
+            "judge_replies": messages.JudgeParams,
         },
     ),
     "sorting": Program("permute/sorting.cu", dict.fromkeys(["count_chunks", "number_chunks"], permute.SortManyParams)),

@@ -12,6 +12,7 @@ from moe_kernels.reference.gradients import (
     transpose_blocks,
     transpose_rows,
 )
+from moe_kernels.reference.messages import judge_replies, pad_messages, read_addresses, route_relayed, write_headers
 from moe_kernels.reference.mlp import both_gemms, gathers
 from moe_kernels.reference.mqa import mqa_logits
 from moe_kernels.reference.peer import barrier, list_arrivals, reply_rows, send_rows
@@ -38,16 +39,20 @@ __all__ = [
     "first_gemm",
     "gathers",
     "grouped_gemm",
+    "judge_replies",
     "list_arrivals",
     "look_up",
     "mqa_logits",
     "pack_messages",
+    "pad_messages",
     "permute",
     "permute_arrivals",
     "place_rows",
     "quantize_blocks",
     "quantize_scatter",
+    "read_addresses",
     "reply_rows",
+    "route_relayed",
     "runs_by_slot",
     "second_gemm",
     "select_experts",
@@ -61,4 +66,5 @@ __all__ = [
     "transpose_blocks",
     "transpose_rows",
     "weight_gradient",
+    "write_headers",
 ]
