@@ -169,8 +169,7 @@ class NodeLevel:
         for step in range(len(sent)):  # each begins with itself, so that they do not all write to one rank at once
             rank = (self._routes.index + step) % len(sent)
             kernels.place_rows(rows, sent[rank], layouts.targets[rank])
-        self._barrier(layouts, phase_end)
-        kernels.list_arrivals(layouts.replying, places, ids, arrived_weights)
+        self._barrier(layouts, phase_end, (places, ids, arrived_weights))
         arrived = Arrived(tokens=layouts.arrived, ids=ids, weights=arrived_weights, rows=most[1], places=places)
         return NodeExchange(layouts, phase_end, addresses, places), arrived
 
@@ -188,11 +187,13 @@ class NodeLevel:
         values = exchange.layouts.replying.field(self._routes.index, "slot_values")[: len(exchange.addresses)]
         return values.where(exchange.addresses >= 0, 0)
 
-    def _barrier(self, layouts: _Layouts, phase_end: PhaseEnd) -> None:
+    def _barrier(
+        self, layouts: _Layouts, phase_end: PhaseEnd, arrivals: tuple[Tensor, Tensor, Tensor] | None = None
+    ) -> None:
         """On gloo the host waits anyway. It does so on the neighbours' connections, which tell of a death at once."""
         communicator, neighbours = self._communicator, self._routes.neighbours
         if not communicator.is_nccl(self._setup.device):
             sizes = [int(rank in neighbours) for rank in range(communicator.size)]
             inbox, outbox = torch.zeros(2, len(neighbours), dtype=torch.uint8, device=self._setup.device)
             communicator.all_to_all(inbox, outbox, sizes, sizes)
-        self._kernels.barrier(layouts.replying, phase_end)
+        self._kernels.barrier(layouts.replying, phase_end, arrivals=arrivals)
