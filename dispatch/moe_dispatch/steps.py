@@ -78,8 +78,8 @@ class Header:
     """Sends each rank a header at once. The host reads the others' if it `waits` anyway, and else the device does.
 
     `outgoing` gives the sequence number, and with `says` the flags. Each of `sizes` has a number for each rank.
-    `status` is for the kernel `write_headers`. With an `arena` on the check's device, a header that the host does not
-    read can be part of a warm call.
+    With an `arena` on the check's device, a header that the host does not read can be part of a warm call. The kernel
+    `write_headers` then writes it, with any `status`.
     """
 
     def __init__(
@@ -106,7 +106,10 @@ class Header:
             mark_not_replayable()
         sent, received = self._both
         tags, flags, *columns = sent.unbind(1)
-        group_kernels_for(check.device).write_headers(sent, tag, status)
+        if arena:
+            group_kernels_for(check.device).write_headers(sent, tag, status)
+        else:
+            sent.fill_(tag)
         if self._is_read:
             flags.fill_(outgoing.more + 2 * outgoing.refused + 4 * outgoing.overlapped + says if outgoing else 0)
         if sequence is not None:
