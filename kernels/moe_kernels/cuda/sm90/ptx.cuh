@@ -46,6 +46,8 @@ DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cl
 // Relaxed, since a release would wait for the thread's global stores.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Before a thread ends. It is a fault to signal a CTA that has left, and only a release waits for signals on their way.
+DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory"); }
 template <int THREADS> DEVICE void named_barrier_sync() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 template <int COUNT> DEVICE void dealloc_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void alloc_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

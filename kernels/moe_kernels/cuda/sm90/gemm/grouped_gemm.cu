@@ -52,8 +52,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
       dealloc_registers<kOtherRegisters>();
       cluster_wait();
       expand_weights<Operand>(p, warp - kFirstExpandingWarp);
-      cluster_arrive();
-      return cluster_wait();
+      return leave_cluster();
     }
   }
   if (warp >= kMathWarps) dealloc_registers<kOtherRegisters>();
@@ -69,6 +68,5 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1) gr
     store_results<Epilogue>(p);
   }
   __syncwarp();
-  cluster_arrive();  // the other CTA may still signal this one's barriers
-  cluster_wait();
+  leave_cluster();
 }

@@ -177,8 +177,7 @@ template <int N, bool BF16> DEVICE void weight_gradient(const WgradParams& p) {
     multiply<N, BF16>(p, warp);
   }
   __syncwarp();
-  cluster_arrive();  // the other CTA may still signal this one's barriers
-  cluster_wait();
+  leave_cluster();
 }
 
 // One kernel for each of tiles.GRADIENT_WIDTHS, and one for BF16.
