@@ -9,7 +9,6 @@ template <class Smem> DEVICE Smem& shared_as() {
   static_assert(sizeof(Smem) <= kSharedBytes, "more shared memory than an SM has");
   return *reinterpret_cast<Smem*>(shared_bytes);
 }
-DEVICE u32 address_of(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 // The address of array[index], computed in 32 bits: this is on the main loops' critical path.
 template <class T> DEVICE u32 address_in(const T* array, u32 index) { return address_of(array) + index * u32(sizeof(T)); }
 DEVICE Mbarrier mbarrier(const u64* array, u32 index) { return {address_in(array, index)}; }

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/base.cuh"
 
+DEVICE u32 address_of(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }  // in shared memory
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 struct Mbarrier {

@@ -32,7 +32,6 @@ struct Shared {
   u32 common;            // the blocks that all CTAs share
 };
 extern __shared__ __align__(1024) Shared shared[];
-DEVICE u32 address_of(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // A thread's share of a block is four runs of 16 values. In the output, run i lies in row 16 * warp + 8 * (i / 2) +
 // lane / 4, from column 64 * (i % 2) + 16 * (lane % 4) on. It has each as two eights.
@@ -170,11 +169,11 @@ template <bool TRANSPOSES> DEVICE void feed(const FeederParams& p) {
     shared->finished[threadIdx.x] = 0;
     fence_mbarrier_init(), prefetch(p.map);
   }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  await_previous();
   if (threadIdx.x == 0) p.feed.finished[blockIdx.x] = 0, __threadfence();
   if (warp == 1) share_out(p);
   __syncthreads();
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  let_next_start();
   if (warp < kTeams * kTeamWarps) quantize<TRANSPOSES>(p, warp / kTeamWarps, warp % kTeamWarps);
   else if (elect_one()) publish(p);
 }

@@ -22,9 +22,9 @@ template <class Epilogue> DEVICE bool is_fed(const GemmParams& p) { return kMayB
 
 // In place of `pdl_wait`. A follower does not wait here, so the leader lets it start only after its own wait.
 template <class Epilogue> DEVICE void await_inputs(const GemmParams& p) {
-  if (leads<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-  if (!follows<Epilogue>(p) && !is_fed<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (leads<Epilogue>(p)) await_previous();
+  let_next_start();
+  if (!follows<Epilogue>(p) && !is_fed<Epilogue>(p)) await_previous();
 }
 
 // The pair's first CTA draws the ticket for its tile of this number, and tells the other.
@@ -71,7 +71,7 @@ struct TicketDealer {
 
   DEVICE void finish(const GemmParams&) {
     place_of_tile(pushed).push(Tile{});
-    asm volatile("griddepcontrol.wait;" ::: "memory");  // this launch's end stands for the leader's too
+    await_previous();  // this launch's end stands for the leader's too
   }
 };
 
@@ -102,7 +102,7 @@ template <class Epilogue, bool STAGES> struct RoundDealer {
       count_finished(p, pushed - back);
       if (back == queued(p)) place_of_tile(pushed).push(Tile{});  // the last tile cannot end before this
     }
-    if (is_fed<Epilogue>(p)) asm volatile("griddepcontrol.wait;" ::: "memory");  // this launch's end stands for the feeder's too
+    if (is_fed<Epilogue>(p)) await_previous();  // this launch's end stands for the feeder's too
   }
 
   static DEVICE bool stages(const GemmParams& p) { return STAGES && p.staging.rows; }
