@@ -84,8 +84,7 @@ class SlotCache(Cache):
 
     def _additive_mask(self, _: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
         """transformers 5.17's own copies a zero from the host, which a graph cannot capture."""
-        mask = self._mask(sdpa_mask, **options)
-        return mask.new_full(mask.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(mask, 0)
+        return _as_additive(self._mask(sdpa_mask, **options), dtype, torch.finfo(dtype).min)
 
 
 @contextmanager
@@ -97,11 +96,8 @@ def _wrapped(functions: Any, name: str, wrapper: Callable[..., Any]) -> Iterator
         functions[name] = original
 
 
-def _as_additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch's attention would convert it in every layer."""
-    return (
-        mask.new_full(mask.shape, -torch.inf, dtype=dtype).masked_fill_(mask, 0) if mask.dtype == torch.bool else mask
-    )
+def _as_additive(mask: Tensor, dtype: torch.dtype, hidden: float = -torch.inf) -> Tensor:
+    return mask.new_full(mask.shape, hidden, dtype=dtype).masked_fill_(mask, 0) if mask.dtype == torch.bool else mask
 
 
 def _grouped_attention(
@@ -121,6 +117,6 @@ def _grouped_attention(
         return attend(module, query, key, value, *args, **options)
     grouped = query.reshape(rows, key.shape[1], -1, width)
     options.pop("attention_mask", None)
-    mask = as_additive(mask, query.dtype)
+    mask = as_additive(mask, query.dtype)  # once in a step, where torch's attention would in every layer
     output, _ = attend(SimpleNamespace(is_causal=False), grouped, key, value, mask, *args[1:], **options)
     return output.transpose(1, 2).reshape(rows, 1, heads, -1), None

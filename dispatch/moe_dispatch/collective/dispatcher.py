@@ -74,8 +74,7 @@ class CollectiveDispatcher(Dispatcher):
         return self._steps.failure() or (refusal(-2 - marker) if marker else None)
 
     def start_dispatch(self, outgoing: Outgoing) -> _Handle:
-        setup, ranks = self.setup, self._communicator.size
-        capacity = setup.max_decode_tokens if outgoing.masked else 0
+        setup, ranks, capacity = self.setup, self._communicator.size, self.setup.max_decode_tokens
         steps_belong_to(self)
         arena, header, tag, width = outgoing._arena, None, outgoing._tag, message_bytes(*self._format)
         if not outgoing.masked:
