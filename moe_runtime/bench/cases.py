@@ -39,6 +39,8 @@ _DENSE = (2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), *_EXPERT
 _MODELS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b": (128, 2048, 768)}
 _OTHER_MODELS = {"olmoe-1b-7b": (64, 2048, 1024), "glm-4.5-air": (128, 4096, 1408)}
 _SHARDS = {"deepseek-v3/ep8": (32, 7168, 2048), "qwen3-30b-a3b/ep8": (16, 2048, 768)}
+_TENSOR_PARALLEL = {"deepseek-v3/tp8": (256, 7168, 256), "qwen3-235b/tp4": (128, 4096, 384)}
+_TOP_TEN = {"qwen3-next/tp2": (512, 2048, 256)}
 _TINY = {"tiny": (16, 256, 128)}
 _FAMILIES = {
     "gpt-oss-120b": Model(128, 2880, 2880, 4, GPT_OSS_GATE, bias=True),
@@ -215,6 +217,8 @@ def all_cases(hopper: bool) -> list[Case]:
         *_model_cases("layer-skewed", layer_trial.skewed, _MODELS, _TOKENS[1:]),
         *_model_cases("layer-scaling", layer_trial.alone, _MODELS, (8, 80, 800, 8000)),
         *_model_cases("layer-models", layer_trial.layer, _OTHER_MODELS, _TOKENS),
+        *_model_cases("layer-tp", layer_trial.layer, _TENSOR_PARALLEL, _TOKENS),
+        *_model_cases("layer-tp", partial(layer_trial.layer, top_k=10), _TOP_TEN, _TOKENS),
         *_cases_of("layer-families", family, _FAMILIES, *_TOKENS),
         *_four_bit_cases({**plain, "gpt-oss-120b": _FAMILIES["gpt-oss-120b"]}, *_TOKENS),
         *_dispatched_cases(),

@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 
 from moe_kernels.formats import BLOCK, FP8, PAGE_KEYS, Quantized, round_up
+from moe_runtime.bench import triton_slots
 from moe_runtime.bench import triton_steps as steps
 from moe_runtime.bench.trial import aligned_places
 
@@ -141,7 +142,6 @@ def _unfused_layer(
     first, second = (_zero_rows((*lead, rows, k), x.device) for k in (hidden, width))
     h, y = (new((*lead, rows, n), dtype=x.dtype) for n in (2 * width, hidden))
     counts, ends, offsets, slot_to_row = (new((n,), dtype=torch.int32) for n in (experts, experts, slots, slots))
-    out = torch.empty_like(x)
 
     def gemm(a: Quantized, b: Quantized, d: Tensor) -> None:
         if is_masked:
@@ -154,12 +154,11 @@ def _unfused_layer(
     def run() -> Tensor:
         grid, tables = (tokens, hidden // 1024), (counts, offsets, slot_to_row, ends)
         steps.claim_offsets[(triton.cdiv(slots, 256),)](ids, counts.zero_(), offsets, slots)
-        steps.scatter[grid](x, ids, *tables, *first, rows, hidden, experts, is_masked, num_warps=2)
+        steps.scatter[grid](x, ids, *tables, *first, rows, hidden, experts, ids.shape[1], is_masked, num_warps=2)
         gemm(first, gate_up, h)
         steps.swiglu[(slots,)](h, slot_to_row, *second, rows, width, triton.next_power_of_2(width // BLOCK), is_masked)
         gemm(second, down, y)
-        steps.combine[grid](y, slot_to_row, weights, out, hidden)
-        return out
+        return triton_slots.combine(y, slot_to_row, weights)
 
     return run
 

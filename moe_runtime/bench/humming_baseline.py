@@ -11,14 +11,17 @@ from torch.nn.functional import pad
 
 from moe_kernels.formats import BLOCK, Quantized
 
+_FP8_GROUPS: dict[str, Any] = {"dtype": "float8e4m3", "group_size": BLOCK}
 
-def _layer(weights: Quantized) -> Any:
+
+def fp8_gemm(weights: Quantized, inputs: dict[str, Any] = _FP8_GROUPS) -> Any:
+    """`inputs` is Humming's description of the rows' type."""
     from humming.layer import HummingLayer
 
     experts, n, k = weights[0].shape
-    rows = {"dtype": "float8e4m3", "group_size": BLOCK}
-    blocks = rows | {"group_size_n": BLOCK, "scale_dtype": "float32", "scale_type": "block"}
-    layer = HummingLayer(n, k, blocks, rows, num_experts=experts, torch_dtype=torch.bfloat16).to(weights[0].device)
+    blocks = _FP8_GROUPS | {"group_size_n": BLOCK, "scale_dtype": "float32", "scale_type": "block"}
+    layer = HummingLayer(n, k, blocks, dict(inputs), num_experts=experts, torch_dtype=torch.bfloat16)
+    layer.to(weights[0].device)
     for parameter, tensor in zip((layer.weight, layer.weight_scale), weights, strict=True):
         parameter.data.view(torch.uint8).copy_(tensor.view(torch.uint8))
     layer.transform()
@@ -27,7 +30,7 @@ def _layer(weights: Quantized) -> Any:
 
 def grouped(x: Quantized, weights: Quantized, counts: Tensor) -> dict[str, Callable[[], Tensor]]:
     """Contiguous or masked, by the rows' shape. The first call repacks the weights, so a failure there is reported."""
-    is_masked, layer = x[0].dim() == 3, functools.cache(lambda: _layer(weights))
+    is_masked, layer = x[0].dim() == 3, functools.cache(lambda: fp8_gemm(weights))
     values, scales = (tensor.flatten(0, -2).contiguous() for tensor in x)
     out = values.new_empty((*x[0].shape[:-1], weights[0].shape[1]), dtype=torch.bfloat16)
     gemm_type = "grouped_masked" if is_masked else "grouped_contiguous"

@@ -1,4 +1,4 @@
-"""The 4-bit layer on Humming's GEMMs and its kernel for activation and quantisation, in each of its settings."""
+"""The layer on Humming's GEMMs and its kernel for activation and quantisation, in each of its settings."""
 
 import functools
 import json
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from moe_kernels.activations import Gate
-from moe_kernels.formats import BLOCK, group_of
+from moe_kernels.formats import BLOCK, Quantized, group_of
+from moe_runtime.bench.humming_baseline import fp8_gemm
 from moe_runtime.bench.padding import padded_biases, padded_four_bit, padded_inputs, padded_model
 from moe_runtime.bench.random_experts import Inputs, Model, shared
 
@@ -40,14 +41,19 @@ class _Setting(NamedTuple):
         return (self.is_indexed or tokens >= _DECODE_TOKENS) and (tokens <= _PDL_TOKENS or not self.pdl)
 
 
-def _gemms(model: Model, inputs: str, device: torch.device) -> list[Any]:
+def _input_type(inputs: str, group: int) -> dict[str, Any]:
+    by_row = {"dtype": "float8e4m3"}
+    return {} if inputs == "BF16" else by_row if inputs == "FP8 by row" else {**by_row, "group_size": group}
+
+
+def _gemms(model: Model, fp8: list[Quantized], inputs: str, device: torch.device) -> list[Any]:
     from humming.layer import HummingLayer
 
+    if fp8:
+        return [fp8_gemm(weights, _input_type(inputs, BLOCK)) for weights in fp8]
     padded, group, is_mxfp4 = padded_model(model, BLOCK, BLOCK), group_of(model.format), model.format == "mxfp4"
     weight_type = {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"} if is_mxfp4 else {"dtype": "uint4"}
-    input_type: dict[str, Any] = {} if inputs == "BF16" else {"dtype": "float8e4m3"}
-    if inputs == "FP8 in groups":
-        input_type["group_size"] = BLOCK if is_mxfp4 else group
+    input_type = _input_type(inputs, BLOCK if is_mxfp4 else group)
     options = {"num_experts": model.experts, "has_bias": model.bias, "torch_dtype": torch.bfloat16}
     gemms, biases = [], padded_biases(model, padded, device, False)
     for (packed, scales), bias in zip(padded_four_bit(model, padded, device, False), biases, strict=True):
@@ -74,14 +80,14 @@ def _activation(model: Model) -> dict[str, str]:
     return {"activation_type": "binary_split", "activation_impl": f"[](float g, float u) {{ {body} }}({a}, {b})"}
 
 
-def _prepare(model: Model, inputs: Inputs, setting: _Setting) -> Callable[[], Tensor]:
+def _prepare(model: Model, fp8: list[Quantized], inputs: Inputs, setting: _Setting) -> Callable[[], Tensor]:
     from humming.forward import may_process_input
     from humming.tune import get_heuristics_config
 
     from moe_runtime.bench import triton_slots
 
     x, ids, router_weights = padded_inputs(inputs, padded_model(model, BLOCK, BLOCK))
-    build = functools.partial(_gemms, model, setting.inputs, x.device)
+    build = functools.partial(_gemms, model, fp8, setting.inputs, x.device)
     gemms = shared(model, x.device, ("Humming", model, setting.inputs), build)
     compute: dict[str, Any] = {"gemm_type": "indexed" if setting.is_indexed else "grouped_contiguous"}
     compute |= {"use_m_major_input_scale": setting.column_major}
@@ -114,9 +120,12 @@ def _prepare(model: Model, inputs: Inputs, setting: _Setting) -> Callable[[], Te
     return run
 
 
-def layer(model: Model, inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
-    """For SwiGLU or a `Gate`. A setting's first call prepares it, so a failure there is reported."""
-    prepared = functools.cache(functools.partial(_prepare, model, inputs))
+def layer(model: Model, inputs: Inputs, *fp8: Quantized) -> dict[str, Callable[[], Tensor]]:
+    """For SwiGLU or a `Gate`, on the model's random 4-bit experts or else on gate_up and down in `fp8`.
+
+    A setting's first call prepares it, so a failure there is reported.
+    """
+    prepared = functools.cache(functools.partial(_prepare, model, list(fp8), inputs))
     settings = (_Setting(*each) for each in product(_INPUTS, (True, False), (False, True), (False, True)))
 
     def run(setting: _Setting) -> Tensor:

@@ -38,8 +38,8 @@ def mild_routing(tokens: int, experts: int, device: torch.device, top_k: int = T
     return ids.int(), scores.softmax(1)
 
 
-def zipf_routing(tokens: int, experts: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def zipf_routing(tokens: int, experts: int, device: torch.device, top_k: int = TOP_K) -> tuple[Tensor, Tensor]:
     """Each token draws without replacement from experts whose popularity follows Zipf's law, in a random order."""
     popularity = (torch.randperm(experts, device=device) + 1.0) ** -_ZIPF_EXPONENT
-    ids = torch.multinomial(popularity.repeat(tokens, 1), TOP_K)
-    return ids.int(), torch.randn(tokens, TOP_K, device=device).softmax(1)
+    ids = torch.multinomial(popularity.repeat(tokens, 1), top_k)
+    return ids.int(), torch.randn(tokens, top_k, device=device).softmax(1)

@@ -1,4 +1,4 @@
-"""The steps around Humming's two GEMMs, for any top-k: one Triton kernel sorts the slots, and one sums them."""
+"""Triton kernels for baselines that have only GEMMs: one sorts the slots, and one sums them."""
 
 from typing import NamedTuple
 

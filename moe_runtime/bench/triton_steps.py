@@ -1,6 +1,6 @@
-"""The steps around DeepGEMM's two GEMMs in a top-8 layer, one tight Triton kernel each.
+"""The steps around DeepGEMM's two GEMMs in a layer, one tight Triton kernel each, and a quantiser for HPC-Ops.
 
-Scales are column-major, as DeepGEMM reads them fastest.
+DeepGEMM's scales are column-major, as it reads them fastest.
 """
 
 import triton
@@ -37,6 +37,14 @@ def store_fp8(
 
 
 @triton.jit
+def quantize(x: tl.tensor, out: tl.tensor, scales: tl.tensor, H: tl.constexpr) -> None:
+    """With row-major scales: each token counts as an expert with one row."""
+    token, block = tl.program_id(0), tl.program_id(1) * 8 + tl.arange(0, 8)
+    v = tl.load(x + token * H + block[:, None] * 128 + tl.arange(0, 128)).to(tl.float32)
+    store_fp8(v, out, scales, token, block, 1, H, True)
+
+
+@triton.jit
 def scatter(
     x: tl.tensor,
     ids: tl.tensor,
@@ -49,6 +57,7 @@ def scatter(
     rows: tl.tensor,
     H: tl.constexpr,
     E: tl.constexpr,
+    TOP_K: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
     token, block = tl.program_id(0), tl.program_id(1) * 8 + tl.arange(0, 8)
@@ -58,10 +67,10 @@ def scatter(
     start = tl.arange(0, E) * rows if MASKED else tl.cumsum(padded, 0) - padded
     if token + tl.program_id(1) == 0:
         tl.store(ends + tl.arange(0, E), start + count)
-    for k in tl.static_range(8):
-        first = tl.sum(tl.where(tl.arange(0, E) == tl.load(ids + token * 8 + k), start, 0))
-        row = first + tl.load(offsets + token * 8 + k)
-        tl.store(slot_to_row + token * 8 + k, row)
+    for k in tl.static_range(TOP_K):
+        first = tl.sum(tl.where(tl.arange(0, E) == tl.load(ids + token * TOP_K + k), start, 0))
+        row = first + tl.load(offsets + token * TOP_K + k)
+        tl.store(slot_to_row + token * TOP_K + k, row)
         store_fp8(v, out, scales, row, block, rows, H, MASKED)
 
 
@@ -92,17 +101,6 @@ def swiglu(
         WIDTH,
         MASKED,
     )
-
-
-@triton.jit
-def combine(y: tl.tensor, slot_to_row: tl.tensor, weights: tl.tensor, out: tl.tensor, H: tl.constexpr) -> None:
-    token, col = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
-    total = tl.zeros((1024,), tl.float32)
-    for k in tl.static_range(8):
-        total += tl.load(weights + token * 8 + k) * tl.load(
-            y + tl.load(slot_to_row + token * 8 + k).to(tl.int64) * H + col
-        ).to(tl.float32)
-    tl.store(out + token * H + col, total.to(tl.bfloat16))
 
 
 @triton.jit

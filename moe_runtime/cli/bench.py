@@ -11,9 +11,9 @@ from moe_runtime.cli.progress import stages
 
 _SUITES = (
     "dense, contiguous, masked, decode, wgrad, k-grouped, mqa, router, packing, layer, layer-tokens, layer-skewed, "
-    "layer-scaling, layer-models, layer-families, layer-mxfp4, layer-int4, dispatched, activations, training or "
-    "layer-sustained; by default all. Or dispatch, alone: the transports between ranks, under torchrun or on this "
-    "machine."
+    "layer-scaling, layer-models, layer-tp, layer-families, layer-mxfp4, layer-int4, dispatched, activations, "
+    "training or layer-sustained; by default all. Or dispatch, alone: the transports between ranks, under torchrun "
+    "or on this machine."
 )
 _SKIP = "Leave out the baselines and settings whose name contains this. It can be repeated."
 _DISPATCHERS = "For dispatch: a transport to time, which can be repeated. By default collective, peer and deepep."
