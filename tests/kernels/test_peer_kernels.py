@@ -115,7 +115,7 @@ def test_many_ids_are_sorted_as_few_are(tokens, groups, dtype):
         sizes = (tokens, 8), (groups,), (PROGRESS_WORDS,)
         slot_to_row, counts, progress = (torch.full(size, 9, dtype=torch.int32, device=device) for size in sizes)
         fault, load = torch.zeros(1, dtype=torch.int64, device=device), torch.arange(groups, device=device)
-        kernels.sort_many_by_expert(counts.new_empty, ids.to(device), slot_to_row, counts, 0, fault, load, progress)
+        kernels.sort_many_by_expert(counts.new_empty, ids.to(device), slot_to_row, counts, fault, load, progress)
         return slot_to_row, counts, progress, fault, load
 
     assert all(map(same_bits, results(group_kernels_for(CUDA), CUDA), results(reference, "cpu")))

@@ -18,18 +18,17 @@ def sort_by_expert(ids, groups, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("tokens, slots, groups", SHAPES)
-def test_route_is_a_stable_sort(device, tokens, slots, groups, padded, dtype):
+def test_route_is_a_stable_sort(device, tokens, slots, groups, dtype):
     ids = torch.randint(-1, groups, (tokens, slots), dtype=dtype)
-    flat, capacity = ids.flatten().tolist(), ids.numel() * padded
+    flat = ids.flatten().tolist()
     sizes = [flat.count(group) for group in range(groups)]
-    free, want = [group * capacity if padded else sum(sizes[:group]) for group in range(groups)], []
+    free, want = [sum(sizes[:group]) for group in range(groups)], []
     for group in flat:
         want.append(free[group] if group >= 0 else -1)
         free[group] += group >= 0
     load = torch.ones(groups, dtype=torch.int64, device=device)
-    slot_to_row, counts = sort_by_expert(strided(ids.to(device)), groups, capacity=capacity, load=load)
+    slot_to_row, counts = sort_by_expert(strided(ids.to(device)), groups, load=load)
     assert slot_to_row.flatten().tolist() == want and counts.tolist() == sizes == (load - 1).tolist()
 
 

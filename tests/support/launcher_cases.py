@@ -43,15 +43,15 @@ def ids_of(t, limit, shared=0, wide=1):
 @case()
 def sort_by_expert(t):
     ids, fault, numbers = ids_of(t, 9)
-    native.sort_by_expert(ids, t("slot_to_row", 7, 4), t("counts", 9), 11, fault, t("load", 9), t("progress", 513))
-    return numbers + "capacity=11"
+    native.sort_by_expert(ids, t("slot_to_row", 7, 4), t("counts", 9), fault, t("load", 9), t("progress", 513))
+    return numbers
 
 
 @case()
 def sort_many_by_expert(t):
     ids, tables = t("ids.data", 5000, 4, dtype=torch.int64), (t("slot_to_row", 5000, 4), t("counts", 9))
     rest = t("ids.fault", 1), t("load", 9), t("progress", 513)
-    native.sort_many_by_expert(lambda shape: t("chunk_counts", *shape), ids, *tables, 0, *rest)
+    native.sort_many_by_expert(lambda shape: t("chunk_counts", *shape), ids, *tables, *rest)
     return "ids.size=20000 ids.limit=9 ids.are_64_bit=1 ids.tokens=5000 ids.slots=4"
 
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from moe_kernels.jit.compiler import cached_binary, checked
 from moe_kernels.jit.launch import SHARED_BYTES, Device
-from moe_kernels.jit.programs import SLOT_KERNELS
+from moe_kernels.jit.programs import PROGRAMS
 
 
 class CudaDevice(Device):
@@ -44,7 +44,7 @@ class CudaDevice(Device):
     def _find_function(self, program: str, kernel: str, shared_bytes: int) -> Any:
         self.load([program])
         function = self._call(cu.cuModuleGetFunction, self._modules[program], kernel.encode())
-        if kernel in SLOT_KERNELS:  # two kernels share an SM only if they split its L1 alike
+        if PROGRAMS[program].varies_shared_memory:  # two kernels share an SM only if they split its L1 alike
             split = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             self._call(cu.cuFuncSetAttribute, function, split, 100)
             shared_bytes = SHARED_BYTES

@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moe_kernels import tiles
 from moe_kernels.activations import ACTIVATIONS, Activation
@@ -24,7 +24,7 @@ _OPERANDS = {
     **{f"int4_g{group}_zeros": f"AsymmetricInt4<{group}>" for group in INT4_GROUPS},
 }
 _FUNCTORS = {"swiglu": "Swiglu", "geglu": "Geglu", "geglu_tanh": "GegluTanh", "relu2": "Relu2"}  # in activations.cuh
-SLOT_KERNELS = "first_by_slot", "second_by_slot"  # their shared memory differs from launch to launch
+SLOT_KERNELS = "first_by_slot", "second_by_slot"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Program:
     source: str  # its path in cuda/
     kernels: Mapping[str, type[Struct]] = field(repr=False)  # each with the struct that it takes
     macros: tuple[str, ...] = ()
+    varies_shared_memory: bool = False  # from launch to launch
 
     @property
     def options(self) -> list[str]:
@@ -197,8 +198,9 @@ def both_gemms(kind: ExpertKind) -> str:
 
 @functools.cache
 def slot_gemms(kind: ExpertKind) -> str:
-    kernels = dict.fromkeys(SLOT_KERNELS, sm90.SlotParams)
-    return _for_few_rows("slots", "sm90/slots/slot_gemms.cu", kernels, kind)
+    name = _for_few_rows("slots", "sm90/slots/slot_gemms.cu", dict.fromkeys(SLOT_KERNELS, sm90.SlotParams), kind)
+    PROGRAMS[name] = replace(PROGRAMS[name], varies_shared_memory=True)
+    return name
 
 
 @functools.cache

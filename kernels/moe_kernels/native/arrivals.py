@@ -102,8 +102,8 @@ def permute_arrivals(
     if out.rows is x and slots.ids.numel() <= MOST_RECORDED:
         tables = {"row_weights": out.row_weights, "row_to_token": out.row_to_token}
         records = RowRecords(weights=slots.weights, places=places, **tables)
-        return launch_sort(slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress, 0, records)
-    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress)
+        return launch_sort(slots.ids, slot_to_row, out.counts, fault, load, out.progress, 0, records)
+    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, fault, load, out.progress)
     place_rows(x, places, out.rows, (slot_to_row, slots.weights, out))
 
 

@@ -32,7 +32,7 @@ def permute(
     groups, threads = experts - slots.shared, tokens * blocks(hidden) * 8
     fits = 0 < slots.ids.numel() <= _MOST_IDS and 0 < groups <= _MOST_GROUPS and 0 < threads < 1 << 31
     if not (few or (fits and weights and out.row_to_token is not None)):
-        launch_sort(slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress, slots.shared)
+        launch_sort(slots.ids, slot_to_row, out.counts, fault, load, out.progress, slots.shared)
         launch_scatter(x, out.rows, slot_to_row, weights, None, slots.shared_weights, out.row_to_token)
         return
     ids, device = contiguous(slots.ids), loaded(slots.ids.get_device())

@@ -35,19 +35,17 @@ def sort_by_expert(
     ids: Tensor,
     slot_to_row: Tensor,
     counts: Tensor,
-    capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
 ) -> None:
-    launch_sort(ids, slot_to_row, counts, capacity, fault, load, progress, 0)
+    launch_sort(ids, slot_to_row, counts, fault, load, progress, 0)
 
 
 def launch_sort(
     ids: Tensor,
     slot_to_row: Tensor,
     counts: Tensor,
-    capacity: int,
     fault: Tensor | None,
     load: Tensor | None,
     progress: Tensor | None,
@@ -67,7 +65,6 @@ def launch_sort(
         counts=counts,
         load=load,
         progress=progress,
-        capacity=capacity,
     )
     warps = min(max(-(-ids.numel() // _IDS_A_WARP), 1), 32)
     kernel = "sort_and_record" if records else "sort_by_expert"
@@ -79,13 +76,12 @@ def sort_many_by_expert(
     ids: Tensor,
     slot_to_row: Tensor,
     counts: Tensor,
-    capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
 ) -> None:
-    if capacity or ids.numel() <= _FEW or not 0 < len(counts) <= _MOST_GROUPS:
-        return sort_by_expert(ids, slot_to_row, counts, capacity, fault, load, progress)
+    if ids.numel() <= _FEW or not 0 < len(counts) <= _MOST_GROUPS:
+        return sort_by_expert(ids, slot_to_row, counts, fault, load, progress)
     ids, chunks = contiguous(ids), -(-ids.numel() // SORTED_CHUNK)
     chunk_counts = allocate((chunks, len(counts)))
     params = SortManyParams(

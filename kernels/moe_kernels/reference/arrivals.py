@@ -78,7 +78,7 @@ def permute_arrivals(
     load: Tensor | None,
 ) -> None:
     """`sort_many_by_expert`, then `place_rows`. The weights are FP32, and no slot is shared."""
-    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, 0, fault, load, out.progress)
+    sort_many_by_expert(allocate, slots.ids, slot_to_row, out.counts, fault, load, out.progress)
     place_rows(x, places, out.rows, (slot_to_row, slots.weights, out))
 
 

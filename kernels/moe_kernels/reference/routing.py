@@ -33,21 +33,18 @@ def sort_by_expert(
     ids: Tensor,
     slot_to_row: Tensor,
     counts: Tensor,
-    capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
 ) -> None:
     """Sorts slots by id, keeping their order: fills `slot_to_row` (shaped as ids) and `counts` [groups], both int32.
 
-    Groups are packed, or with a `capacity` that none exceeds, group g starts at g * capacity.
     The counts are also added to the int64 `load`, and `progress`, that of `PermutedRows`, is cleared.
     """
     ordered, order = checked_ids(ids, len(counts), fault).flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(counts) + 1, device=ids.device))
     counts.copy_(starts.diff())
-    place = torch.arange(len(ordered), device=ids.device)
-    rows = place - starts[ordered] + ordered * capacity if capacity else place - starts[0]
+    rows = torch.arange(len(ordered), device=ids.device) - starts[0]
     slot_to_row.view(-1)[order] = rows.masked_fill(ordered < 0, -1).int()
     if load is not None:
         load += counts
@@ -60,13 +57,12 @@ def sort_many_by_expert(
     ids: Tensor,
     slot_to_row: Tensor,
     counts: Tensor,
-    capacity: int = 0,
     fault: Tensor | None = None,
     load: Tensor | None = None,
     progress: Tensor | None = None,
 ) -> None:
     """`sort_by_expert`. On a GPU it is quicker for many ids, with int32 scratch memory from `allocate`."""
-    sort_by_expert(ids, slot_to_row, counts, capacity, fault, load, progress)
+    sort_by_expert(ids, slot_to_row, counts, fault, load, progress)
 
 
 def look_up(ids: Tensor, table: Tensor, out: Tensor, fault: Tensor | None = None) -> None:

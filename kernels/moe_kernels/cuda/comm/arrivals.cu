@@ -2,6 +2,7 @@
 // and sums their rows.
 #include "comm/piece_sum.cuh"
 #include "comm/quantized_piece.cuh"
+#include "comm/tags.cuh"
 #include "common/ids.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
@@ -135,9 +136,7 @@ struct SumParams {
 
 // Whether the ranks' tags differ. The first time, the warp that `records` copies them to the host.
 DEVICE bool tags_differ(const SumParams& p, bool records) {
-  bool differs = false;
-  for (int rank = lane_index(); rank < p.ranks; rank += 32) differs |= p.tags[rank * p.tag_stride] != p.tags[0];
-  if (!__any_sync(kAllLanes, differs)) return false;
+  if (!any_tag_differs(p.tags, p.tag_stride, p.ranks)) return false;
   if (records && __all_sync(kAllLanes, *p.mismatch == 0))
     for (int rank = lane_index(); rank < p.ranks; rank += 32) {
       const i64 tag = p.tags[rank * p.tag_stride];

@@ -1,5 +1,5 @@
 // The bookkeeping of the transports that send messages by all-to-all. reference/messages.py says what each kernel does.
-#include "common/base.cuh"
+#include "comm/tags.cuh"
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
 // These mirror peer_layout.py.
@@ -28,12 +28,7 @@ struct RankHeaders {
 
   DEVICE i64& tag(int rank) const { return *at.at(0, rank, 0); }
   DEVICE i64& status(int rank) const { return *at.at(0, rank, 2); }
-  // For a whole warp.
-  DEVICE bool tags_differ() const {
-    bool differs = false;
-    for (int rank = lane_index(); rank < ranks; rank += 32) differs |= tag(rank) != tag(0);
-    return __any_sync(kAllLanes, differs);
-  }
+  DEVICE bool tags_differ() const { return any_tag_differs(at.data, at.row_stride, ranks); }
 };
 
 struct PadParams {

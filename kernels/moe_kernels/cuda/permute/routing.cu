@@ -17,7 +17,6 @@ struct SortParams {
   int* counts;
   u64* load;     // optional running total of the counts
   int* progress;  // optional: cleared for fused_mlp.cu
-  int capacity;  // 0 packs the groups; otherwise group g starts at g * capacity
 };
 
 // A stable counting sort in one launch, with no state to clear: CTA g reads all the ids twice, first to count
@@ -49,7 +48,7 @@ template <class Id, bool RECORDS> DEVICE void sort_group(const SortParams& p) {
   __syncthreads();
   below = lane < warps ? warp_below[lane] : 0, equal = lane < warps ? warp_equal[lane] : 0;
   const int count = shared < 0 ? __reduce_add_sync(kAllLanes, equal) : p.ids.tokens;
-  int next = p.capacity ? group * p.capacity : __reduce_add_sync(kAllLanes, below);
+  int next = __reduce_add_sync(kAllLanes, below);
   if (threadIdx.x == 0) {
     p.counts[group] = count;
     if (p.load) atomicAdd(p.load + group, u64(count));

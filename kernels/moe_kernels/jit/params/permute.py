@@ -49,7 +49,6 @@ class SortParams(Struct):
     counts: Pointer
     load: Pointer
     progress: Pointer
-    capacity: Int
 
 
 class SortManyParams(Struct):
