@@ -176,9 +176,11 @@ def ceilings(device: torch.device, hopper: bool) -> dict[str, float]:
     if hopper:
         a, b, one = a.to(FP8), b.to(FP8), torch.ones((), device=device)
         calls["fp8"] = lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        times = microseconds(calls, device, graphs=True)
     else:
         half = a.bfloat16(), b.bfloat16()
         calls.update(fp32=lambda: a @ b.T, bf16=lambda: half[0] @ half[1].T)
-    times = microseconds(calls, device, hopper)
+        # Other processes take cores for a while, which would lower a median.
+        times = {name: min(_host_times({name: run}, device)) for name, run in calls.items()}
     one_pass = min(times.pop("copy") / 2, times.pop("read"))
     return {"bytes": source.nbytes / one_pass * 1e6, "flops": 2 * m * n * k / min(times.values()) * 1e6}

@@ -10,9 +10,10 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from moe_kernels import deep_gemm
+from moe_kernels import deep_gemm, dequantize_weights
 from moe_runtime.bench import cases, layer_trial, plots, report, runner, timing, torch_baseline, training_trial
 from moe_runtime.bench.dispatched_trial import dispatched
+from moe_runtime.bench.library_layers import up_first
 from moe_runtime.bench.model_inputs import model_weights, zipf_routing
 from moe_runtime.bench.saved_bytes import saved_bytes
 from moe_runtime.bench.training_trial import BARE, BASELINE, GRADIENTS, SONIC, UNCACHED, TrainingTrial
@@ -37,6 +38,17 @@ def test_zipf_routing_is_skewed_and_repeats_no_expert():
     torch.manual_seed(0)
     ids, _ = zipf_routing(1024, 128, CPU)
     assert ids.sort().values.diff().min() > 0 and ids.flatten().bincount().max() > 14 * ids.numel() / 128
+
+
+def test_a_layer_counts_the_work_of_its_own_top_k():
+    trial = layer_trial.layer(16, 128, 128, 4, CPU, None, top_k=10)
+    assert trial.flops == 2 * 4 * 10 * 3 * 128 * 128 and trial.error(trial.calls[OURS]()) < trial.tolerance
+
+
+def test_flashinfer_gets_the_same_weights_with_up_before_gate():
+    gate_up = model_weights(2, 256, 384, CPU).gate_up
+    gate, up = dequantize_weights(gate_up).chunk(2, 1)
+    assert torch.equal(dequantize_weights(up_first(gate_up)), torch.cat([up, gate], 1))
 
 
 def test_aligned_places_skip_empty_experts():
