@@ -62,15 +62,20 @@ def k_grouped(a: Quantized, b: Quantized, sizes: Tensor, out: Tensor) -> Calls:
     return _with_and_without_pdl({"DeepGEMM/k-grouped": run})
 
 
-def logits(*inputs: Any) -> Calls:
-    return _with_and_without_pdl({"DeepGEMM/logits": partial(deep_gemm.fp8_mqa_logits, *inputs, clean_logits=False)})
+def logits(q: Tensor, keys: Quantized, *inputs: Tensor) -> Calls:
+    """Without the fill. Newer releases have only that form, and only under the name that also takes FP4."""
+    if hasattr(deep_gemm, "fp8_mqa_logits"):
+        run = partial(deep_gemm.fp8_mqa_logits, q, keys, *inputs, clean_logits=False)
+    else:
+        run = partial(deep_gemm.fp8_fp4_mqa_logits, (q, None), keys, *inputs, max_seqlen_k=len(keys[0]))
+    return _with_and_without_pdl({"DeepGEMM/logits": run})
 
 
 def paged_logits(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor) -> Calls:
     """The schedule is made beforehand, as a server makes it once for all layers."""
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm.get_num_sms())
-    inputs = q, cache, weights, lengths, table, schedule, table.shape[1] * PAGE_KEYS
-    return _with_and_without_pdl({"DeepGEMM/paged": partial(deep_gemm.fp8_paged_mqa_logits, *inputs)})
+    inputs = (q, None), cache, weights, lengths, table, schedule, table.shape[1] * PAGE_KEYS
+    return _with_and_without_pdl({"DeepGEMM/paged": partial(deep_gemm.fp8_fp4_paged_mqa_logits, *inputs)})
 
 
 def contiguous(x: Quantized, weights: Quantized, counts: Tensor) -> Calls:

@@ -82,6 +82,8 @@ def test_what_we_lack_goes_to_the_other_package(tmp_path, before):
             assert deep_gemm.fp8_gemm_nt(fp8, fp8, torch.zeros(4, 4), **newer)[0] is fp8
         paged = fp4, torch.zeros(1, 64), None, None, None, torch.zeros(9, 2), 64
         assert deep_gemm.fp8_fp4_paged_mqa_logits(*paged, indices=3) == ((64, 8, 3), 7, dict(indices=3))
+        in_fp8, indices = (fp8[0], *paged[1:]), torch.tensor([3])
+        assert deep_gemm.fp8_fp4_paged_mqa_logits(*in_fp8, indices) == ((64, 8, indices), 8, dict())
         assert not hasattr(deep_gemm, "unheard_of")
     """
     run(code, tmp_path)

@@ -63,9 +63,8 @@ def _forward_with_schedule(name: str, unsupported: str, *args: Any, **options: A
     given = call.arguments
     if given["schedule_meta"] is not None:
         sizes = given["kv_cache"].shape[1], len(given["schedule_meta"]) - 1
-        schedule = real.forward(
-            "get_paged_mqa_logits_metadata", unsupported, given["context_lens"], *sizes, given.get("indices")
-        )
+        indices = given.get("clean_logits" if isinstance(given.get("clean_logits"), Tensor) else "indices")
+        schedule = real.forward("get_paged_mqa_logits_metadata", unsupported, given["context_lens"], *sizes, indices)
         given["schedule_meta"] = schedule
     return real.forward(name, unsupported, *call.args, **call.kwargs, **newer)
 
@@ -82,20 +81,23 @@ def fp8_fp4_paged_mqa_logits(
     block_table: Tensor,
     schedule_meta: Tensor | None,
     max_context_len: int,
-    clean_logits: bool | torch.dtype = False,
+    clean_logits: bool | torch.dtype | Tensor | None = False,
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """`schedule_meta` is not read: the kernel balances its own work."""
-    if isinstance(clean_logits, torch.dtype):  # DeepGEMM 2.8 has no `clean_logits`
+    """`schedule_meta` is not read: the kernel balances its own work.
+
+    DeepGEMM 2.8 has `logits_dtype` in the place of `clean_logits`, and sgl-deep-gemm 0.2.5 has `indices` there.
+    """
+    if isinstance(clean_logits, torch.dtype):
         logits_dtype = clean_logits
         clean_logits = False
     values, scales = _values_and_scales(q)
-    if scales is not None or indices is not None:
+    if scales is not None or indices is not None or isinstance(clean_logits, Tensor):
         raise real.Unsupported("FP4 queries or indices")
     out = _new_logits(weights, "max_context_len", max_context_len, logits_dtype)
     inputs = values, kv_cache, weights, context_lens, block_table
-    return paged_mqa_logits(*inputs, out, fill=clean_logits, max_sms=current.max_sms)
+    return paged_mqa_logits(*inputs, out, fill=bool(clean_logits), max_sms=current.max_sms)
 
 
 @_forwarding_paged
