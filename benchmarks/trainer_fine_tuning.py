@@ -1,6 +1,6 @@
 """Fine-tunes through `Trainer` with transformers' experts and ours: python benchmarks/trainer_fine_tuning.py TEXT
 
-Both runs have FP32 weights, the same batches and, on a GPU, BF16 autocast. The last tenth of the text is held out.
+All runs have FP32 weights, the same batches and, on a GPU, BF16 autocast. The last tenth of the text is held out.
 Speed leaves out the first tenth of the steps, which includes compiling.
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import moe_runtime
@@ -32,11 +33,25 @@ class Clock(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
+class InBf16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def autocast_experts(model: torch.nn.Module) -> None:
+    """Autocast does not cover `grouped_mm`, so transformers' experts would multiply in FP32."""
+    for experts in [module for module in model.modules() if hasattr(module, "gate_up_proj")]:
+        for name in ("gate_up_proj", "down_proj"):
+            register_parametrization(experts, name, InBf16(), unsafe=True)
+
+
 def run(arguments: argparse.Namespace, options: dict[str, Any] | None, rows: list[Any]) -> dict[str, Any]:
     model, clock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32), Clock()
     tokens, held_out = arguments.batch_size * arguments.length, len(rows) // 10
     if options is not None:
         moe_runtime.parallelize(model, trainable=True, max_tokens=tokens, **options)
+    elif ON_GPU:
+        autocast_experts(model)
     if ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
