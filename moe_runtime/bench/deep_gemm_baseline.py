@@ -163,7 +163,7 @@ def _unfused_layer(
         gemm(first, gate_up, h)
         steps.swiglu[(slots,)](h, slot_to_row, *second, rows, width, triton.next_power_of_2(width // BLOCK), is_masked)
         gemm(second, down, y)
-        return triton_slots.combine(y, slot_to_row, weights)
+        return triton_slots.combine(y.flatten(0, -2), slot_to_row.view_as(ids), weights)
 
     return run
 

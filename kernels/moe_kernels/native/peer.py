@@ -85,7 +85,7 @@ def barrier(
         most_tokens=phase_end.most_tokens,
         most_rows=phase_end.most_rows,
     )
-    _launch("peer_barrier", buffers, params, 1, _THREADS if lists else 32)
+    _launch("peer_barrier", buffers, params, 1, _MOST_LISTED if lists else 32)
     if arrivals and not lists:
         list_arrivals(buffers, *arrivals)
 

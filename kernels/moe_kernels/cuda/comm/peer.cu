@@ -15,7 +15,7 @@ struct SendParams {
   int tokens, experts_per_rank, listing_ctas, pieces;
   Type x_type;
 
-  DEVICE int rank_of(int address) const { return address < 0 ? -1 : address / experts_per_rank; }
+  DEVICE int rank_of(int address) const { return address < 0 ? -1 : int(small_quotient(address, experts_per_rank)); }
   DEVICE int address(int token, int slot) const {
     return token < tokens && slot < buffers.slots ? addresses[i64(token) * buffers.slots + slot] : -1;
   }
@@ -23,24 +23,37 @@ struct SendParams {
 
 // A warp tells each rank which of 32 tokens come to it, and counts them and their slots.
 DEVICE void list_tokens(const SendParams& p, int word) {
+  constexpr int kBatch = 8;
+  __shared__ int all_rows[kWarps][kMostRanks];
   const BufferLayout& buffers = p.buffers;
-  const int token = word * 32 + lane_index();
+  const int lane = lane_index(), token = word * 32 + lane;
+  const bool broken = *buffers.missing;
+  int* rows = all_rows[word % kWarps];
+  rows[lane] = 0;
+  __syncwarp();
   u32 destinations = 0, mask = 0;
-  int rows = 0;
-  for (int slot = 0; slot < buffers.slots; ++slot) {
-    const int to = p.rank_of(p.address(token, slot));
-    if (to >= 0) destinations |= 1u << to;
-    if (buffers.by_slot && token < p.tokens) p.reply_rows[token * buffers.slots + slot] = to < 0 ? -1 : token * buffers.slots + slot;
-    for (int rank = 0; rank < buffers.ranks; ++rank) {
-      const u32 tokens = __ballot_sync(kAllLanes, to == rank);
-      if (lane_index() == rank) mask |= tokens, rows += __popc(tokens);
-    }
+#pragma unroll 1
+  for (int first = 0; first < buffers.slots; first += kBatch) {
+    int addresses[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) addresses[i] = p.address(token, first + i);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (const int to = p.rank_of(addresses[i]); to >= 0) destinations |= 1u << to, atomicAdd(rows + to, 1);
   }
-  for (int rank = 0; rank < buffers.ranks && !buffers.by_slot && token < p.tokens; ++rank)
-    p.reply_rows[token * buffers.ranks + rank] = destinations >> rank & 1 ? token * buffers.ranks + rank : -1;
-  if (const int rank = lane_index(); rank < buffers.ranks && !*buffers.missing) {
-    buffers.in<u32>(rank, buffers.masks)[buffers.rank * buffers.mask_words() + word] = mask;
-    atomicAdd(buffers.state->sent_tokens + rank, __popc(mask)), atomicAdd(buffers.state->sent_rows + rank, rows);
+  __syncwarp();
+#pragma unroll 1
+  for (int rank = 0; rank < buffers.ranks; ++rank)
+    if (const u32 tokens = __ballot_sync(kAllLanes, destinations >> rank & 1); lane == rank) mask = tokens;
+  if (lane < buffers.ranks && !broken) {
+    buffers.in<u32>(lane, buffers.masks)[buffers.rank * buffers.mask_words() + word] = mask;
+    atomicAdd(buffers.state->sent_tokens + lane, __popc(mask)), atomicAdd(buffers.state->sent_rows + lane, rows[lane]);
+  }
+  const int each = buffers.replies_a_token();
+#pragma unroll 1
+  for (int reply = 0; reply < each && token < p.tokens; ++reply) {
+    const bool comes = buffers.by_slot ? p.address(token, reply) >= 0 : destinations >> reply & 1;
+    p.reply_rows[token * each + reply] = comes ? token * each + reply : -1;
   }
 }
 
@@ -49,6 +62,8 @@ DEVICE void send_piece(const SendParams& p, int token, int piece) {
   const BufferLayout& buffers = p.buffers;
   const int lane = lane_index(), own = p.address(token, lane);
   const bool broken = *buffers.missing;
+  const float* weights = p.weights + i64(token) * buffers.slots;
+  const float own_weight = lane < buffers.slots ? weights[lane] : 0.f;
   const QuantizedPiece values(p.x, p.x_type, token, piece, buffers.columns);
   u32 destinations = own < 0 ? 0 : 1u << p.rank_of(own);
   for (int slot = lane + 32; slot < buffers.slots; slot += 32)
@@ -61,7 +76,7 @@ DEVICE void send_piece(const SendParams& p, int token, int piece) {
     for (int slot = lane; slot < buffers.slots && piece == 0; slot += 32) {
       const int index = (slot < 32 ? own : p.address(token, slot)) - to * p.experts_per_rank;
       buffers.in<short>(to, buffers.indices)[place * buffers.slots + slot] = index >= 0 && index < p.experts_per_rank ? index : -1;
-      buffers.in<float>(to, buffers.weights)[place * buffers.slots + slot] = p.weights[i64(token) * buffers.slots + slot];
+      buffers.in<float>(to, buffers.weights)[place * buffers.slots + slot] = slot < 32 ? own_weight : weights[slot];
     }
   }
 }
@@ -104,11 +119,17 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
-DEVICE void signal(const BarrierParams& p, int to, u32 epoch, i64 tag) {
+// Without a branch, so that its loads are in flight with the caller's.
+DEVICE Header header_for(const BarrierParams& p, int to, i64 tag) {
+  const volatile State& state = *p.buffers.state;
+  const int rows = state.rows, flags = state.flags, sent_tokens = state.sent_tokens[to], sent_rows = state.sent_rows[to];
+  return p.phase ? Header{0, 0, rows, p.flags | (flags & (kOverCapacity | kClash))} : Header{p.tokens, sent_tokens, sent_rows, p.flags, tag};
+}
+
+DEVICE void signal(const BarrierParams& p, int to, u32 epoch, const Header& header) {
   State& state = *p.buffers.state;
   Headers& all = *p.buffers.in<Headers>(to, 0);
-  all.headers[p.phase][p.buffers.rank] = p.phase ? Header{0, 0, state.rows, p.flags | (state.flags & (kOverCapacity | kClash))}
-                                                 : Header{p.tokens, state.sent_tokens[to], state.sent_rows[to], p.flags, tag};
+  all.headers[p.phase][p.buffers.rank] = header;
   state.sent_tokens[to] = state.sent_rows[to] = 0;
   // The kernel before has ended, so its stores are ordered before this one for the whole system too.
   u32& word = all.epochs[p.phase][p.buffers.rank];
@@ -165,8 +186,10 @@ DEVICE void count_arrivals(const BarrierParams& p, const Header& header, bool br
 // A sum that lacks a reply must not pass for a result: every token gets the last row, which is made NaN.
 DEVICE void poison_replies(const BarrierParams& p) {
   const int each = p.buffers.replies_a_token(), last = p.buffers.capacity * each;
+#pragma unroll 1
   for (int column = lane_index(); column < p.buffers.columns; column += 32)
     reinterpret_cast<u16*>(p.buffers.reply(p.buffers.rank, last))[column] = 0x7fff;
+#pragma unroll 1
   for (int token = lane_index(); token < p.tokens; token += 32) p.reply_rows[token * each] = last;
 }
 
@@ -177,7 +200,8 @@ DEVICE void meet_ranks(const BarrierParams& p) {
   const u32 epoch = buffers.state->epoch, missing_before = *buffers.missing;
   const bool takes_part = rank < buffers.ranks && !missing_before;
   const i64 tag = p.tag + (p.sequence ? *p.sequence & ((1u << kSequenceBits) - 1) : 0);
-  if (p.signals && takes_part) signal(p, rank, epoch, tag);
+  const Header own = header_for(p, rank, tag);
+  if (p.signals && takes_part) signal(p, rank, epoch, own);
   if (!p.waits) return;
   __syncwarp();
   const Headers& all = *buffers.in<Headers>(buffers.rank, 0);
@@ -193,14 +217,15 @@ DEVICE void meet_ranks(const BarrierParams& p) {
   else if (!(p.flags & kAbandoned) && (report(p, header, kOverCapacity | kClash | kAbandoned) || broken)) poison_replies(p);
 }
 
-// As `list_arrivals`, by one CTA. A warp numbers one rank's tokens.
+// As `list_arrivals`, by one CTA of `kMostListed` threads. A warp numbers one rank's tokens.
 DEVICE void list_few(const BufferLayout& buffers, const Arrivals& out, int most_tokens) {
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 4;
   const int lane = lane_index(), slots = buffers.slots, size = most_tokens * slots;
-  for (int from = uniform(threadIdx.x / 32); from < buffers.ranks; from += kWarps) {
+  if (const int from = uniform(threadIdx.x / 32); from < buffers.ranks) {
     const u32* masks = buffers.in<u32>(buffers.rank, buffers.masks) + from * buffers.mask_words();
     const int words = ceil_div(listed.brought[from], 32);
     u32 own = 0;
+#pragma unroll 1
     for (int word = 0, next = listed.starts[from]; word < words; ++word) {
       if (word % 32 == 0 && word + lane < words) own = masks[word + lane];
       const u32 mask = __shfl_sync(kAllLanes, own, word);
@@ -209,27 +234,46 @@ DEVICE void list_few(const BufferLayout& buffers, const Arrivals& out, int most_
     }
   }
   __syncthreads();
-  for (int first = threadIdx.x; first < size; first += kBatch * kThreads) {
+  const short* all_ids = buffers.in<short>(buffers.rank, buffers.indices);
+  const float* all_weights = buffers.in<float>(buffers.rank, buffers.weights);
+  const int tokens = listed.tokens;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < size; first += kBatch * kMostListed) {
     int ids[kBatch];
     float weights[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kThreads, token = small_quotient(index, slots);
-      const bool is_here = token < listed.tokens;
-      const i64 at = i64(is_here ? listed.places[token] : 0) * slots + index - token * slots;
-      ids[i] = is_here ? buffers.in<short>(buffers.rank, buffers.indices)[at] : -1;
-      weights[i] = is_here ? buffers.in<float>(buffers.rank, buffers.weights)[at] : 0.f;
+      const int index = first + i * kMostListed, token = small_quotient(index, slots);
+      ids[i] = -1, weights[i] = 0.f;
+      if (token >= tokens) continue;
+      const i64 at = i64(listed.places[token] - token) * slots + index;
+      ids[i] = all_ids[at], weights[i] = all_weights[at];
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      if (const int index = first + i * kThreads; index < size) out.ids[index] = ids[i], out.weights[index] = weights[i];
+      if (const int index = first + i * kMostListed; index < size) out.ids[index] = ids[i], out.weights[index] = weights[i];
   }
-  for (int token = threadIdx.x; token < most_tokens; token += kThreads) out.places[token] = token < listed.tokens ? listed.places[token] : -1;
+  if (const int token = threadIdx.x; token < most_tokens) out.places[token] = token < tokens ? listed.places[token] : -1;
+}
+
+// A sector that is not in L2 comes from memory at its first read, even if a part of it has just been written.
+DEVICE void prefetch_barrier(const BarrierParams& p) {
+  const BufferLayout& buffers = p.buffers;
+  buffers.prefetch_state();
+  if (p.sequence && threadIdx.x == 0) prefetch(p.sequence);
+  if (const int rank = threadIdx.x; rank < buffers.ranks) {
+    const i64 place = i64(rank) * buffers.capacity;
+    prefetch(&buffers.in<Headers>(buffers.rank, 0)->epochs[p.phase][rank]);
+    prefetch(&buffers.in<Headers>(buffers.rank, 0)->headers[p.phase][rank]);
+    if (!p.arrivals.places) return;
+    prefetch(buffers.in<u32>(buffers.rank, buffers.masks) + rank * buffers.mask_words());
+    prefetch(buffers.in<short>(buffers.rank, buffers.indices) + place * buffers.slots);
+  }
 }
 
 // It has one warp, unless it also lists the arrivals.
-extern "C" __global__ void __launch_bounds__(kThreads) peer_barrier(const __grid_constant__ BarrierParams p) {
-  p.buffers.prefetch_state();
+extern "C" __global__ void __launch_bounds__(kMostListed) peer_barrier(const __grid_constant__ BarrierParams p) {
+  prefetch_barrier(p);
   // Later kernels must not start before a wait ends: they would hold the SMs that a collective on another stream may need first.
   if (p.buffers.is_alone()) let_next_start();
   await_previous();
@@ -322,6 +366,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4) reply_rows(const __gri
 extern "C" __global__ void __launch_bounds__(kThreads, 4) reply_sums(const __grid_constant__ ReplyParams p) {
   const BufferLayout& buffers = p.buffers;
   const int index = blockIdx.x * kThreads + threadIdx.x, arrival = small_quotient(index, p.pieces), run = index - arrival * p.pieces;
+  if (arrival < p.most_tokens && lane_index() == 0) prefetch(p.places + arrival), prefetch(p.slot_to_row + arrival * buffers.slots);
   pdl_wait();
   if (arrival >= p.most_tokens) return;
   const int place = p.places[arrival];
