@@ -77,7 +77,7 @@ def _print_variants(console: Console, cases: list[Results]) -> None:
 
 
 def print_tables(results: Results) -> None:
-    console, peak = Console(width=130, markup=False, highlight=False), results["ceilings"]
+    console, peak = Console(width=180, markup=False, highlight=False), results["ceilings"]
     console.print(
         f"{results['device']}, {results['kernels']} kernels, torch {results['torch']}, "
         f"DeepGEMM {results['deep_gemm'] or 'not measured'}\n"
