@@ -1,7 +1,8 @@
 """Fine-tunes through `Trainer` with transformers' experts and ours: python benchmarks/trainer_fine_tuning.py TEXT
 
 All runs have FP32 weights, the same batches and, on a GPU, BF16 autocast. The last tenth of the text is held out.
-Speed leaves out the first tenth of the steps, which includes compiling.
+Speed leaves out the first tenth of the steps, which includes compiling. Our model is also saved, and evaluated with
+transformers' experts.
 """
 
 import argparse
@@ -38,20 +39,22 @@ class InBf16(torch.nn.Module):
         return weight.bfloat16()
 
 
-def autocast_experts(model: torch.nn.Module) -> None:
-    """Autocast does not cover `grouped_mm`, so transformers' experts would multiply in FP32."""
-    for experts in [module for module in model.modules() if hasattr(module, "gate_up_proj")]:
+def with_their_experts(source: str) -> Any:
+    """Autocast does not cover `grouped_mm`, so without a cast they would multiply in FP32 on a GPU too."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for experts in [module for module in model.modules() if ON_GPU and hasattr(module, "gate_up_proj")]:
         for name in ("gate_up_proj", "down_proj"):
             register_parametrization(experts, name, InBf16(), unsafe=True)
+    return model
 
 
 def run(arguments: argparse.Namespace, options: dict[str, Any] | None, rows: list[Any]) -> dict[str, Any]:
-    model, clock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32), Clock()
-    tokens, held_out = arguments.batch_size * arguments.length, len(rows) // 10
-    if options is not None:
+    tokens, held_out, clock = arguments.batch_size * arguments.length, len(rows) // 10, Clock()
+    if options is None:
+        model = with_their_experts(arguments.model)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
         moe_runtime.parallelize(model, trainable=True, max_tokens=tokens, **options)
-    elif ON_GPU:
-        autocast_experts(model)
     if ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -71,12 +74,17 @@ def run(arguments: argparse.Namespace, options: dict[str, Any] | None, rows: lis
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         ends = clock.ends[arguments.steps // 10 :]
-        return {
+        results = {
             "held-out loss before": before,
             "held-out loss": trainer.evaluate()["eval_loss"],
             "tokens a second": tokens * (len(ends) - 1) / (ends[-1] - ends[0]),
             "peak GiB": torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None,
         }
+        if options is not None:
+            moe_runtime.save_model(model, folder)
+            saved = Trainer(with_their_experts(folder), settings, None, None, rows[-held_out:])
+            results["held-out loss once saved"] = saved.evaluate()["eval_loss"]
+        return results
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from moe_kernels.formats import WEIGHT_FORMATS
 from moe_runtime.layer.sharding import process_group
 from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.parallelize import parallelize
+from moe_runtime.models.rounded_masters import warn_of_rounded_masters
 
 
 def _default_device(group: ProcessGroup | None) -> torch.device:
@@ -70,4 +71,5 @@ def load_model(
             for expert in layer.local_experts:
                 layer.load_expert(expert, *experts.read(expert))
         model.to(device)
+    warn_of_rounded_masters(module.parallel for module in stored)
     return model

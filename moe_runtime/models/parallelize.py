@@ -21,6 +21,7 @@ from moe_runtime.models.fused_router import fuse_router_of
 from moe_runtime.models.fused_shared import Fusion, drop_shared_expert, fusion_of
 from moe_runtime.models.model_experts import Form, form_of, is_experts_module, unsupported
 from moe_runtime.models.plain import take_plain_names
+from moe_runtime.models.rounded_masters import warn_of_rounded_masters
 from moe_runtime.models.saving.model import save_pretrained
 from moe_scheduling.config import LAYOUTS
 from moe_scheduling.workspace import Workspace
@@ -185,6 +186,7 @@ def parallelize(
         model.register_load_state_dict_pre_hook(take_plain_names)
     if trainable and from_meta and hasattr(model, "initialize_weights"):
         model.initialize_weights = partial(_initialize_weights, model)  # type: ignore[assignment]
+    warn_of_rounded_masters(module.parallel for module in modules if not hasattr(module, "stored"))  # those load later
     return model
 
 

@@ -20,6 +20,7 @@ from moe_runtime.loading.model import choose_formats
 from moe_runtime.loading.waiting import loading_together
 from moe_runtime.models.llama4 import is_llama4_experts
 from moe_runtime.models.parallelize import blocks_of, experts_modules, layers_of, parallelize, top_k_of
+from moe_runtime.models.rounded_masters import warn_of_rounded_masters
 from moe_runtime.training import adapter, balance, packing, tensors
 from moe_runtime.training.data import Sequence
 from moe_runtime.training.manifest import Place
@@ -139,6 +140,7 @@ class Trainer:
                     module.parallel.load_expert(expert, *read(expert))
                 del module.stored  # its files may be mapped
         model.to(self._device)
+        warn_of_rounded_masters(layers_of(model))
         return trained
 
     def _skip_padding(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
