@@ -96,7 +96,7 @@ def test_every_program_compiles_without_spills_or_serialised_wgmma(name):
         ),
         ("common/ids.cuh", "int size, limit,", "int limit, size,", "Ids::limit is declared at byte 20"),
         ("common/ids.cuh", "slots, shared;", "slots; short shared;", "Ids::shared is declared with 4 bytes"),
-        ("permute/routing.cu", "int capacity;", "float capacity;", "SortParams::capacity is declared as another type"),
+        ("common/ids.cuh", "int size, limit,", "float size; int limit,", "Ids::size is declared as another type"),
         ("permute/routing.cu", "int* out;", "int *out, *more;", "LookUpParams is declared with 56 bytes"),
     ],
 )
