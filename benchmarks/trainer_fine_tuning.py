@@ -19,6 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCa
 
 import moe_runtime
 from moe_runtime.cli.generate import DEFAULT_MODEL
+from moe_runtime.models.model_experts import form_of
+from moe_runtime.models.parallelize import experts_modules
 
 ON_GPU = torch.cuda.is_available()
 SIDES: dict[str, Any] = {"transformers": None, "ours": {}, "ours, cached weights": {"cache_weights": True}}
@@ -42,8 +44,8 @@ class InBf16(torch.nn.Module):
 def with_their_experts(source: str) -> Any:
     """Autocast does not cover `grouped_mm`, so without a cast they would multiply in FP32 on a GPU too."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    for experts in [module for module in model.modules() if ON_GPU and hasattr(module, "gate_up_proj")]:
-        for name in ("gate_up_proj", "down_proj"):
+    for experts in experts_modules(model) if ON_GPU else ():
+        for name in form_of(experts).parameters:
             register_parametrization(experts, name, InBf16(), unsafe=True)
     return model
 

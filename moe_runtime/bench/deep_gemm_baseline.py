@@ -15,9 +15,9 @@ from torch import Tensor
 from moe_kernels.formats import BLOCK, FP8, PAGE_KEYS, Quantized, round_up
 from moe_runtime.bench import triton_slots
 from moe_runtime.bench import triton_steps as steps
+from moe_runtime.bench.timing import Calls
 from moe_runtime.bench.trial import aligned_places
 
-Calls = dict[str, Callable[[], Tensor]]
 _SWIGLU_ROWS = 16  # in one tile of the activation kernel
 
 

@@ -3,7 +3,6 @@
 Each is first imported in a call, so a failure there is reported as that baseline's.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_kernels.formats import BLOCK, FP8, Quantized
-
-Calls = dict[str, Callable[[], Tensor]]
+from moe_runtime.bench.timing import Calls
 
 
 def hpc_ops(x: Tensor, ids: Tensor, router_weights: Tensor, gate_up: Quantized, down: Quantized) -> Calls:
