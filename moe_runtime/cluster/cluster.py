@@ -40,6 +40,7 @@ class Cluster:
         timeout: Seconds after which a rank whose process does not answer is lost.
     """
 
+    _actor_base = RankActor
     _progress: Progress | None = None
     _is_formed = False
 
@@ -269,7 +270,7 @@ class Cluster:
         methods = {"ping": health(lambda _: None), "break_off": health(lambda actor: RankActor.break_off(actor))}
         # Ray's head would keep a record of each of the last 100,000 calls, and `serve` makes some for every step.
         remote = ray.remote(concurrency_groups={"health": 1}, enable_task_events=False)
-        self._actor_class: Any = remote(type("RankActor", (RankActor,), methods))
+        self._actor_class: Any = remote(type("RankActor", (self._actor_base,), methods))
         self._seats = self._reserve(least)
         self._members = [self._start(seat) for seat in range(len(self._seats))]
         locations = self._results("Starting the ranks", [a.where.remote() for a in self._actors], _START_SECONDS, False)

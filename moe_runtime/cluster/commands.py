@@ -12,6 +12,7 @@ from moe_runtime.cluster.actor import Worker
 from moe_runtime.cluster.cluster import Cluster, Member
 from moe_runtime.cluster.embedded_ray import embedded_ray
 from moe_runtime.cluster.interrupts import handlers_kept
+from moe_runtime.cluster.rank_warnings import WarningActor, WarningLog
 
 
 class Report(Protocol):
@@ -20,13 +21,20 @@ class Report(Protocol):
 
 
 class CommandCluster(Cluster):
+    """Shows its progress and its ranks' warnings."""
+
+    _actor_base = WarningActor
+
     def __init__(self, worker: Worker, ranks: int, address: str | None, report: Report, **options: Any) -> None:
-        self._progress = report
+        self._progress, self._warnings = report, WarningLog()
         super().__init__(worker, ranks, address, **options)
 
     def stage(self, stage: str, method: str, args: list[tuple[Any, ...]]) -> list[Any]:
         """`call_each`. A stage whose name starts with a capital shows its progress."""
         return self._call(stage, method, args)
+
+    def _call(self, *args: Any, **options: Any) -> list[Any]:
+        return [self._warnings.unwrap(rank, answer) for rank, answer in enumerate(super()._call(*args, **options))]
 
 
 class _Private(CommandCluster):

@@ -1,7 +1,6 @@
 """A `Trainer` in each of several Ray actors, called as one."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -19,17 +18,10 @@ from moe_runtime.training.settings import Settings
 from moe_runtime.training.trainer import Trainer
 
 
-class _RankTrainer(Trainer):
-    def __init__(self, folder: str, settings: Settings, group: ProcessGroup | None, device: torch.device) -> None:
-        with warnings.catch_warnings(record=True) as caught:
-            with loading_together(group, device):
-                model = read_model(folder)
-            super().__init__(model, settings, group, device)
-        self._warned = [str(each.message) for each in caught if each.category is UserWarning]
-
-    def loading_warnings(self) -> list[str]:
-        """For the command to show, since nobody sees what a rank prints."""
-        return self._warned
+def _trainer(folder: str, settings: Settings, group: ProcessGroup | None, device: torch.device) -> Trainer:
+    with loading_together(group, device):
+        model = read_model(folder)
+    return Trainer(model, settings, group, device)
 
 
 class RayTrainer:
@@ -70,7 +62,5 @@ def ray_trainer(
     folder: str, settings: Settings, ranks: int, report: Report, min_ranks: int | None = None, **options: Any
 ) -> Iterator[RayTrainer]:
     """`options` are those of `started_ranks`."""
-    with started_ranks(partial(_RankTrainer, folder, settings), ranks, report, **options) as cluster:
-        for message in dict.fromkeys(message for own in cluster.call("loading_warnings") for message in own):
-            warnings.warn(message, stacklevel=1)
+    with started_ranks(partial(_trainer, folder, settings), ranks, report, **options) as cluster:
         yield RayTrainer(cluster, min_ranks)

@@ -183,7 +183,7 @@ def _with_a_late_rank(world, device, folder, command):
 
     if command == "train":
         training_ranks.read_model = late(read_model)
-        assert training_ranks._RankTrainer(folder, Settings(), group, device)
+        assert training_ranks._trainer(folder, Settings(), group, device)
         return
     Shards.read = late(read)
     assert logits(load_model(folder, group)).isfinite().all()

@@ -18,6 +18,7 @@ from moe_runtime import load_model, parallelize
 from moe_runtime.loading.checkpoint import Checkpoint
 from moe_runtime.loading.shards import Shards
 from moe_runtime.models.parallelize import experts_modules, layers_of
+from quantizers import publish_mxfp8
 from tiny_models import save_checkpoint, tiny_model
 from training_runs import train, write_data
 
@@ -138,18 +139,8 @@ def test_an_unknown_conversion_of_the_experts_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
 def test_mxfp8_loads_as_the_numbers_that_it_stands_for(dtype, tmp_path):
-    def quantize(tensors, keep):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            groups = tensors[name].unflatten(1, (-1, 32))
-            exponents = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil()
-            values = (groups / 2**exponents).to(torch.float8_e4m3fn)
-            tensors[name] = (values if keep else values.float() * 2**exponents).flatten(1)
-            if keep:
-                tensors[name + "_scale_inv"] = (exponents[..., 0] + 127).to(torch.uint8).view(dtype)
-
-    floats = rewrite(save_checkpoint(tmp_path / "floats"), lambda t: quantize(t, False))
-    config = {"quantization_config": {"quant_method": "mxfp8", "weight_block_size": [1, 32]}}
-    folder = rewrite(save_checkpoint(tmp_path / "mx"), lambda t: quantize(t, True), **config)
+    floats = save_checkpoint(tmp_path / "floats")
+    folder = publish_mxfp8(save_checkpoint(tmp_path / "mx"), dtype, twin=floats)
     with pytest.warns(UserWarning, match="quantised again"):
         assert same_bits(logits(load_model(folder, device=CPU)), logits(load_model(floats, device=CPU)))
         rewrite(folder, lambda t: t[UP + "_scale_inv"].view(torch.uint8).fill_(255))

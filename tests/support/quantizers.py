@@ -95,6 +95,14 @@ def fp8(weight, axes=-1):
     return {"weight": values, "weight_scale": scales}, values.float() * scales
 
 
+def mxfp8(weight, dtype=torch.uint8):
+    groups = weight.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    codes = (groups / 2**exponents).to(torch.float8_e4m3fn)
+    stored = {"weight": codes.flatten(1), "weight_scale_inv": (exponents[..., 0] + 127).to(torch.uint8).view(dtype)}
+    return stored, (codes.float() * 2**exponents).flatten(1)
+
+
 def compressed_config(form, **weights):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
@@ -165,3 +173,8 @@ def publish(folder, change, quantization, twin=None):
         write(twin, floats | {name: tensor.to(floats[name].dtype) for name, tensor in values.items()}, None)
     write(folder, tensors, quantization)
     return folder
+
+
+def publish_mxfp8(folder, dtype=torch.uint8, twin=None):
+    config = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    return publish(folder, lambda tensors: quantize_matrices(tensors, lambda w: mxfp8(w, dtype)), config, twin)
