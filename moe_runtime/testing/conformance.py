@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from moe_dispatch import Dispatcher
 from moe_runtime.testing import result_checks, sequence_checks
-from moe_runtime.testing.subject import Subject
+from moe_runtime.testing.subject import Skipped, Subject
 
 CHECKS: list[Callable[[Subject], None]] = [
     result_checks.any_sizes,
@@ -29,14 +29,17 @@ CHECKS: list[Callable[[Subject], None]] = [
 def conform(group: ProcessGroup, device: torch.device, dispatcher: str | type[Dispatcher]) -> None:
     """Runs every check on a transport, and raises at the first that fails. Call it on every rank.
 
-    It seeds torch's generator. Rank 0 prints a line for each check.
+    It seeds torch's generator. Rank 0 prints a line for each check: that it passed, or why it was skipped.
     """
     if not __debug__:
         raise RuntimeError("Python runs with -O, which would skip the checks' assertions; run it without")
     for check in CHECKS:
         torch.manual_seed(0)
         start = time.monotonic()
-        check(Subject(group, device, dispatcher))
+        try:
+            check(Subject(group, device, dispatcher))
+            outcome = f"passed in {time.monotonic() - start:.1f} s"
+        except Skipped as reason:
+            outcome = f"skipped: {reason}"
         if group.rank() == 0:
-            seconds = time.monotonic() - start
-            print(f"{dispatcher} on {group.size()}: {check.__name__} passed in {seconds:.1f} s", flush=True)
+            print(f"{dispatcher} on {group.size()}: {check.__name__} {outcome}", flush=True)

@@ -10,7 +10,7 @@ from moe_runtime.testing.accuracy import all_same, assert_accurate, assert_gradi
 from moe_runtime.testing.calls import gradients, in_steps, poison, raises
 from moe_runtime.testing.inputs import float_weights, fp8_weights, strided
 from moe_runtime.testing.oracle import quantized_gradients, quantized_layer
-from moe_runtime.testing.subject import LAYOUTS, WIDTH, E, K, Subject, assert_as_on_one_rank
+from moe_runtime.testing.subject import LAYOUTS, WIDTH, E, K, Skipped, Subject, assert_as_on_one_rank
 from moe_scheduling import plan_placement
 
 
@@ -73,7 +73,7 @@ def one_ranks_bits(s: Subject) -> None:
     if not s.is_invariant:
         with raises(ValueError, "batch_invariant is True"):
             s.layer(s.weights(), batch_invariant=True).warmup()
-        return
+        raise Skipped("the transport refuses batch_invariant, as it should")
     weights, order = float_weights(E, 200, WIDTH, s.device), torch.randperm(E).tolist()
     replicas = plan_placement(list(range(E)), s.size, 2 * (s.size > 1))
     for placement in (None, [order[rank :: s.size] for rank in range(s.size)], replicas):
@@ -102,7 +102,7 @@ def backward(s: Subject) -> None:
     if not s.trains:
         with raises(ValueError, "trainable is True"):
             s.layer(s.weights(), trainable=True)
-        return
+        raise Skipped("the transport refuses to train, as it should")
     invariant = {"batch_invariant": s.is_invariant}
     for experts, hidden, width, options in [
         (E, s.hidden, WIDTH, {}),

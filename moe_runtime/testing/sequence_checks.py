@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_runtime.testing.accuracy import all_same
 from moe_runtime.testing.calls import capture, gradients, in_steps
 from moe_runtime.testing.inputs import float_weights, fp8_weights
-from moe_runtime.testing.subject import WIDTH, E, Subject, assert_as_on_one_rank
+from moe_runtime.testing.subject import WIDTH, E, Skipped, Subject, assert_as_on_one_rank
 from moe_scheduling import plan_placement
 
 
@@ -68,7 +68,7 @@ def replicas_and_rebalancing(s: Subject) -> None:
 
 def replays(s: Subject) -> None:
     if not s.captures:
-        return
+        raise Skipped("it needs a GPU, and a built-in transport that does not wait in decode")
     weights = fp8_weights(E, s.hidden, WIDTH, s.device)
     for invariant in range(1 + s.is_invariant):
         layer, alone = s.layers(weights, layout="masked", batch_invariant=invariant)
@@ -95,7 +95,7 @@ def replays(s: Subject) -> None:
 
 def other_streams(s: Subject) -> None:
     if s.device.type != "cuda":
-        return
+        raise Skipped("it needs a GPU")
     layer, (x, ids, routed) = s.layer(s.weights()), s.tokens((16, 5))
     want, late_ids = layer(x, ids, routed, "masked"), [torch.zeros_like(ids) for _ in range(3)]
     outs: list[Tensor] = []

@@ -25,6 +25,10 @@ def assert_as_on_one_rank(got: Tensor, want: Tensor, what: str, exactly: bool = 
     assert found <= limit, f"{what} is {found:.3g} from one rank's; the limit is {limit}"
 
 
+class Skipped(Exception):
+    """A check does not apply to this transport or device. Every rank raises it, with the reason."""
+
+
 class Subject:
     """A transport on a group, and what the docs say that it cannot do."""
 

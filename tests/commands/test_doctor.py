@@ -1,6 +1,7 @@
 """`doctor --ranks`: on real Ray nodes, and its verdicts on hardware that is described to it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -48,9 +49,11 @@ def test_a_transport_with_wrong_results_is_named_and_the_others_are_still_checke
 
 
 @pytest.mark.slow
-def test_the_command_passes_every_transport_of_one_machine():
-    done = subprocess.run([*DOCTOR, "--ranks", "2", "--json"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_the_command_passes_every_transport_of_one_machine(device):
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})
+    done = subprocess.run([*DOCTOR, "--ranks", "2", "--json"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "warning from" not in done.stderr
     found = json.loads(done.stdout)["cluster"]
     assert [found["transports"][name] for name in ("collective", "peer", "hierarchical")] == ["passed"] * 3
     assert found["between nodes"] is None and not found["fixes"]

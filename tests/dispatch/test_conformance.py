@@ -1,5 +1,8 @@
 """Each transport through the one suite: on the CPU, and between ranks that share a GPU."""
 
+import contextlib
+import io
+import re
 import runpy
 from dataclasses import replace
 from importlib import util
@@ -11,6 +14,7 @@ import torch
 from helpers import CUDA
 from moe_dispatch import ExpertRows
 from moe_runtime.testing import conform
+from moe_runtime.testing.conformance import CHECKS
 from moe_runtime.testing.subject import Subject
 from ranks import run_ranks
 
@@ -33,10 +37,15 @@ def example():
 
 
 def _own(group, device):
-    conform(group, device, example())
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        conform(group, device, example())
+    if group.rank() == 0:
+        skipped = {"one_ranks_bits", "replays"} | ({"other_streams"} if device.type == "cpu" else set())
+        assert set(re.findall(r"(\w+) skipped: ", printed.getvalue())) == skipped
+        assert printed.getvalue().count(" passed in ") == len(CHECKS) - len(skipped)
 
 
-def test_a_users_own_dispatcher_conforms(device):
+def test_a_users_own_dispatcher_conforms_and_is_told_which_checks_were_skipped(device):
     run_ranks(_own, 2, device)
 
 
