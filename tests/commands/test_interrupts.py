@@ -64,6 +64,8 @@ print('went on')
 
 def test_an_ignored_signal_and_a_childs_signal_end_nothing_else():
     code = """
+import warnings
+warnings.filterwarnings('ignore', 'This process .* is multi-threaded')  # from Python 3.12 on, at a fork
 os.kill(os.getpid(), signal.SIGHUP)
 with on_interrupt(say('cleaned')), handlers_kept():
     if not (child := os.fork()):

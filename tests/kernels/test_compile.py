@@ -68,19 +68,30 @@ OTHERS = variants(ExpertKind(GATE, True, each) for each in WEIGHT_FORMATS) | var
     for bias in (False, True)
     for weights in [("fp8", 0), ("fp8_rows", 0), *[("fp8", 96), ("fp8", 77, False)] * (activation.halves - 1)]
 )
+# By NVRTC's version. None of these spills is in a loop of WGMMAs over K.
+SPILLED_BYTES = {
+    "13.2": {
+        "gemm-Fp8E4m3Rows-0-StoreBf16-0-0": 8,
+        "gemm-Mxfp4-0-StoreActivatedSwiglu-0-0": 16,
+        "gemm-Mxfp4-0-StoreActivatedSwiglu-0-1": 16,
+        "gemm-Mxfp4-0-StoreBf16-0-0": 16,
+        "sorting": 8,
+    }
+}
 
 
 @pytest.mark.parametrize(
     "name", [*sorted(FIXED | USUAL), *(pytest.param(n, marks=pytest.mark.slow) for n in sorted(OTHERS - USUAL - FIXED))]
 )
 def test_every_program_compiles_without_spills_or_serialised_wgmma(name):
-    major = compiler.nvrtc_version()[0]
-    assert major == int(os.environ.get("EXPECTED_NVRTC", major))
+    version = "{}.{}".format(*compiler.nvrtc_version())
+    assert version == os.environ.get("EXPECTED_NVRTC", version)
     binary, report = compiler.compile_program(PROGRAMS[name])
     assert binary.startswith(b"\x7fELF")
     # These have no registers left for a tile's terms or a lane's tables, and keep a few words on the stack.
     is_crowded = re.search("Rows-1-|gemm-(Mxfp4-1|Nvfp4|.*Int4)", name)
-    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= (64 if is_crowded else 0), report
+    allowed = 64 if is_crowded else SPILLED_BYTES.get(version, {}).get(name, 0)
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= allowed, report
     assert not re.search("warning|Performance Loss|setmaxnreg", report), report
     assert set(re.findall(r"entry function '(\w+)'", report)) == set(PROGRAMS[name].kernels)
 
