@@ -37,10 +37,11 @@ def test_only_rounded_weights_that_train_get_one_warning(rounded, trainable, loa
     assert [each.filename for each in caught if WARNING in str(each.message)] == [__file__] * (rounded and trainable)
 
 
-def test_the_train_command_shows_its_ranks_warning_once(tmp_path):
+def test_the_train_command_shows_its_ranks_warning_once(device, tmp_path):
     pytest.importorskip("ray")
     model_with(True, torch.float32).save_pretrained(model := save_tiny_model(tmp_path / "model"))
     options = f"--model={model}", f"--data={write_data(tmp_path)}", f"--output={tmp_path / 'run'}"
     command = sys.executable, "-m", "moe_runtime", "train", *options, "--ranks=2", "--steps=1", "--sequence-length=24"
-    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and done.stderr.count(WARNING) == 1, done.stderr
