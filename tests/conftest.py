@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from moe_kernels import launch_cache
 from moe_kernels.backend import unsupported_reason
 
 pytest.register_assert_rewrite("kernel_checks", "moe_runtime.testing")
+# On a GPU, transformers would download kernels for its own layers.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 # These files take minutes each. Started last, they would leave the other core idle.
 SLOW = [

@@ -1,5 +1,6 @@
 """Checks of calls that depend on one another: in flight together, around a rebalance, in graphs, on other streams."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -87,7 +88,8 @@ def replays(s: Subject) -> None:
             for out, which in zip(outs, (0, 1, 0), strict=True):
                 assert_as_on_one_rank(out, alone(*batches[which]), "an overlapped replay", exactly=bool(invariant))
             layer(*s.tokens((250, 3)), layout="contiguous")
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+            torch.cuda.set_sync_debug_mode("error")
         layer(*batches[0])
         torch.cuda.set_sync_debug_mode("default")
         layer.check()

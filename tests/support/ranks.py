@@ -30,6 +30,7 @@ def _main(function, rank, size, on_gpu, rendezvous, args, results, finished, nod
         if nodes:
             os.environ["MOE_RUNTIME_NODE"] = nodes[rank]
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch ends the survivors of a killed rank
         device = join_local_group(rank, size, rendezvous, gpus=int(on_gpu))
         if "OMP_NUM_THREADS" in os.environ:  # other tests run beside this one, and threads that spin would starve them
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
